@@ -1,0 +1,69 @@
+import { join } from 'node:path';
+import { etcdLimits } from '../raft-view/group-commit.js';
+import type { AgentConfig } from '../resources/config.js';
+import { hostPort } from '../resources/names.js';
+import { parseDuration, parseSize } from '../resources/quantity.js';
+import type { Log } from '../runtime/log.js';
+import { pkiFiles } from '../runtime/pki.js';
+import { checkPort } from '../runtime/port-check.js';
+import { endSupervised, supervise } from '../runtime/supervisor.js';
+import type { Running } from '../runtime/teardown.js';
+
+const GRACE_MS = 5000;
+
+export function etcdArgs({ dc, dcs, dataDir, pkiDir, ports, etcd }: AgentConfig, address: string): string[] {
+  const url = (host: string, port: number): string => `https://${hostPort(host, port)}`;
+  const tls = (prefix: string): Record<string, string | boolean> => ({
+    [`${prefix}cert-file`]: join(pkiDir, pkiFiles.cert),
+    [`${prefix}key-file`]: join(pkiDir, pkiFiles.key),
+    [`${prefix}trusted-ca-file`]: join(pkiDir, pkiFiles.ca),
+    [`${prefix}client-cert-auth`]: true,
+  });
+  const flags = {
+    name: dc,
+    'data-dir': join(dataDir, 'etcd'),
+    'listen-client-urls': url(address, ports.etcdClient),
+    'advertise-client-urls': url(address, ports.etcdClient),
+    'listen-peer-urls': url(address, ports.etcdPeer),
+    'initial-advertise-peer-urls': url(address, ports.etcdPeer),
+    'initial-cluster': dcs.map((each) => `${each.name}=${url(each.address, ports.etcdPeer)}`).join(','),
+    'initial-cluster-token': 'weft',
+    ...tls(''),
+    ...tls('peer-'),
+    'heartbeat-interval': parseDuration(etcd.heartbeat),
+    'election-timeout': parseDuration(etcd.election),
+    // A member that comes back from a partition must not unseat a healthy leader.
+    'pre-vote': true,
+    'quota-backend-bytes': parseSize(etcd.quota),
+    'auto-compaction-retention': '10m',
+    'max-txn-ops': etcdLimits.operations,
+    'max-request-bytes': etcdLimits.requestBytes,
+    // The Raft log is in memory until a snapshot, and the default is 100,000 entries.
+    'snapshot-count': 5000,
+    'enable-grpc-gateway': false,
+    logger: 'zap',
+    'log-level': 'warn',
+  };
+  return Object.entries(flags).map(([flag, value]) => `--${flag}=${value}`);
+}
+
+/** Runs this appliance's etcd member, and starts it again whenever it ends. */
+export async function startEtcdMember(
+  program: string,
+  config: AgentConfig,
+  address: string,
+  log: Log,
+): Promise<Running> {
+  const { dataDir: dir, ports } = config;
+  await endSupervised(dir, 'etcd', GRACE_MS);
+  for (const port of [ports.etcdClient, ports.etcdPeer]) await checkPort('etcd', { address, port });
+  return supervise({
+    name: 'etcd',
+    dir,
+    command: [program, ...etcdArgs(config, address)],
+    // ETCD_* variables would clash with the flags, and proxy variables would divert traffic between members.
+    env: { PATH: process.env.PATH },
+    graceMs: GRACE_MS,
+    onExit: (how) => log.error({ logFile: join(dir, 'etcd.log') }, `etcd ${how}; starting it again`),
+  });
+}

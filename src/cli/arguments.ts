@@ -1,0 +1,42 @@
+import { type Command, InvalidArgumentError } from 'commander';
+import { z } from 'zod';
+
+/** A parser for an option's value. A bad one is a usage error that names the option. */
+export function parsedBy<Value>(schema: z.ZodType<Value>): (text: string) => Value {
+  return (text) => {
+    const result = schema.safeParse(text);
+    if (result.success) return result.data;
+    throw new InvalidArgumentError(result.error.issues[0]?.message ?? '');
+  };
+}
+
+export function wholeNumber(min: number, max: number): (text: string) => number {
+  const message = `must be a whole number from ${min} to ${max}`;
+  return parsedBy(
+    z.string().regex(/^\d+$/, message).transform(Number).pipe(z.number().min(min, message).max(max, message)),
+  );
+}
+
+/** For an option that may be given many times. */
+export function repeated<Value>(parse: (text: string) => Value): (text: string, earlier?: Value[]) => Value[] {
+  return (text, earlier = []) => [...earlier, parse(text)];
+}
+
+export function keyValue(text: string, earlier: Record<string, string> = {}): Record<string, string> {
+  const at = text.indexOf('=');
+  if (at < 1) throw new InvalidArgumentError('must be KEY=VALUE');
+  return { ...earlier, [text.slice(0, at)]: text.slice(at + 1) };
+}
+
+export function withExamples(command: Command, ...examples: string[]): Command {
+  return command.addHelpText('after', `\nExamples:\n${examples.map((example) => `  ${example}`).join('\n')}`);
+}
+
+/** An action that loads its code only when it runs. That code gets the options, global ones too, then the arguments. */
+export function lazily<Options, Arguments extends unknown[]>(
+  load: () => Promise<(options: Options, ...args: Arguments) => Promise<void>>,
+): (this: Command) => Promise<void> {
+  return async function (this: Command) {
+    await Reflect.apply(await load(), undefined, [this.optsWithGlobals(), ...this.processedArgs]);
+  };
+}

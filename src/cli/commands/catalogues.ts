@@ -1,0 +1,83 @@
+// The commands that write flavors, projects and hosts.
+import type { Collection } from '../../client/collection.js';
+import { codeOf, WeftError } from '../../resources/errors.js';
+import type { Kind, PutBody, RecordOf, Role } from '../../resources/kind.js';
+import { kinds } from '../../resources/kinds.js';
+import { validate } from '../../resources/validation.js';
+import { type Globals, openContext } from '../context.js';
+import { print, printRecord, printTable } from '../output.js';
+
+type SetOptions<Fields> = Globals & Partial<Fields> & { label?: Record<string, string> };
+
+/** Creates the record, or changes only the fields that were given. */
+async function set<K extends Kind>(
+  kind: K,
+  collection: Collection<K>,
+  name: string,
+  options: SetOptions<object>,
+  fields: object,
+): Promise<void> {
+  const body = (old?: RecordOf<K>): PutBody<K> => {
+    const spec = { ...Object(old?.spec), ...fields };
+    validate(kind.spec, spec, `${kind.noun} ${name}`);
+    return { spec, labels: { ...old?.labels, ...options.label } };
+  };
+  const record = await collection.update(name, body).catch((error) => {
+    if (codeOf(error) !== 'not_found') throw error;
+    return collection.put(name, body(), { createOnly: true });
+  });
+  printRecord(options.output, kind, record);
+}
+
+function given(fields: object): object {
+  return Object.fromEntries(Object.entries(fields).filter(([, value]) => value !== undefined));
+}
+
+export async function setFlavor(
+  options: SetOptions<{ vcpu: number; ram: string; scratch: string; gpu: number; gpuType: string }>,
+  name: string,
+): Promise<void> {
+  const { vcpu, ram, scratch, gpu, gpuType } = options;
+  const fields = { ...(gpu === 0 && { gpuType: undefined }), ...given({ vcpu, ram, scratch, gpu, gpuType }) };
+  await set(kinds.flavors, (await openContext(options)).client.flavors, name, options, fields);
+}
+
+export async function setProject(options: SetOptions<object>, name: string): Promise<void> {
+  await set(kinds.projects, (await openContext(options)).client.projects, name, options, {});
+}
+
+export async function setHost(options: SetOptions<{ az: string; rack: string }>, name: string): Promise<void> {
+  await set(
+    kinds.hosts,
+    (await openContext(options)).client.hosts,
+    name,
+    options,
+    given({ az: options.az, rack: options.rack }),
+  );
+}
+
+/** With a role it grants, and without one it revokes. */
+export async function setMember(
+  options: Globals & { user?: string; group?: string; role?: Role },
+  name: string,
+): Promise<void> {
+  const { user, group, role } = options;
+  const project = await (await openContext(options)).client.projects.update(name, ({ spec }) => {
+    const { members = [] } = spec;
+    const others = members.filter((member) => member.user !== user || member.group !== group);
+    if (!role && others.length === members.length)
+      throw new WeftError('not_found', `${user ?? group} is not listed as a member of ${name}`);
+    return { spec: { ...spec, members: role ? [...others, { user, group, role }] : others } };
+  });
+  const rows = (project.spec.members ?? []).map((member) => ({
+    USER: member.user,
+    GROUP: member.group,
+    ROLE: member.role,
+  }));
+  print(options.output, project, () => printTable(rows));
+}
+
+export async function hostToken(options: Globals & { ttl: string }, name: string): Promise<void> {
+  const answer = await (await openContext(options)).client.hosts.createJoinToken(name, { ttl: options.ttl });
+  print(options.output, answer, () => console.log(answer.token));
+}

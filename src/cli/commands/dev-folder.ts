@@ -1,0 +1,20 @@
+// The `weft dev` commands that act on a folder, from outside the running process.
+import { resolve } from 'node:path';
+import { signDevToken } from '../../dev/issuer-key.js';
+import { defaultDevDir } from '../../dev/layout.js';
+import { resetDev } from '../../dev/reset.js';
+import { parseDuration } from '../../resources/quantity.js';
+import { tell } from '../terminal.js';
+
+export function devDirOf({ dir }: { dir?: string }): string {
+  return resolve(dir ?? defaultDevDir());
+}
+
+export async function token(options: { dir?: string; sub: string; group?: string[]; ttl: string }): Promise<void> {
+  console.log(await signDevToken(devDirOf(options), options.sub, options.group ?? [], parseDuration(options.ttl)));
+}
+
+export async function reset(options: { dir?: string }): Promise<void> {
+  const dir = devDirOf(options);
+  tell((await resetDev(dir)) ? `Deleted the dev cluster in ${dir}` : `There is no dev cluster in ${dir}`);
+}

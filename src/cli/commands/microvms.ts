@@ -1,0 +1,119 @@
+import { once } from 'node:events';
+import { isDeepStrictEqual } from 'node:util';
+import type { MicroVms } from '../../client/microvms.js';
+import { codeOf, WeftError } from '../../resources/errors.js';
+import { type MicroVM, type MicroVmAction, microVmKind } from '../../resources/microvm.js';
+import { parseDuration } from '../../resources/quantity.js';
+import { validate } from '../../resources/validation.js';
+import { type Globals, openContext } from '../context.js';
+import { printRecord } from '../output.js';
+import { plain, progressLines, tell } from '../terminal.js';
+import type { WaitOptions } from './records.js';
+
+/** A command may never listen on a published port, so a running guest gets only this long to. */
+const LISTEN_WAIT_MS = 10_000;
+
+async function openMicroVms(options: Globals): Promise<MicroVms> {
+  const { client, project } = await openContext(options);
+  return client.microvms(project);
+}
+
+function describe({ name, status: { phase, host, reason, hypervisor } }: MicroVM): string {
+  const engine = hypervisor === 'qemu-tcg' ? 'TCG, emulated' : 'KVM';
+  return `${name}: ${phase}${phase === 'Starting' ? ` on ${host} (${engine})` : ''}${reason && phase !== 'Failed' ? `: ${reason}` : ''}`;
+}
+
+/** Follows the microVM, with progress, until it is up or at rest. */
+async function settle(microvms: MicroVms, first: MicroVM, timeout: string): Promise<MicroVM> {
+  const progress = progressLines();
+  const giveUp = new AbortController();
+  let timer = setTimeout(() => giveUp.abort(), parseDuration(timeout));
+  let vm = first;
+  let listening = false;
+  try {
+    for await (vm of microvms.follow(first.name, { signal: giveUp.signal })) {
+      progress(describe(vm));
+      const { phase, ready } = vm.status;
+      if (ready || ['Stopped', 'Succeeded', 'Failed'].includes(phase)) return vm;
+      if (phase !== 'Running' || listening) continue;
+      listening = true;
+      clearTimeout(timer);
+      timer = setTimeout(() => giveUp.abort(), LISTEN_WAIT_MS);
+    }
+  } finally {
+    clearTimeout(timer);
+  }
+  if (!giveUp.signal.aborted) throw new WeftError('not_found', `microvm ${vm.name} was deleted`);
+  if (vm.status.phase !== 'Running')
+    throw new WeftError('unavailable', `gave up after ${timeout}; the microVM is kept. ${describe(vm)}`);
+  tell(`warning: ${vm.name} does not listen on all its published ports yet: see "weft microvm logs ${vm.name}"`);
+  return vm;
+}
+
+async function finish(
+  microvms: MicroVms,
+  written: MicroVM,
+  options: WaitOptions,
+  wantsRunning: boolean,
+): Promise<void> {
+  const vm = options.wait ? await settle(microvms, written, options.timeout) : written;
+  printRecord(options.output, microVmKind, vm);
+  const { phase, reason, console: lines = [] } = vm.status;
+  if (!options.wait || !wantsRunning || !['Failed', 'Stopped'].includes(phase)) return;
+  const lastWords = lines.length > 0 ? `\nLast console lines:\n  ${lines.join('\n  ')}` : '';
+  throw new WeftError(
+    'conflict',
+    `microvm ${vm.name} ${phase === 'Failed' ? `failed: ${reason}` : 'was stopped'}${lastWords}`,
+  );
+}
+
+interface RunOptions extends WaitOptions {
+  image: string;
+  flavor: string;
+  port?: number[];
+  env?: Record<string, string>;
+  label?: Record<string, string>;
+  replace?: boolean;
+}
+
+export async function run(options: RunOptions, name: string, command: string[]): Promise<void> {
+  const { image, flavor, port: ports, env, label: labels = {} } = options;
+  const wanted = JSON.stringify({ image, flavor, ports, env, command: command.length > 0 ? command : undefined });
+  const spec = validate(microVmKind.spec, JSON.parse(wanted));
+  const microvms = await openMicroVms(options);
+  const vm = await microvms.put(name, { spec, labels }, { createOnly: true }).catch(async (error) => {
+    if (codeOf(error) !== 'precondition_failed') throw error;
+    await microvms.update(name, (old) => {
+      if (options.replace || isDeepStrictEqual(old.spec, spec)) return { spec, labels: { ...old.labels, ...labels } };
+      throw new WeftError(
+        'conflict',
+        `microvm ${name} already exists with another spec: add --replace, or use another name`,
+      );
+    });
+    return microvms.start(name);
+  });
+  await finish(microvms, vm, options, true);
+}
+
+export async function act(action: MicroVmAction, options: WaitOptions, name: string): Promise<void> {
+  const microvms = await openMicroVms(options);
+  await finish(microvms, await microvms[action](name), options, action !== 'stop');
+}
+
+export async function logs(options: Globals & { follow?: boolean; tail?: number }, name: string): Promise<void> {
+  const { follow, tail } = options;
+  const microvms = await openMicroVms(options);
+  if (follow) {
+    // Until it is placed, there is no console to follow.
+    for await (const vm of microvms.follow(name)) {
+      if (vm.status.phase !== 'Pending') break;
+      tell(describe(vm));
+    }
+  }
+  const decoder = new TextDecoder();
+  for await (const chunk of microvms.logs(name, { follow, tail })) {
+    // A terminal would obey the guest's escape sequences. A file or a pipe gets the bytes as they are.
+    if (!process.stdout.write(process.stdout.isTTY ? plain(decoder.decode(chunk, { stream: true })) : chunk))
+      await once(process.stdout, 'drain');
+  }
+}

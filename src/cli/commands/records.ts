@@ -1,0 +1,69 @@
+import type { Collection } from '../../client/collection.js';
+import { WeftError } from '../../resources/errors.js';
+import type { Kind } from '../../resources/kind.js';
+import { kinds, type Plural } from '../../resources/kinds.js';
+import { parseDuration } from '../../resources/quantity.js';
+import { type Context, type Globals, openContext } from '../context.js';
+import { print, printRecord, printTable, rowOf } from '../output.js';
+import { progressLines, tell } from '../terminal.js';
+
+export interface WaitOptions extends Globals {
+  wait?: boolean;
+  timeout: string;
+}
+
+function collectionOf(
+  { client, project }: Context,
+  plural: Plural,
+): Pick<Collection<Kind>, 'list' | 'get' | 'delete' | 'watch' | 'follow'> {
+  return plural === 'microvms' ? client.microvms(project) : client[plural];
+}
+
+export async function list(
+  plural: Plural,
+  options: Globals & { label?: Record<string, string>; watch?: boolean },
+): Promise<void> {
+  const kind: Kind = kinds[plural];
+  const context = await openContext(options);
+  const collection = collectionOf(context, plural);
+  const { output, label: labels } = options;
+  const { items, revision } = await collection.list({ labels });
+  print(output, items, () => {
+    if (items.length > 0) printTable(items.map((item) => rowOf(kind, item)));
+    else tell(`No ${plural}${kind.inProject ? ` in the project ${context.project}` : ''}.`);
+  });
+  if (!options.watch) return;
+  for await (const { type, record } of collection.watch({ labels, after: revision })) {
+    if (output === 'yaml') console.log('---');
+    print(output, { type, record }, () => printTable([{ EVENT: type, ...rowOf(kind, record) }], { header: false }));
+  }
+}
+
+export async function get(plural: Plural, options: Globals, name: string): Promise<void> {
+  const record = await collectionOf(await openContext(options), plural).get(name);
+  printRecord(options.output, kinds[plural], record);
+  if (options.output !== 'table') return;
+  const lines: unknown = Reflect.get(Object(record.status), 'console');
+  if (Array.isArray(lines) && lines.length > 0) tell(`\nLast console lines:\n  ${lines.join('\n  ')}`);
+}
+
+export async function remove(plural: Plural, options: WaitOptions, names: string[]): Promise<void> {
+  const { noun } = kinds[plural];
+  const collection = collectionOf(await openContext(options), plural);
+  const removed = [];
+  for (const name of names) {
+    removed.push(await collection.delete(name));
+    tell(`${plural === 'microvms' ? 'Deleting' : 'Deleted'} ${noun} ${name}`);
+  }
+  const signal = AbortSignal.timeout(parseDuration(options.timeout));
+  const progress = progressLines();
+  for (const name of options.wait ? names : []) {
+    for await (const _ of collection.follow(name, { signal })) progress(`Waiting until ${name} is gone`);
+    if (signal.aborted)
+      throw new WeftError(
+        'unavailable',
+        `${noun} ${name} is still there after ${options.timeout}: see "weft ${noun} get ${name}"`,
+      );
+  }
+  print(options.output, removed, () => {});
+}

@@ -1,0 +1,74 @@
+// The CLI's side of OIDC: the device flow, refresh and revocation.
+import { decodeJwt } from 'jose';
+import * as openid from 'openid-client';
+import { isTrustedUrl } from '../resources/config.js';
+import { messageOf, WeftError } from '../resources/errors.js';
+import type { WellKnown } from '../resources/messages.js';
+import type { Login } from './sign-in-store.js';
+
+type Issuer = Pick<Login, 'issuer' | 'clientId' | 'audience'>;
+
+function causeOf(error: unknown): string {
+  if (error instanceof openid.ResponseBodyError) return error.error_description ?? error.error;
+  return error instanceof Error && error.cause instanceof Error ? messageOf(error.cause) : messageOf(error);
+}
+
+async function discover({ issuer, clientId }: Issuer): Promise<openid.Configuration> {
+  if (!isTrustedUrl(issuer)) throw new Error('it is not an https URL');
+  const execute = issuer.startsWith('http:') ? [openid.allowInsecureRequests] : [];
+  return openid.discovery(new URL(issuer), clientId, undefined, openid.None(), { execute, timeout: 10 });
+}
+
+/** Some issuers' access tokens are opaque. Then the ID token is the one that the gateway can check. */
+function loginFrom(
+  { issuer, clientId, audience }: Issuer,
+  tokens: openid.TokenEndpointResponse,
+  refreshToken?: string,
+): Login {
+  for (const token of [tokens.access_token, tokens.id_token]) {
+    const claims = token?.startsWith('ey') && token.split('.').length === 3 ? decodeJwt(token) : undefined;
+    if (!token || !claims?.exp || ![claims.aud].flat().includes(audience)) continue;
+    return {
+      issuer,
+      clientId,
+      audience,
+      token,
+      expiresAt: claims.exp * 1000,
+      refreshToken: tokens.refresh_token ?? refreshToken,
+    };
+  }
+  throw new Error(`it gave no JWT with the audience ${audience}`);
+}
+
+export async function deviceLogin(cluster: WellKnown, show: (url: string, code: string) => void): Promise<Login> {
+  try {
+    const config = await discover(cluster);
+    const device = await openid.initiateDeviceAuthorization(config, { scope: cluster.scopes.join(' ') });
+    show(device.verification_uri_complete ?? device.verification_uri, device.user_code);
+    return loginFrom(cluster, await openid.pollDeviceAuthorizationGrant(config, device));
+  } catch (error) {
+    throw new WeftError('unauthenticated', `cannot sign in at ${cluster.issuer}: ${causeOf(error)}`);
+  }
+}
+
+export async function refreshLogin(login: Login): Promise<Login> {
+  try {
+    if (!login.refreshToken) throw new Error('it gave no refresh token');
+    return loginFrom(
+      login,
+      await openid.refreshTokenGrant(await discover(login), login.refreshToken),
+      login.refreshToken,
+    );
+  } catch (error) {
+    throw new WeftError(
+      'unauthenticated',
+      `your sign-in has expired, and ${login.issuer} did not renew it (${causeOf(error)}): run "weft login"`,
+    );
+  }
+}
+
+export async function revokeLogin(login: Login): Promise<void> {
+  const config = await discover(login);
+  if (login.refreshToken && config.serverMetadata().revocation_endpoint)
+    await openid.tokenRevocation(config, login.refreshToken);
+}

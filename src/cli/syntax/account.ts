@@ -1,0 +1,35 @@
+import { Argument, type Command } from 'commander';
+import { z } from 'zod';
+import { lazily, parsedBy, withExamples } from '../arguments.js';
+
+const account = () => import('../commands/account.js');
+
+export function addAccountCommands(program: Command): void {
+  withExamples(program.command('login'), 'weft login --server https://api.weft.internal:7443 --ca ca.pem', 'weft login')
+    .description('Sign in through a browser, on this machine or another')
+    .option(
+      '--server <url>',
+      'a gateway; it is saved for later commands',
+      parsedBy(z.url({ protocol: /^https$/, error: 'must be an https URL' })),
+    )
+    .option('--ca <file>', "the CA of the gateway's certificate, in PEM")
+    .action(lazily(async () => (await account()).login));
+  program
+    .command('logout')
+    .description('Forget your sign-in')
+    .action(lazily(async () => (await account()).logout));
+  program
+    .command('whoami')
+    .description('Show who you are, and your roles')
+    .action(lazily(async () => (await account()).whoami));
+  withExamples(
+    program.command('token'),
+    'curl --cacert ca.pem -H "Authorization: Bearer $(weft token)" https://127.0.0.1:7443/api/v1/flavors',
+  )
+    .description('Print a bearer token, refreshed if need be')
+    .action(lazily(async () => (await account()).token));
+  withExamples(program.command('completion'), 'source <(weft completion bash)')
+    .description('Print a completion script for your shell')
+    .addArgument(new Argument('[shell]').choices(['bash', 'zsh']).default('bash'))
+    .action(lazily(async () => (await import('../commands/completion.js')).completion.bind(undefined, program)));
+}

@@ -1,0 +1,137 @@
+import { type Command, Option } from 'commander';
+import { roles } from '../../resources/kind.js';
+import { kinds, type Plural } from '../../resources/kinds.js';
+import { microVmActionNames, microVmActions } from '../../resources/microvm.js';
+import { duration, size } from '../../resources/quantity.js';
+import { keyValue, lazily, parsedBy, repeated, wholeNumber, withExamples } from '../arguments.js';
+
+const records = () => import('../commands/records.js');
+const catalogues = () => import('../commands/catalogues.js');
+const microvms = () => import('../commands/microvms.js');
+
+function labelOption(description = 'set a label (repeatable)'): Option {
+  return new Option('-l, --label <key=value>', description).argParser(keyValue);
+}
+
+function withWait(command: Command, until: string): Command {
+  return command
+    .option('--wait', `wait until ${until}`)
+    .option('--timeout <duration>', 'how long --wait waits', parsedBy(duration('1s', '7d')), '5m');
+}
+
+/** `ls`, `get` and `rm`, which every kind has. */
+function addNoun(program: Command, plural: Plural): Command {
+  const { noun, summary } = kinds[plural];
+  const command = program.command(noun).alias(plural).description(summary);
+  withExamples(command.command('ls'), `weft ${noun} ls --label team=ml -o json`)
+    .alias('list')
+    .description(`List ${plural}`)
+    .addOption(labelOption('only those with this label (repeatable)'))
+    .option('-w, --watch', 'then print each change')
+    .action(lazily(async () => (await records()).list.bind(undefined, plural)));
+  withExamples(command.command('get <name>'), `weft ${noun} get NAME -o yaml`)
+    .description(`Show a ${noun}`)
+    .action(lazily(async () => (await records()).get.bind(undefined, plural)));
+  withWait(withExamples(command.command('rm <name...>'), `weft ${noun} rm NAME`), 'it is gone')
+    .alias('delete')
+    .description(`Delete a ${noun}`)
+    .action(lazily(async () => (await records()).remove.bind(undefined, plural)));
+  return command;
+}
+
+function addMicroVm(microvm: Command): void {
+  const run = microvm
+    .command('run <name> [command...]')
+    .usage('<name> --image <image> --flavor <flavor> [options] [-- command...]')
+    .description('Create a microVM and boot it')
+    .requiredOption('--image <image>', 'the root disk: busybox')
+    .requiredOption('--flavor <flavor>', 'the size: see "weft flavor ls"')
+    .option(
+      '-p, --port <port>',
+      'publish a TCP port of the guest on its host (repeatable)',
+      repeated(wholeNumber(1, 65535)),
+    )
+    .option('-e, --env <key=value>', 'set an environment variable (repeatable)', keyValue)
+    .addOption(labelOption())
+    .option('--replace', 'if it exists with another spec, change it, which restarts it')
+    .action(lazily(async () => (await microvms()).run));
+  withExamples(
+    withWait(run, 'it runs and listens on its ports, or has ended'),
+    'weft microvm run web --image busybox --flavor tiny --port 80 --wait -- httpd -f -p 80 -h /etc',
+    "weft microvm run job --image busybox --flavor tiny --env WHO=world -- sh -c 'echo hello $WHO'",
+  );
+  for (const action of microVmActionNames) {
+    withWait(
+      withExamples(microvm.command(`${action} <name>`), `weft microvm ${action} web --wait`),
+      action === 'stop' ? 'it has stopped' : 'it runs',
+    )
+      .description(microVmActions[action])
+      .action(lazily(async () => (await microvms()).act.bind(undefined, action)));
+  }
+  withExamples(microvm.command('logs <name>'), 'weft microvm logs web -f --tail 20')
+    .description("Print a microVM's console")
+    .option('-f, --follow', 'keep printing until the guest ends')
+    .option('-n, --tail <lines>', 'start this many lines from the end', wholeNumber(0, 1_000_000))
+    .action(lazily(async () => (await microvms()).logs));
+}
+
+function addFlavor(flavor: Command): void {
+  withExamples(
+    flavor.command('set <name>'),
+    'weft flavor set ai-h200 --vcpu 32 --ram 256Gi --gpu 1 --gpu-type nvidia-h200',
+  )
+    .description('Create a flavor, or change the fields given')
+    .option('--vcpu <count>', 'virtual CPUs; a new flavor needs it', wholeNumber(1, 255))
+    .option('--ram <size>', 'memory, such as 512Mi or 256Gi; a new flavor needs it', parsedBy(size('1Mi', '64Ti')))
+    .option('--scratch <size>', 'the writable disk (default: 1Gi)', parsedBy(size('16Mi')))
+    .option('--gpu <count>', 'GPUs', wholeNumber(0, 64))
+    .option('--gpu-type <type>', 'such as nvidia-h200')
+    .addOption(labelOption())
+    .action(lazily(async () => (await catalogues()).setFlavor));
+}
+
+function addProject(project: Command): void {
+  withExamples(project.command('set <name>'), 'weft project set acme --label team=ml')
+    .alias('create')
+    .description('Create a project, or change its labels')
+    .addOption(labelOption())
+    .action(lazily(async () => (await catalogues()).setProject));
+  const forMember = (command: Command): Command =>
+    command
+      .addOption(
+        new Option('--user <user>', "a user's name, token subject or verified email address").conflicts('group'),
+      )
+      .option('--group <group>', "a group from the issuer's tokens")
+      .hook('preAction', () => {
+        if (command.opts().user === undefined && command.opts().group === undefined)
+          command.error('error: give --user or --group');
+      });
+  forMember(withExamples(project.command('grant <name>'), 'weft project grant acme --group ml-team --role member'))
+    .description('Give a user or a group a role in a project')
+    .addOption(new Option('--role <role>', 'what they may do').choices(roles).makeOptionMandatory())
+    .action(lazily(async () => (await catalogues()).setMember));
+  forMember(withExamples(project.command('revoke <name>'), 'weft project revoke acme --user ana@example.com'))
+    .description('Take a role that "grant" gave')
+    .action(lazily(async () => (await catalogues()).setMember));
+}
+
+function addHost(host: Command): void {
+  withExamples(host.command('set <name>'), 'weft host set gpu-a1 --az a --rack r1')
+    .description('Create a host, or change the fields given')
+    .option('--az <az>', 'its availability zone; a new host needs it')
+    .option('--rack <rack>', 'its rack')
+    .addOption(labelOption())
+    .action(lazily(async () => (await catalogues()).setHost));
+  withExamples(host.command('token <name>'), 'weft host token gpu-a1 > join.token')
+    .description('Print a token with which a host joins, once')
+    .option('--ttl <duration>', 'how long it is good for', parsedBy(duration('1s', '30d')), '1h')
+    .action(lazily(async () => (await catalogues()).hostToken));
+}
+
+export function addRecordCommands(program: Command): void {
+  addMicroVm(addNoun(program, 'microvms'));
+  addFlavor(addNoun(program, 'flavors'));
+  addProject(addNoun(program, 'projects'));
+  addHost(addNoun(program, 'hosts'));
+  addNoun(program, 'users');
+}

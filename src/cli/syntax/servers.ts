@@ -1,0 +1,57 @@
+import type { Command } from 'commander';
+import { z } from 'zod';
+import { issuerSchema } from '../../resources/config.js';
+import { addressSchema, isLoopback } from '../../resources/names.js';
+import { duration } from '../../resources/quantity.js';
+import { lazily, parsedBy, repeated, withExamples } from '../arguments.js';
+
+const dev = () => import('../commands/dev.js');
+const devFolder = () => import('../commands/dev-folder.js');
+
+const nonEmpty = parsedBy(z.string().min(1, 'must not be empty'));
+const loopback = parsedBy(
+  addressSchema.refine(isLoopback, 'must be a loopback address, because the dev issuer lets anyone in'),
+);
+const DIR_HELP = 'where the data is kept (default: ~/.local/state/weft/dev)';
+
+function addDev(program: Command): void {
+  const command = withExamples(program.command('dev'), 'weft dev', 'weft dev --dir /tmp/second --address 127.0.1.1')
+    .description('Run a whole cluster on this machine, until Ctrl-C')
+    .option('--dir <dir>', DIR_HELP, nonEmpty)
+    .option('--address <address>', 'a loopback address to listen on (default: as last time, or 127.0.0.1)', loopback)
+    .option('--oidc-issuer <url>', 'trust this issuer instead of the embedded one', parsedBy(issuerSchema))
+    .action(lazily(async () => (await dev()).runDev));
+  withExamples(
+    command.command('token'),
+    'WEFT_TOKEN=$(weft dev token --sub ana --group weft:project:default:viewer) weft whoami',
+  )
+    .description('Print an access token from the embedded issuer')
+    .requiredOption('--sub <name>', 'who it is for', nonEmpty)
+    .option('--group <group>', 'a group that they are in (repeatable)', repeated(nonEmpty))
+    .option('--ttl <duration>', 'how long it is good for', parsedBy(duration('1s', '365d')), '12h')
+    .action(lazily(async () => (await devFolder()).token));
+  command
+    .command('reset')
+    .description("Delete the dev cluster's data, guests' disks included")
+    .action(lazily(async () => (await devFolder()).reset));
+}
+
+export function addServerCommands(program: Command): void {
+  addDev(program);
+  program
+    .command('doctor')
+    .description('Check this machine, and say how to mend what is wrong')
+    .option('--dir <dir>', DIR_HELP, nonEmpty)
+    .option('--address <address>', 'where to check the ports of "weft dev"', loopback)
+    .action(lazily(async () => (await import('../commands/doctor.js')).doctor));
+  withExamples(program.command('agent'), 'weft agent --config /etc/weft/agent.yaml')
+    .description('Run one appliance: DNS, the gateway, the scheduler and an etcd member')
+    .option('--config <file>', 'its config file', '/etc/weft/agent.yaml')
+    .action(lazily(async () => (await import('../commands/agent.js')).runAgent));
+  const node = program.command('node').description('The daemon on every host');
+  withExamples(node.command('run'), 'weft node run --config /etc/weft/node.yaml --dir /var/lib/weft')
+    .description("Run this host's microVMs. Stopping it leaves them running")
+    .option('--config <file>', 'its config file', '/etc/weft/node.yaml')
+    .requiredOption('--dir <dir>', "where the host's identity and its guests' disks are kept", nonEmpty)
+    .action(lazily(async () => (await import('../commands/node.js')).runNode));
+}

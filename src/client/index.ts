@@ -1,0 +1,11 @@
+// The package's whole library interface. What is exported here must keep working in every later release.
+export { type ErrorCode, type FieldError, WeftError } from '../resources/errors.js';
+export type { Flavor } from '../resources/flavor.js';
+export type { Host } from '../resources/host.js';
+export type { Caller, Cluster } from '../resources/messages.js';
+export type { MicroVM } from '../resources/microvm.js';
+export type { Project } from '../resources/project.js';
+export type { User } from '../resources/user.js';
+export type { ClientOptions } from './transport.js';
+export type { WatchEvent } from './watch.js';
+export { WeftClient } from './weft-client.js';

@@ -1,0 +1,46 @@
+import { messageOf, WeftError } from '../resources/errors.js';
+import { type MicroVM, microVmKind } from '../resources/microvm.js';
+import { Collection, type WriteOptions } from './collection.js';
+import type { CallOptions, Transport } from './transport.js';
+
+export interface LogOptions extends CallOptions {
+  /** Keep reading until the guest ends. */
+  follow?: boolean;
+  /** Start this many lines from the end. */
+  tail?: number;
+}
+
+export class MicroVms extends Collection<typeof microVmKind> {
+  constructor(transport: Transport, project: string) {
+    super(transport, microVmKind, project);
+  }
+
+  async start(name: string, options: WriteOptions = {}): Promise<MicroVM> {
+    return this.write('POST', `${this.pathOf(name)}/start`, {}, options);
+  }
+
+  async stop(name: string, options: WriteOptions = {}): Promise<MicroVM> {
+    return this.write('POST', `${this.pathOf(name)}/stop`, {}, options);
+  }
+
+  async restart(name: string, options: WriteOptions = {}): Promise<MicroVM> {
+    return this.write('POST', `${this.pathOf(name)}/restart`, {}, options);
+  }
+
+  /** The console's bytes as the guest wrote them. They are a tenant's: do not hand them to a terminal as they are. */
+  async *logs(name: string, { follow, tail, signal }: LogOptions = {}): AsyncGenerator<Uint8Array> {
+    const path = `${this.pathOf(name)}/logs`;
+    const { body } = await this.transport.send({
+      method: 'GET',
+      path,
+      query: { follow, tail },
+      signal,
+      streamSilenceMs: 0,
+    });
+    try {
+      yield* body;
+    } catch (error) {
+      if (!signal?.aborted) throw new WeftError('unavailable', `the log stream broke off: ${messageOf(error)}`);
+    }
+  }
+}

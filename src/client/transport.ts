@@ -1,0 +1,200 @@
+import { randomUUID } from 'node:crypto';
+import { isIP } from 'node:net';
+import { setTimeout as delay } from 'node:timers/promises';
+import { type Dispatcher, Pool } from 'undici';
+import { codeOf, messageOf, WeftError } from '../resources/errors.js';
+import { problemSchema } from '../resources/messages.js';
+import { Discovery, type DiscoveryOptions, describeTarget } from './discovery.js';
+import type { Target } from './srv.js';
+
+export interface ClientOptions extends DiscoveryOptions {
+  /** The CA of the gateways' certificates, in PEM. Default: Node's own list. */
+  ca?: string | undefined;
+  /** A bearer token, or a function that gives the current one. */
+  token?: string | (() => string | Promise<string>) | undefined;
+  /** How long one call keeps trying, over all gateways. Default: 30,000. */
+  timeoutMs?: number | undefined;
+  /** Told when an answer comes from a view that has lost the quorum, because no gateway had a better one. */
+  onStale?: ((seconds: number) => void) | undefined;
+}
+
+export interface CallOptions {
+  signal?: AbortSignal | undefined;
+}
+
+export interface Request extends CallOptions {
+  method: 'GET' | 'PUT' | 'POST' | 'DELETE';
+  path: string;
+  query?: Record<string, string | number | boolean | string[] | undefined>;
+  headers?: Record<string, string | undefined>;
+  body?: unknown;
+  anonymous?: boolean;
+  /** Hand over the body unread, and give up on it after this much silence (0: never). */
+  streamSilenceMs?: number;
+}
+
+export interface Answer {
+  status: number;
+  header(name: string): string | undefined;
+  /** Empty for a stream. */
+  text: string;
+  body: Dispatcher.ResponseData['body'];
+  target: Target;
+}
+
+const CONNECT_TIMEOUT_MS = 2000;
+/** A gateway answers within these, if only with a 503. One that does not is silent. */
+const SILENCE_MS = { read: 3000, write: 6000 };
+
+/** Sends each call to one gateway after another until one answers. */
+export class Transport {
+  readonly discovery: Discovery;
+  readonly #pools = new Map<string, Pool>();
+  #revision = 0n;
+  #everAnswered = false;
+
+  constructor(private readonly options: ClientOptions) {
+    this.discovery = new Discovery(options);
+  }
+
+  async json<Body>(request: Request): Promise<Body> {
+    return JSON.parse((await this.send(request)).text);
+  }
+
+  /** A write keeps one idempotency key through all its attempts. Any status from 400 up is thrown. */
+  async send(request: Request): Promise<Answer> {
+    const { signal, method, headers } = request;
+    const key = method === 'GET' ? undefined : (headers?.['idempotency-key'] ?? randomUUID());
+    const keyed = { ...request, headers: { ...headers, 'idempotency-key': key } };
+    const deadline = performance.now() + (this.options.timeoutMs ?? 30_000);
+    const failures = new Map<string, string>();
+    for (let backoffMs = 50; ; backoffMs = Math.min(backoffMs * 2, 500)) {
+      const { answer, worthRetrying } = await this.#tryEach(keyed, failures, deadline);
+      if (answer) return this.#accept(answer);
+      if (!worthRetrying || performance.now() + backoffMs > deadline) {
+        const causes = [...failures].map(([target, cause]) => `${target}: ${cause}`).join('; ');
+        throw new WeftError('unavailable', `no gateway could answer (${causes})`);
+      }
+      await delay(backoffMs * (0.5 + Math.random() / 2), undefined, { signal });
+    }
+  }
+
+  async close(): Promise<void> {
+    await Promise.all([...this.#pools.values()].map((pool) => pool.destroy()));
+    this.#pools.clear();
+  }
+
+  async #tryEach(
+    request: Request,
+    failures: Map<string, string>,
+    deadline: number,
+  ): Promise<{ answer?: Answer; worthRetrying?: boolean }> {
+    const { token: source } = this.options;
+    const token = request.anonymous ? undefined : typeof source === 'function' ? await source() : source;
+    // A client that has never had an answer, and is only refused, has the wrong address or CA: say so at once.
+    let worthRetrying = this.#everAnswered;
+    let stale: Answer | undefined;
+    for (const target of await this.discovery.targets()) {
+      if (performance.now() >= deadline) break;
+      try {
+        const answer = await this.#attempt(target, request, token, deadline);
+        this.#everAnswered = worthRetrying = true;
+        if (answer.status === 503) throw problemOf(answer);
+        stale?.body.on('error', () => {}).destroy();
+        stale = answer;
+        if (!answer.header('weft-stale')) {
+          this.discovery.succeeded(target);
+          return { answer };
+        }
+      } catch (error) {
+        request.signal?.throwIfAborted();
+        const code = String(codeOf(error));
+        if (code === 'UND_ERR_INVALID_ARG')
+          throw new WeftError('invalid', `the request cannot be sent: ${messageOf(error)}`);
+        worthRetrying ||= !/REFUSED|NOTFOUND|UNREACH|CERT|SIGNATURE|SSL/.test(code);
+        failures.set(describeTarget(target), messageOf(error));
+      }
+      this.discovery.failed(target);
+    }
+    return { answer: stale, worthRetrying };
+  }
+
+  async #attempt(target: Target, request: Request, token: string | undefined, deadline: number): Promise<Answer> {
+    const { method, query = {}, body: input, signal, streamSilenceMs } = request;
+    const pairs = Object.entries(query).flatMap(([name, value]) =>
+      [value ?? []].flat().map((each): [string, string] => [name, String(each)]),
+    );
+    const headers = {
+      ...request.headers,
+      authorization: token && `Bearer ${token}`,
+      'content-type': input === undefined ? undefined : 'application/json',
+      'weft-min-revision': this.#revision > 0n ? String(this.#revision) : undefined,
+    };
+    const silenceMs = Math.min(
+      method === 'GET' && streamSilenceMs !== 0 ? SILENCE_MS.read : SILENCE_MS.write,
+      deadline - performance.now(),
+    );
+    const attempt = new AbortController();
+    const timer = setTimeout(
+      () => attempt.abort(new Error(`no answer in ${(silenceMs / 1000).toFixed(1)} s`)),
+      silenceMs,
+    );
+    const abort = (): void => attempt.abort(signal?.reason);
+    const release = (): void => signal?.removeEventListener('abort', abort);
+    signal?.throwIfAborted();
+    signal?.addEventListener('abort', abort);
+    try {
+      const response = await this.#poolFor(target).request({
+        method,
+        path: pairs.length > 0 ? `${request.path}?${new URLSearchParams(pairs)}` : request.path,
+        headers,
+        body: input === undefined ? undefined : JSON.stringify(input),
+        signal: attempt.signal,
+        bodyTimeout: streamSilenceMs ?? SILENCE_MS.read,
+      });
+      clearTimeout(timer);
+      const { statusCode: status, body } = response;
+      body.once('close', release);
+      const text = streamSilenceMs === undefined || status >= 400 ? await body.text() : '';
+      return { status, body, text, target, header: (name) => response.headers[name]?.toString() };
+    } catch (error) {
+      clearTimeout(timer);
+      release();
+      throw error;
+    }
+  }
+
+  #accept(answer: Answer): Answer {
+    const revision = answer.header('weft-revision');
+    if (revision && /^\d+$/.test(revision) && BigInt(revision) > this.#revision) this.#revision = BigInt(revision);
+    const stale = answer.header('weft-stale');
+    if (stale) this.options.onStale?.(Number(stale));
+    if (answer.status >= 300) throw problemOf(answer);
+    return answer;
+  }
+
+  #poolFor(target: Target): Pool {
+    const key = `${target.name} ${describeTarget(target)}`;
+    const connect = {
+      ca: this.options.ca,
+      servername: isIP(target.name) ? undefined : target.name,
+      timeout: CONNECT_TIMEOUT_MS,
+    };
+    const pool = this.#pools.get(key) ?? new Pool(`https://${describeTarget(target)}`, { connect });
+    this.#pools.set(key, pool);
+    return pool;
+  }
+}
+
+function problemOf({ status, text }: Answer): WeftError {
+  try {
+    return new WeftError(problemSchema.parse(JSON.parse(text)));
+  } catch {
+    return new WeftError({
+      title: '',
+      status,
+      code: 'internal',
+      detail: `the server answered ${status}, and not as a Weft gateway does`,
+    });
+  }
+}

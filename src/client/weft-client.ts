@@ -1,0 +1,47 @@
+import { flavorKind } from '../resources/flavor.js';
+import type { Caller, Cluster, WellKnown } from '../resources/messages.js';
+import { projectKind } from '../resources/project.js';
+import { userKind } from '../resources/user.js';
+import { Collection } from './collection.js';
+import { Hosts } from './hosts.js';
+import { MicroVms } from './microvms.js';
+import { type CallOptions, type ClientOptions, Transport } from './transport.js';
+
+/** A typed client for one cluster. It finds the gateways, moves on when one fails, and reads its own writes. */
+export class WeftClient {
+  readonly projects: Collection<typeof projectKind>;
+  readonly users: Collection<typeof userKind>;
+  readonly flavors: Collection<typeof flavorKind>;
+  readonly hosts: Hosts;
+  readonly #transport: Transport;
+
+  constructor(options: ClientOptions = {}) {
+    this.#transport = new Transport(options);
+    this.projects = new Collection(this.#transport, projectKind);
+    this.users = new Collection(this.#transport, userKind);
+    this.flavors = new Collection(this.#transport, flavorKind);
+    this.hosts = new Hosts(this.#transport);
+  }
+
+  microvms(project: string): MicroVms {
+    return new MicroVms(this.#transport, project);
+  }
+
+  whoami({ signal }: CallOptions = {}): Promise<Caller> {
+    return this.#transport.json({ method: 'GET', path: '/api/v1/whoami', signal });
+  }
+
+  cluster({ signal }: CallOptions = {}): Promise<Cluster> {
+    return this.#transport.json({ method: 'GET', path: '/api/v1/cluster', signal });
+  }
+
+  /** How to sign in. It needs no token. */
+  wellKnown({ signal }: CallOptions = {}): Promise<WellKnown> {
+    return this.#transport.json({ method: 'GET', path: '/.well-known/weft', anonymous: true, signal });
+  }
+
+  /** Closes its connections. Idle ones do not keep a program from exiting. */
+  close(): Promise<void> {
+    return this.#transport.close();
+  }
+}

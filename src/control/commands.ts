@@ -1,0 +1,75 @@
+// What a gateway asks of the leader, and what it gets back. All of it is plain JSON.
+import { UNCOMMITTED } from '../raft-view/draft.js';
+import type { Entry } from '../raft-view/state.js';
+import type { Plural } from '../resources/kinds.js';
+import type { MicroVmAction } from '../resources/microvm.js';
+import { etagOf, publicRecord, type Tables } from '../resources/stored.js';
+import type { Identity, Need } from './grants.js';
+
+export interface Target {
+  project?: string | undefined;
+  name: string;
+}
+
+/** The headers of the same names. */
+export interface Precondition {
+  ifMatch?: string | undefined;
+  ifNoneMatch?: string | undefined;
+}
+
+export interface PutCommand extends Target, Precondition {
+  op: 'put';
+  plural: Plural;
+  spec: unknown;
+  labels: Record<string, string>;
+}
+
+export interface DeleteCommand extends Target, Precondition {
+  op: 'delete';
+  plural: Plural;
+}
+
+export type Command =
+  | PutCommand
+  | DeleteCommand
+  | ({ op: 'act'; action: MicroVmAction } & Target & Precondition)
+  | { op: 'record-user' }
+  | { op: 'issue-join-token'; name: string; ttlMs: number }
+  | { op: 'join'; name: string; tokenHash: string; keyHash: string };
+
+export interface WriteRequest {
+  identity: Identity;
+  /** Checked again by the leader, whose state may be newer than the gateway's. */
+  need: Need;
+  command: Command;
+  idempotencyKey?: string | undefined;
+}
+
+export interface Outcome {
+  status: number;
+  body: object;
+  etag?: string;
+}
+
+export interface Answer extends Outcome {
+  revision: number;
+}
+
+/** Stands for the commit's revision at the top level of a body. No name or number can look like it. */
+export const COMMIT_REVISION = '\0revision';
+
+export function withRevision(outcome: Outcome, revision: number): Outcome {
+  const fields = Object.entries(outcome.body).map(([name, value]) => [
+    name,
+    value === COMMIT_REVISION ? String(revision) : value,
+  ]);
+  return { ...outcome, body: Object.fromEntries(fields) };
+}
+
+export function recordOutcome(status: number, { row, revision }: Omit<Entry<Tables[Plural]>, 'id'>): Outcome {
+  return {
+    status,
+    body: publicRecord(row, revision === UNCOMMITTED ? COMMIT_REVISION : String(revision)),
+    etag: etagOf(row),
+  };
+}

@@ -1,0 +1,50 @@
+import { randomBytes } from 'node:crypto';
+import type { Draft } from '../raft-view/draft.js';
+import type { State } from '../raft-view/state.js';
+import { WeftError } from '../resources/errors.js';
+import type { JoinToken } from '../resources/messages.js';
+import type { StoredHost } from '../resources/stored.js';
+import { sha256 } from '../runtime/secrets.js';
+import { requireRecord } from './records.js';
+
+/** A new token replaces the host's last one. Only its hash is stored. */
+export function issueJoinToken(draft: Draft, name: string, ttlMs: number): JoinToken {
+  const host = requireRecord(draft, 'hosts', { name }).row;
+  const token = `weft-join-${randomBytes(24).toString('base64url')}`;
+  const expiresAt = new Date(Date.now() + ttlMs).toISOString();
+  draft.put('hosts', name, {
+    ...host,
+    internal: { ...host.internal, joinToken: { hash: sha256(token), expiresAt, used: false } },
+  });
+  return { token, expiresAt };
+}
+
+export function requireJoinToken(state: State, name: string, tokenHash: string): StoredHost {
+  const host = state.get('hosts', name)?.row;
+  const token = host?.internal.joinToken;
+  if (host && token?.hash === tokenHash && Date.parse(token.expiresAt) > Date.now()) return host;
+  throw new WeftError(
+    'unauthenticated',
+    'the join token is wrong or has expired: make one with "weft host token NAME"',
+  );
+}
+
+/** Pins the host's key. A used token works again for the same key only, in case the first answer was lost. */
+export function join(draft: Draft, name: string, tokenHash: string, keyHash: string): void {
+  const host = requireJoinToken(draft, name, tokenHash);
+  const { joinToken } = host.internal;
+  if (joinToken?.used && host.internal.keyHash !== keyHash)
+    throw new WeftError('unauthenticated', 'the join token has been used');
+  // A second machine under the same name would boot the same microVMs.
+  if (
+    host.internal.keyHash !== keyHash &&
+    host.status.phase === 'Ready' &&
+    draft.find('microvms', 'host', name).length > 0
+  ) {
+    throw new WeftError('conflict', `host ${name} is running microVMs under another key`);
+  }
+  draft.put('hosts', name, {
+    ...host,
+    internal: { ...host.internal, keyHash, joinToken: joinToken && { ...joinToken, used: true } },
+  });
+}

@@ -1,0 +1,62 @@
+import type { IncomingMessage } from 'node:http';
+import type { Identity } from '../control/grants.js';
+import { requireJoinToken } from '../control/joining.js';
+import { isRecorded } from '../control/users.js';
+import { WeftError } from '../resources/errors.js';
+import { parseSize } from '../resources/quantity.js';
+import { CLUSTER_ISSUER } from '../runtime/pki.js';
+import { sha256 } from '../runtime/secrets.js';
+import { pause } from '../runtime/waiting.js';
+import type { Services } from './operation.js';
+
+const RECORD_WAIT_MS = 500;
+
+export const nobody: Identity = { user: '', issuer: '', subject: '', groups: [], admin: false };
+
+/** Finds out who is calling. */
+export class Callers {
+  readonly #recording = new Set<string>();
+  readonly #tokenLimit: number;
+
+  constructor(private readonly services: Services) {
+    this.#tokenLimit = parseSize(services.config.limits.token);
+  }
+
+  bearerToken(incoming: IncomingMessage): string {
+    const token = /^Bearer +(\S+)$/i.exec(incoming.headers.authorization ?? '')?.[1];
+    if (!token)
+      throw new WeftError('unauthenticated', 'send a token as "Authorization: Bearer TOKEN"; "weft login" gets one');
+    if (token.length > this.#tokenLimit) {
+      throw new WeftError(
+        'unauthenticated',
+        `the token is larger than the limit of ${this.services.config.limits.token}`,
+      );
+    }
+    return token;
+  }
+
+  async joiningHost(name: string, token: string): Promise<Identity> {
+    const { view, replica } = this.services;
+    // The token may have been made a moment ago, through another DC.
+    await replica.catchUp();
+    requireJoinToken(view, name, sha256(token));
+    return { ...nobody, user: `host/${name}`, issuer: 'weft:join', subject: name };
+  }
+
+  /** Records a user at first sign-in. A request never fails, or waits long, because that cannot be done. */
+  async record(identity: Identity): Promise<void> {
+    const { view, write } = this.services;
+    if (
+      identity.issuer === CLUSTER_ISSUER ||
+      !view.fresh ||
+      isRecorded(view, identity) ||
+      this.#recording.has(identity.user)
+    )
+      return;
+    const done = write({ identity, need: { access: 'signed-in' }, command: { op: 'record-user' } })
+      .catch(() => pause(5000))
+      .finally(() => this.#recording.delete(identity.user));
+    this.#recording.add(identity.user);
+    await Promise.race([done, pause(RECORD_WAIT_MS)]);
+  }
+}

@@ -1,0 +1,49 @@
+import { invalidField } from '../resources/errors.js';
+import { hostKind } from '../resources/host.js';
+import { joinAnswerSchema, joinRequestSchema, joinTokenRequestSchema, joinTokenSchema } from '../resources/messages.js';
+import { hostCertificateName } from '../resources/names.js';
+import { parseDuration } from '../resources/quantity.js';
+import { isP256Key, issueCertificate, keyHashOf } from '../runtime/certificates.js';
+import { sha256 } from '../runtime/secrets.js';
+import type { Operation } from './operation.js';
+
+export function hostRoutes(): Operation[] {
+  return [
+    {
+      id: 'createHostJoinToken',
+      tag: hostKind.name,
+      method: 'post',
+      path: '/api/v1/hosts/{name}/token',
+      summary: 'Make the token with which a host joins. It replaces the one before',
+      access: hostKind.access.write,
+      body: joinTokenRequestSchema,
+      answers: { 201: { description: 'The token, which is not shown again', schema: joinTokenSchema } },
+      handle: async (call) => {
+        const { ttl } = await call.body(joinTokenRequestSchema);
+        return call.write({ op: 'issue-join-token', name: call.name, ttlMs: parseDuration(ttl) });
+      },
+    },
+    {
+      id: 'joinHost',
+      tag: hostKind.name,
+      method: 'post',
+      path: '/api/v1/hosts/{name}/join',
+      summary: "Trade a join token, sent as the bearer token, for the host's certificate",
+      access: 'join-token',
+      body: joinRequestSchema,
+      answers: { 200: { description: 'Joined', schema: joinAnswerSchema } },
+      handle: async ({ name, token, services, body, write }) => {
+        const { publicKey } = await body(joinRequestSchema);
+        if (!isP256Key(publicKey)) throw invalidField('publicKey', 'must be a P-256 public key in PEM');
+        const outcome = await write({ op: 'join', name, tokenHash: sha256(token), keyHash: keyHashOf(publicKey) });
+        if (outcome.status !== 200) return outcome;
+        const certificate = await issueCertificate(services.pki.hostsCa, {
+          name,
+          altNames: [hostCertificateName(name)],
+          publicKey,
+        });
+        return { status: 200, body: { certificate } };
+      },
+    },
+  ];
+}

@@ -1,0 +1,54 @@
+import { z } from 'zod';
+import { openLogs } from '../control/host-logs.js';
+import { requireRecord } from '../control/records.js';
+import { collectionPath, recordSchema } from '../resources/kind.js';
+import { microVmActionNames, microVmActions, microVmKind } from '../resources/microvm.js';
+import type { Operation } from './operation.js';
+import { preconditionOf } from './record-routes.js';
+import { countSchema, flagSchema } from './request-input.js';
+
+const logsQuerySchema = z.strictObject({
+  follow: flagSchema.describe('Keep sending until the guest ends.'),
+  tail: countSchema(0, 1_000_000).describe('Start this many lines from the end.'),
+});
+
+export function microVmRoutes(): Operation[] {
+  const path = `${collectionPath(microVmKind, '{project}')}/{name}`;
+  const actions = microVmActionNames.map(
+    (action): Operation => ({
+      id: `${action}MicroVM`,
+      tag: microVmKind.name,
+      method: 'post',
+      path: `${path}/${action}`,
+      summary: microVmActions[action],
+      access: microVmKind.access.write,
+      body: z.strictObject({}),
+      headers: ['If-Match'],
+      answers: { 200: { description: 'The record, with the change under way', schema: recordSchema(microVmKind) } },
+      handle: async (call) => {
+        await call.body(z.strictObject({}));
+        return call.write({ op: 'act', action, project: call.project, name: call.name, ...preconditionOf(call) });
+      },
+    }),
+  );
+  const logs: Operation = {
+    id: 'getMicroVMLogs',
+    tag: microVmKind.name,
+    method: 'get',
+    path: `${path}/logs`,
+    summary: "Read or follow a microVM's console",
+    access: microVmKind.access.read,
+    query: logsQuerySchema,
+    answers: { 200: { description: 'The last 1Mi of output, as the guest wrote it', stream: 'text/plain' } },
+    handle: (call) => {
+      const { view, pki } = call.services;
+      const { follow, tail } = call.query(logsQuerySchema);
+      const vm = requireRecord(view, 'microvms', call).row;
+      return {
+        contentType: 'text/plain; charset=utf-8',
+        open: (signal) => openLogs({ state: view, pki }, vm, { follow: follow === 'true', tail }, signal),
+      };
+    },
+  };
+  return [...actions, logs];
+}

@@ -1,0 +1,67 @@
+import { OpenAPIHono, type RouteConfig } from '@hono/zod-openapi';
+import { z } from 'zod';
+import { problemSchema } from '../resources/messages.js';
+import { nameSchema } from '../resources/names.js';
+import type { Operation } from './operation.js';
+import { requestHeaders } from './request-input.js';
+
+const accessNotes: Record<Operation['access'], string> = {
+  public: 'Needs no token.',
+  'signed-in': 'Needs any valid token.',
+  viewer: 'Needs the role viewer in the project.',
+  member: 'Needs the role member in the project.',
+  admin: 'Needs the role admin in the project.',
+  'cluster-admin': 'Needs a cluster admin.',
+  'join-token': "Needs the host's join token.",
+};
+
+function describeOperation(operation: Operation): RouteConfig {
+  const { id, tag, method, path, summary, access, query, body } = operation;
+  const parameters = [...path.matchAll(/\{(\w+)\}/g)].map(([, name]) => [name, nameSchema]);
+  const usual =
+    access === 'public' ? [] : method === 'get' ? (['Weft-Min-Revision'] as const) : (['Idempotency-Key'] as const);
+  const headers = [...usual, ...(operation.headers ?? [])].map((name) => [name, requestHeaders[name].optional()]);
+  const answers = Object.entries(operation.answers).map(([status, answer]) => {
+    const { description, schema, stream } = answer ?? {};
+    const content = {
+      ...(schema && { 'application/json': { schema } }),
+      ...(stream && { [stream]: { schema: z.string() } }),
+    };
+    return [status, { description, content }];
+  });
+  return {
+    operationId: id,
+    tags: [tag],
+    method,
+    path,
+    summary,
+    description: accessNotes[access],
+    security: access === 'public' ? [] : [{ bearer: [] }],
+    request: {
+      params: z.object(Object.fromEntries(parameters)),
+      query,
+      headers: z.object(Object.fromEntries(headers)),
+      body: body && { required: !body.safeParse({}).success, content: { 'application/json': { schema: body } } },
+    },
+    responses: {
+      ...Object.fromEntries(answers),
+      default: { description: 'An error', content: { 'application/problem+json': { schema: problemSchema } } },
+    },
+  };
+}
+
+export function describeApi(operations: readonly Operation[]): object {
+  const app = new OpenAPIHono();
+  app.openAPIRegistry.registerComponent('securitySchemes', 'bearer', {
+    type: 'http',
+    scheme: 'bearer',
+    bearerFormat: 'JWT',
+  });
+  for (const operation of operations) app.openAPIRegistry.registerPath(describeOperation(operation));
+  const description =
+    'Answers carry Weft-Revision; Weft-Stale, in seconds, when the view has lost the quorum; and an ETag when they hold one record.';
+  return app.getOpenAPI31Document({
+    openapi: '3.1.0',
+    info: { title: 'Weft', version: 'v1', description, license: { name: 'Apache-2.0' } },
+  });
+}

@@ -1,0 +1,68 @@
+import type { IncomingMessage, ServerResponse } from 'node:http';
+import type { z } from 'zod';
+import type { Command, Outcome } from '../control/commands.js';
+import type { Identity, Need } from '../control/grants.js';
+import type { Replica } from '../raft-view/replica.js';
+import type { View } from '../raft-view/view.js';
+import type { AgentConfig } from '../resources/config.js';
+import type { Access } from '../resources/kind.js';
+import type { Cluster } from '../resources/messages.js';
+import type { AgentPki } from '../runtime/pki.js';
+import type { TokenVerifier } from './tokens.js';
+import type { WritePath } from './write-path.js';
+
+/** The parts of the appliance that routes use. */
+export interface Services {
+  config: AgentConfig;
+  pki: AgentPki;
+  replica: Replica;
+  view: View;
+  tokens: TokenVerifier;
+  write: WritePath;
+  cluster(): Cluster;
+}
+
+/** A body that is sent as it comes. `signal` aborts when the caller leaves or loses the right to it. */
+export interface Streamed {
+  contentType: string;
+  open(signal: AbortSignal): Promise<AsyncIterable<string | Uint8Array> | Uint8Array[]>;
+}
+
+export type Reply = Outcome | Streamed;
+
+/** One request, after its caller has been let in. */
+export interface Call {
+  services: Services;
+  identity: Identity;
+  need: Need;
+  /** From the path. */
+  project: string | undefined;
+  name: string;
+  token: string;
+  incoming: IncomingMessage;
+  outgoing: ServerResponse;
+  header(name: string): string | undefined;
+  query<Schema extends z.ZodObject>(schema: Schema): z.output<Schema>;
+  body<Schema extends z.ZodType>(schema: Schema): Promise<z.output<Schema>>;
+  write(command: Command): Promise<Outcome>;
+}
+
+/** One route. The router, the access check and the OpenAPI file all come from this. */
+export interface Operation {
+  id: string;
+  tag: string;
+  method: 'get' | 'put' | 'post' | 'delete';
+  /** With parameters in braces: `{project}` and `{name}`. */
+  path: string;
+  summary: string;
+  access: Access | 'public' | 'join-token';
+  /** Whether `{name}` is the project that the caller needs a role in. */
+  nameIsProject?: boolean;
+  /** Without this, any query parameter is refused. */
+  query?: z.ZodObject;
+  body?: z.ZodType;
+  /** Request headers beside those that every read, or every write, takes. */
+  headers?: readonly ('If-Match' | 'If-None-Match' | 'Last-Event-ID')[];
+  answers: { [status: number]: { description: string; schema?: z.ZodType; stream?: string } | undefined };
+  handle(call: Call): Reply | Promise<Reply>;
+}

@@ -1,0 +1,23 @@
+import { kinds } from '../resources/kinds.js';
+import { clusterRoutes } from './cluster-routes.js';
+import { hostRoutes } from './host-routes.js';
+import { microVmRoutes } from './microvm-routes.js';
+import { describeApi } from './openapi.js';
+import type { Operation } from './operation.js';
+import { recordRoutes } from './record-routes.js';
+
+/** Every route of the gateway. */
+export function allOperations(): Operation[] {
+  let document: object | undefined;
+  const describe = (): object => {
+    document ??= describeApi(operations);
+    return document;
+  };
+  const operations: Operation[] = [
+    ...clusterRoutes(describe),
+    ...Object.values(kinds).flatMap(recordRoutes),
+    ...hostRoutes(),
+    ...microVmRoutes(),
+  ];
+  return operations;
+}

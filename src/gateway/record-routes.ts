@@ -1,0 +1,140 @@
+// The routes that every kind has.
+import { z } from 'zod';
+import { type Precondition, recordOutcome } from '../control/commands.js';
+import { requireProject, roleIn } from '../control/grants.js';
+import { requireRecord } from '../control/records.js';
+import { invalidField } from '../resources/errors.js';
+import { collectionPath, type Kind, putSchema, recordSchema, revisionSchema } from '../resources/kind.js';
+import type { Plural } from '../resources/kinds.js';
+import { nameSchema } from '../resources/names.js';
+import { publicRecord, type Tables } from '../resources/stored.js';
+import { validate } from '../resources/validation.js';
+import type { Call, Operation, Reply } from './operation.js';
+import { checkedHeader, countSchema, flagSchema, readQuerySchema } from './request-input.js';
+import { watch } from './watch.js';
+
+const DEFAULT_PAGE = 1000;
+
+const listQuerySchema = readQuerySchema.extend({
+  limit: countSchema(1, 10_000).describe(`The most items in one page. Default: ${DEFAULT_PAGE}.`),
+  after: z.string().optional().describe('The `next` of the page before.'),
+  label: z
+    .array(z.string().regex(/^[^=]+=/, 'must be KEY=VALUE'))
+    .optional()
+    .describe('KEY=VALUE. Given more than once, all must match.'),
+  watch: flagSchema.describe('Stream `put` and `delete` events from now on, or from Last-Event-ID.'),
+});
+
+export function preconditionOf({ header }: Call): Precondition {
+  return { ifMatch: header('if-match'), ifNoneMatch: header('if-none-match') };
+}
+
+function list(call: Call, plural: Plural): Reply {
+  const { services, project, identity, incoming } = call;
+  const { view } = services;
+  const query = call.query(listQuerySchema);
+  requireProject(view, project);
+  const labels = (query.label ?? []).map(
+    (pair) => [pair.slice(0, pair.indexOf('=')), pair.slice(pair.indexOf('=') + 1)] as const,
+  );
+  const selects = (row: Tables[Plural]): boolean =>
+    row.project === project &&
+    labels.every(([key, value]) => row.labels[key] === value) &&
+    (row.kind !== 'Project' || roleIn(identity, row) !== undefined);
+  if (query.watch === 'true') return watch(view, plural, selects, checkedHeader(incoming, 'Last-Event-ID'));
+
+  const items = [];
+  let next: string | undefined;
+  for (const { row, revision } of view.ordered(plural, project === undefined ? '' : `${project}/`, query.after)) {
+    if (!selects(row)) continue;
+    if (items.length === (query.limit ?? DEFAULT_PAGE)) {
+      next = items.at(-1)?.name;
+      break;
+    }
+    items.push(publicRecord(row, String(revision)));
+  }
+  return { status: 200, body: { items, revision: String(view.revision), next } };
+}
+
+export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
+  const { name: title, plural, access, noun } = kind;
+  const collection = collectionPath(kind, '{project}');
+  const record = recordSchema(kind);
+  const body = putSchema(kind);
+  const one = { tag: title, path: `${collection}/{name}`, nameIsProject: plural === 'projects' };
+  return [
+    {
+      id: `list${title}s`,
+      tag: title,
+      method: 'get',
+      path: collection,
+      summary: `List or watch ${plural}`,
+      // Anyone may list projects, and sees those that they have a role in.
+      access: plural === 'projects' ? 'signed-in' : access.read,
+      query: listQuerySchema,
+      headers: ['Last-Event-ID'],
+      answers: {
+        200: {
+          description: 'A page, in order of name; or events, whose data is a record',
+          schema: z.object({ items: z.array(record), revision: revisionSchema, next: z.string().optional() }),
+          stream: 'text/event-stream',
+        },
+      },
+      handle: (call) => list(call, plural),
+    },
+    {
+      ...one,
+      id: `get${title}`,
+      method: 'get',
+      summary: `Read a ${noun}`,
+      access: access.read,
+      query: readQuerySchema,
+      answers: { 200: { description: 'The record', schema: record } },
+      handle: (call) => recordOutcome(200, requireRecord(call.services.view, plural, call)),
+    },
+    {
+      ...one,
+      id: `put${title}`,
+      method: 'put',
+      summary: `Create or replace a ${noun}`,
+      access: access.write,
+      body,
+      headers: ['If-Match', 'If-None-Match'],
+      answers: { 200: { description: 'Replaced', schema: record }, 201: { description: 'Created', schema: record } },
+      handle: async (call) => {
+        const { project, name } = call;
+        validate(z.object({ name: nameSchema }), { name });
+        const input = await call.body(body);
+        for (const field of ['name', 'project'] as const) {
+          if (input[field] !== undefined && input[field] !== call[field])
+            throw invalidField(field, 'does not match the path');
+        }
+        return call.write({
+          op: 'put',
+          plural,
+          project,
+          name,
+          spec: input.spec,
+          labels: input.labels,
+          ...preconditionOf(call),
+        });
+      },
+    },
+    {
+      ...one,
+      id: `delete${title}`,
+      method: 'delete',
+      summary: `Delete a ${noun}`,
+      access: access.delete,
+      headers: ['If-Match'],
+      answers: {
+        200: { description: 'Gone. The body is the record as it last was', schema: record },
+        ...(plural === 'microvms'
+          ? { 202: { description: 'Listed as Stopping until its host has removed it', schema: record } }
+          : undefined),
+      },
+      handle: (call) =>
+        call.write({ op: 'delete', plural, project: call.project, name: call.name, ...preconditionOf(call) }),
+    },
+  ];
+}

@@ -1,0 +1,75 @@
+import type { IncomingMessage } from 'node:http';
+import { z } from 'zod';
+import type { AgentConfig } from '../resources/config.js';
+import { WeftError } from '../resources/errors.js';
+import { revisionSchema } from '../resources/kind.js';
+import { parseSize } from '../resources/quantity.js';
+import { parseJson, validate } from '../resources/validation.js';
+
+export const flagSchema = z.enum(['true', 'false']).optional();
+
+export function countSchema(min: number, max: number) {
+  return z.coerce.number({ error: 'must be a whole number' }).int().min(min).max(max).optional();
+}
+
+/** What every read of the cluster's state takes. */
+export const readQuerySchema = z.strictObject({
+  consistency: z.enum(['linearizable']).optional().describe('Confirm the read with a quorum.'),
+});
+
+export const requestHeaders = {
+  'Idempotency-Key': z
+    .string()
+    .regex(/^[ -~]{1,255}$/, 'must be 1 to 255 printable ASCII characters')
+    .describe('A repeat by the same caller within 24 hours gets the first answer, and changes nothing.'),
+  'Weft-Min-Revision': revisionSchema.describe('Answer only from a view that has reached this revision.'),
+  'If-Match': z.string().describe('Only if the record still has this ETag.'),
+  'If-None-Match': z.string().describe('With *, only if the record does not exist.'),
+  'Last-Event-ID': z
+    .string()
+    .regex(/^\d{1,16}(\.\d{1,6})?$/, 'must be an event id, or the revision of a list')
+    .describe('Resume a watch after this event id, or after the revision of a list.'),
+};
+
+export function checkedHeader(incoming: IncomingMessage, name: keyof typeof requestHeaders): string | undefined {
+  const value = incoming.headers[name.toLowerCase()];
+  if (value === undefined) return undefined;
+  return validate(z.object({ [name]: requestHeaders[name] }), { [name]: value })[name];
+}
+
+export function parseQuery<Schema extends z.ZodObject>(incoming: IncomingMessage, schema: Schema): z.output<Schema> {
+  const url = incoming.url ?? '';
+  const search = new URLSearchParams(url.includes('?') ? url.slice(url.indexOf('?')) : '');
+  const values = [...search.keys()].map((name) => {
+    const all = search.getAll(name);
+    return [name, name === 'label' || all.length > 1 ? all : all[0]];
+  });
+  return validate(schema, Object.fromEntries(values), 'query');
+}
+
+/** The JSON body. An empty one reads as `{}`. */
+export async function readJsonBody(incoming: IncomingMessage, limits: AgentConfig['limits']): Promise<unknown> {
+  const limit = parseSize(limits.body);
+  const tooLarge = (): WeftError => new WeftError('too_large', `the body is larger than the limit of ${limits.body}`);
+  if (Number(incoming.headers['content-length']) > limit) throw tooLarge();
+  const chunks: Buffer[] = [];
+  let size = 0;
+  await new Promise<void>((resolve, reject) => {
+    const cutOff = (): void => reject(new WeftError('bad_request', 'the body was cut off'));
+    if (incoming.destroyed) cutOff();
+    incoming.on('data', (chunk: Buffer) => {
+      size += chunk.length;
+      if (size <= limit) chunks.push(chunk);
+      else reject(tooLarge());
+    });
+    incoming.on('end', resolve).on('error', cutOff);
+  });
+  if (size === 0) return {};
+  let text: string;
+  try {
+    text = new TextDecoder('utf-8', { fatal: true }).decode(Buffer.concat(chunks));
+  } catch {
+    throw new WeftError('invalid_json', 'the body is not valid UTF-8');
+  }
+  return parseJson(text, limits.nesting);
+}

@@ -1,0 +1,104 @@
+import { STATUS_CODES } from 'node:http';
+import { createServer } from 'node:https';
+import { join } from 'node:path';
+import type { Duplex } from 'node:stream';
+import { getRequestListener } from '@hono/node-server';
+import type { Registry } from 'prom-client';
+import { Agent } from 'undici';
+import { codeOf, type Problem, WeftError } from '../resources/errors.js';
+import { MiB, parseDuration, parseSize } from '../resources/quantity.js';
+import { listen } from '../runtime/listen.js';
+import type { Log } from '../runtime/log.js';
+import { gauge } from '../runtime/metrics.js';
+import { assemble, type Running } from '../runtime/teardown.js';
+import { createApp } from './app.js';
+import { AuditLog } from './audit-log.js';
+import { JwksCache } from './jwks-cache.js';
+import type { Services } from './operation.js';
+import { TokenVerifier } from './tokens.js';
+
+const PROBLEM_TYPE = 'application/problem+json';
+
+/** Answers what Node's parser refused, which would otherwise get a bare status line. */
+function refuseConnection(error: Error, socket: Duplex, tokenLimit: string): void {
+  const problems: Record<string, Problem> = {
+    HPE_HEADER_OVERFLOW: {
+      ...new WeftError('too_large', `the headers are too large; a token may have ${tokenLimit}`).toProblem(),
+      status: 431,
+    },
+    ERR_HTTP_REQUEST_TIMEOUT: {
+      ...new WeftError('bad_request', 'the request took too long to arrive').toProblem(),
+      status: 408,
+    },
+  };
+  const problem =
+    problems[String(codeOf(error))] ?? new WeftError('bad_request', 'the request is not valid HTTP').toProblem();
+  const body = JSON.stringify(problem);
+  const head = [
+    `HTTP/1.1 ${problem.status} ${STATUS_CODES[problem.status]}`,
+    `content-type: ${PROBLEM_TYPE}`,
+    `content-length: ${body.length}`,
+    'connection: close',
+  ];
+  if (socket.writable) socket.end(`${head.join('\r\n')}\r\n\r\n${body}`);
+  // Closing at once, with input unread, would reset the connection and lose the answer.
+  setTimeout(() => socket.destroy(), 1000).unref();
+}
+
+export function startGateway(
+  parts: Omit<Services, 'tokens'>,
+  addresses: readonly string[],
+  log: Log,
+  metrics: Registry,
+): Promise<Running> {
+  const { oidc, limits, dataDir, ports } = parts.config;
+  return assemble(async (teardown) => {
+    const dispatcher = new Agent({ maxResponseSize: MiB });
+    teardown.defer(() => dispatcher.destroy());
+    const jwks = await JwksCache.open({
+      issuer: oidc.issuer,
+      file: join(dataDir, 'jwks.json'),
+      refreshMs: parseDuration(oidc.keyRefresh),
+      maxAgeMs: parseDuration(oidc.maxKeyAge),
+      dispatcher,
+      log,
+      signal: teardown.signal,
+    });
+    gauge(metrics, 'weft_jwks_age_seconds', "Time since the issuer's keys were last fetched", () => jwks.ageMs / 1000);
+    const audit = new AuditLog(join(dataDir, 'audit.log'), log);
+    teardown.defer(() => audit.close());
+    const app = createApp(
+      { ...parts, tokens: new TokenVerifier(oidc, jwks, parts.pki.adminPublicKey) },
+      audit,
+      log,
+      metrics,
+    );
+    const badTarget = JSON.stringify(
+      new WeftError('bad_request', 'the URL or the Host header is not valid').toProblem(),
+    );
+    const listener = getRequestListener(app.fetch, {
+      errorHandler: () => new Response(badTarget, { status: 400, headers: { 'content-type': PROBLEM_TYPE } }),
+    });
+
+    const requestTimeout = parseDuration(limits.requestTime);
+    const { cert, key } = parts.pki.tls;
+    for (const address of addresses) {
+      const server = createServer(
+        {
+          cert,
+          key,
+          maxHeaderSize: parseSize(limits.token) + 16 * 1024,
+          handshakeTimeout: requestTimeout,
+          headersTimeout: requestTimeout,
+          requestTimeout,
+          keepAliveTimeout: 60_000,
+          connectionsCheckingInterval: 1000,
+        },
+        listener,
+      );
+      server.on('clientError', (error, socket) => refuseConnection(error, socket, limits.token));
+      teardown.add(await listen(server, 'the gateway', { address, port: ports.gateway }));
+    }
+    return {};
+  });
+}

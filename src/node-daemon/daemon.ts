@@ -1,0 +1,88 @@
+import { join } from 'node:path';
+import { Transport } from '../client/transport.js';
+import type { NodeConfig } from '../resources/config.js';
+import { codeOf, messageOf } from '../resources/errors.js';
+import { parseDuration } from '../resources/quantity.js';
+import type { Credential } from '../runtime/certificates.js';
+import { lockFolder } from '../runtime/file-lock.js';
+import { readRequired } from '../runtime/files.js';
+import type { Log } from '../runtime/log.js';
+import { census, createRegistry, gauge, serveMetrics } from '../runtime/metrics.js';
+import { assemble, type Running } from '../runtime/teardown.js';
+import { pause } from '../runtime/waiting.js';
+import { chooseAccelerator } from '../vmm/accelerator.js';
+import { prepareBootFiles } from '../vmm/boot-files.js';
+import type { VmmTools } from '../vmm/tools.js';
+import { Guests } from './guests.js';
+import { serveHost } from './host-service.js';
+import { joinCluster, loadIdentity } from './identity.js';
+import { takeInventory } from './inventory.js';
+import { Uplink } from './uplink.js';
+
+const REJOIN_EVERY_MS = 2000;
+
+/** Starts the node daemon. A host that has joined before needs no control plane for this. `signal` gives up a first join. */
+export function startNodeDaemon(
+  config: NodeConfig,
+  dir: string,
+  tools: VmmTools,
+  log: Log,
+  signal: AbortSignal,
+): Promise<Running> {
+  const { name, address, ports, servers, zone, dnsServers } = config;
+  return assemble(async (teardown) => {
+    const ca = await readRequired(config.caFile, 'caFile');
+    const connection = { servers, zone, dnsServers, ca };
+    teardown.add(await lockFolder(dir, 'weft node'));
+    const { key, cert } = await loadIdentity(dir, name);
+
+    const accelerator = await chooseAccelerator(config.accelerator, tools);
+    log.info(
+      { accelerator: accelerator.kind, why: accelerator.note },
+      `guests run under ${accelerator.kind.toUpperCase()}`,
+    );
+    const machine = { tools, accelerator, address, boot: await prepareBootFiles(join(dir, 'boot'), tools) };
+    const guests = teardown.add(
+      await Guests.open({ dir, machine, bootTimeoutMs: parseDuration(config.bootTimeout), log }),
+    );
+
+    const firstJoin = async (): Promise<Credential> => {
+      for (;;) {
+        try {
+          return await joinCluster(dir, config, connection, signal);
+        } catch (error) {
+          if (codeOf(error) !== 'unavailable' || signal.aborted) throw error;
+          log.warn({ cause: messageOf(error) }, 'cannot join yet');
+          await pause(REJOIN_EVERY_MS, signal);
+        }
+      }
+    };
+    const tls = { ca, ...(cert ? { key, cert } : await firstJoin()) };
+    teardown.add(await serveHost({ address, port: ports.service }, tls, guests));
+
+    let refusal = '';
+    const onRefused = async (why: string): Promise<void> => {
+      await joinCluster(dir, config, connection, teardown.signal).catch((error) => {
+        if (refusal !== messageOf(error))
+          log.error({ cause: why, rejoin: messageOf(error) }, 'the cluster refuses this host');
+        refusal = messageOf(error);
+        return pause(REJOIN_EVERY_MS, teardown.signal);
+      });
+    };
+    const transport = new Transport(connection);
+    teardown.defer(() => transport.close());
+    const inventory = await takeInventory(config, dir, accelerator);
+    const uplink = new Uplink({ transport, tls, inventory, guests, log, signal: teardown.signal, onRefused });
+    teardown.defer(() => uplink.done);
+
+    const metrics = createRegistry();
+    gauge(metrics, 'weft_node_connected', '1 while this host has a session with the leader', () =>
+      uplink.connected ? 1 : 0,
+    );
+    census(metrics, 'weft_node_guests', 'Guests by phase', 'phase', () =>
+      guests.holdings().map(({ state }) => state?.phase ?? 'stopped'),
+    );
+    teardown.add(await serveMetrics(metrics, { address, port: ports.metrics }));
+    return {};
+  });
+}

@@ -1,0 +1,126 @@
+import { type ServiceError, status } from '@grpc/grpc-js';
+import type { Target } from '../client/srv.js';
+import type { Transport } from '../client/transport.js';
+import { messageOf } from '../resources/errors.js';
+import type { Inventory } from '../resources/host.js';
+import type { WellKnown } from '../resources/messages.js';
+import { LEADER_TRAILER, type LeaderMessage, sessionMethod } from '../rpc/contract.js';
+import { dialRpc } from '../rpc/transport.js';
+import type { Log } from '../runtime/log.js';
+import type { MutualTls } from '../runtime/pki.js';
+import { pause } from '../runtime/waiting.js';
+import type { Guests } from './guests.js';
+
+const HEARTBEAT_MS = 1000;
+const SILENCE_MS = 3000;
+
+export interface UplinkOptions {
+  transport: Transport;
+  tls: MutualTls;
+  inventory: Inventory;
+  guests: Guests;
+  log: Log;
+  signal: AbortSignal;
+  /** Called when the cluster refuses this host's certificate. */
+  onRefused(why: string): Promise<void>;
+}
+
+interface Ending {
+  cause: string;
+  /** Whether the other end answered as the leader. */
+  served: boolean;
+  refused?: boolean;
+  leader?: string | undefined;
+}
+
+/** Keeps one stream to the leader. */
+export class Uplink {
+  readonly done: Promise<void>;
+  #connected = false;
+
+  constructor(private readonly options: UplinkOptions) {
+    this.done = this.#keepConnected();
+  }
+
+  get connected(): boolean {
+    return this.#connected;
+  }
+
+  async #keepConnected(): Promise<void> {
+    const { transport, signal, log, onRefused } = this.options;
+    let port: number | undefined;
+    let leader: string | undefined;
+    let complained = false;
+    while (!signal.aborted) {
+      let ending: Ending;
+      try {
+        port ??= (await transport.json<WellKnown>({ method: 'GET', path: '/.well-known/weft', signal })).nodePort;
+        const targets = await transport.discovery.targets();
+        const target = targets.find(({ name }) => name === leader) ?? targets[0];
+        if (!target || signal.aborted) continue;
+        ending = await this.#session({ ...target, port });
+        transport.discovery.failed(target);
+      } catch (error) {
+        ending = { cause: messageOf(error), served: false };
+      }
+      if (signal.aborted) return;
+      if (ending.refused) await onRefused(ending.cause);
+      if (ending.served || (!complained && !ending.leader))
+        log.warn({ cause: ending.cause }, 'no session with the leader');
+      complained = !ending.leader;
+      leader = ending.leader;
+      await pause(leader ? 20 : 50 + Math.random() * 100, signal);
+    }
+  }
+
+  #session(target: Target): Promise<Ending> {
+    const { tls, inventory, guests, log, signal } = this.options;
+    const client = dialRpc(target, tls, { name: target.name });
+    const { path, requestSerialize, responseDeserialize } = sessionMethod;
+    const call = client.makeBidiStreamRequest(path, requestSerialize, responseDeserialize);
+    return new Promise((resolve) => {
+      let served = false;
+      let over = false;
+      let lastReport = '';
+      const end = (ending: Omit<Ending, 'served'>): void => {
+        if (over) return;
+        over = true;
+        this.#connected = false;
+        clearInterval(heartbeat);
+        clearTimeout(silence);
+        stopListening();
+        signal.removeEventListener('abort', quit);
+        call.cancel();
+        client.close();
+        resolve({ ...ending, served });
+      };
+      const quit = (): void => end({ cause: 'the daemon is stopping' });
+      const send = (even: 'if-unchanged' | 'only-news'): void => {
+        const report = { guests: guests.report() };
+        const json = JSON.stringify(report);
+        if (json !== lastReport) call.write({ report, inventory: lastReport ? undefined : inventory });
+        else if (even === 'if-unchanged') call.write({});
+        lastReport = json;
+      };
+      const heartbeat = setInterval(() => send('if-unchanged'), HEARTBEAT_MS);
+      const silence = setTimeout(() => end({ cause: `${target.name} is silent` }), SILENCE_MS);
+      const stopListening = guests.changed.listen(() => send('only-news'));
+      signal.addEventListener('abort', quit);
+      call.on('data', ({ desired }: LeaderMessage) => {
+        if (over) return;
+        if (!served) log.info({ leader: target.name }, 'connected');
+        served = this.#connected = true;
+        silence.refresh();
+        if (desired) guests.want(desired);
+      });
+      call.on('error', ({ code, details, metadata }: ServiceError) =>
+        end({
+          cause: details,
+          refused: code === status.PERMISSION_DENIED,
+          leader: metadata?.get(LEADER_TRAILER)[0]?.toString(),
+        }),
+      );
+      send('only-news');
+    });
+  }
+}

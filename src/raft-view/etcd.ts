@@ -1,0 +1,102 @@
+import { noop } from 'cockatiel';
+import {
+  Etcd3,
+  type IRangeRequest,
+  type IRangeResponse,
+  type ITxnRequest,
+  type ITxnResponse,
+  type IWatchResponse,
+} from 'etcd3';
+import { hostPort } from '../resources/names.js';
+import type { Endpoint } from '../runtime/listen.js';
+import type { MutualTls } from '../runtime/pki.js';
+
+export interface MemberStatus {
+  /** Ids are 64-bit, so they stay strings. */
+  id: string;
+  leader: string;
+  revision: number;
+  fileBytes: number;
+}
+
+const EVERYTHING = Buffer.from([0]);
+
+function within(timeoutMs: number): { deadline: number } {
+  return { deadline: Date.now() + timeoutMs };
+}
+
+/** One etcd member. Every call has a deadline, and none is retried. */
+export class Etcd {
+  readonly #client: Etcd3;
+
+  constructor({ address, port }: Endpoint, serverName: string, tls: MutualTls) {
+    this.#client = new Etcd3({
+      hosts: `https://${hostPort(address, port)}`,
+      credentials: {
+        rootCertificate: Buffer.from(tls.ca),
+        certChain: Buffer.from(tls.cert),
+        privateKey: Buffer.from(tls.key),
+      },
+      // The library's own retry can apply a write twice, and its circuit breaker blocks for 5 s.
+      faultHandling: { global: noop, host: () => noop },
+      grpcOptions: {
+        'grpc.ssl_target_name_override': serverName,
+        'grpc.enable_http_proxy': 0,
+        'grpc.max_receive_message_length': -1,
+        'grpc.initial_reconnect_backoff_ms': 100,
+        'grpc.max_reconnect_backoff_ms': 500,
+      },
+    });
+  }
+
+  range(request: IRangeRequest, timeoutMs: number): Promise<IRangeResponse> {
+    return this.#client.kv.range(request, within(timeoutMs));
+  }
+
+  txn(request: ITxnRequest, timeoutMs: number): Promise<ITxnResponse> {
+    return this.#client.kv.txn(request, within(timeoutMs));
+  }
+
+  async status(timeoutMs: number): Promise<MemberStatus> {
+    const { header, leader, dbSize } = await this.#client.maintenance.status(within(timeoutMs));
+    return { id: header.member_id, leader, revision: Number(header.revision), fileBytes: Number(dbSize) };
+  }
+
+  /**
+   * Watches every key from `revision` until the stream breaks or `signal` aborts. This uses the raw stream, because
+   * the library's watcher loses events when it reconnects.
+   */
+  async watch(
+    revision: number,
+    onEvents: (events: IWatchResponse['events']) => void,
+    signal: AbortSignal,
+  ): Promise<'compacted' | 'ended'> {
+    const stream = await this.#client.watchClient.watch();
+    const cancel = (): void => stream.cancel();
+    signal.addEventListener('abort', cancel);
+    try {
+      return await new Promise((resolve, reject) => {
+        stream.on('error', (error) => (signal.aborted ? resolve('ended') : reject(error)));
+        stream.on('end', () => resolve('ended'));
+        stream.on('data', (response) => {
+          try {
+            if (Number(response.compact_revision) > 0) resolve('compacted');
+            else if (response.canceled) resolve('ended');
+            else if (!signal.aborted) onEvents(response.events);
+          } catch (error) {
+            reject(error);
+          }
+        });
+        if (signal.aborted) resolve('ended');
+        else stream.write({ create_request: { key: EVERYTHING, range_end: EVERYTHING, start_revision: revision } });
+      });
+    } finally {
+      signal.removeEventListener('abort', cancel);
+      cancel();
+    }
+  }
+
+  close(): void {
+    this.#client.close();
+  }
+}

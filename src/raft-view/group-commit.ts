@@ -1,0 +1,184 @@
+import type { IRequestOp } from 'etcd3';
+import { messageOf, WeftError } from '../resources/errors.js';
+import { MiB } from '../resources/quantity.js';
+import { Draft } from './draft.js';
+import { EPOCH_KEY, keyOf } from './keys.js';
+import type { Replica } from './replica.js';
+
+/** What etcd is started with. A batch stays well inside both. */
+export const etcdLimits = { operations: 1024, requestBytes: 8 * MiB };
+
+const BATCH_BYTES = MiB;
+const BATCH_JOBS = 512;
+const MOST_WAITING = 20_000;
+const COMMIT_TIMEOUT_MS = 4000;
+
+/** Decides a write from the state. It may run more than once, so it must change nothing but `draft`. */
+export type Work<Value> = (draft: Draft) => Value;
+
+export interface Committed<Value> {
+  value: Value;
+  /** The revision of the batch, or the one that the decision was made at, if the batch wrote nothing. */
+  revision: number;
+}
+
+/** A write that was certainly not applied, and so can be tried again anywhere. */
+export class NotApplied extends WeftError {
+  constructor(why: string) {
+    super('no_quorum', `${why}; nothing was changed`);
+  }
+}
+
+interface Job {
+  /** Runs the work, and returns how to answer once the guard has passed. */
+  decide(draft: Draft): (revision: number) => void;
+  fail(error: unknown): void;
+  signal: AbortSignal | undefined;
+}
+
+/**
+ * The one writer, for one term of office. It admits writes in order, against the view plus the batch so far, and sends
+ * each batch as one transaction that compares on the epoch key. The first doubt ends the term.
+ */
+export class GroupCommit {
+  readonly #ended = new AbortController();
+  /** Aborts when the term ends. */
+  readonly signal: AbortSignal = this.#ended.signal;
+  #waiting: Job[] = [];
+  #inFlight: Job[] = [];
+  #busy = false;
+
+  constructor(
+    private readonly replica: Replica,
+    /** etcd's revision of this term's write to the epoch key. */
+    private readonly epoch: string,
+    private readonly onBatch: (jobs: number, seconds: number) => void,
+  ) {}
+
+  /** An error from `work` is an answer too, and waits for the guard like any other. */
+  submit<Value>(work: Work<Value>, signal?: AbortSignal): Promise<Committed<Value>> {
+    if (this.signal.aborted) return Promise.reject(new NotApplied('this appliance no longer leads'));
+    if (this.#waiting.length >= MOST_WAITING)
+      return Promise.reject(new WeftError('unavailable', 'too many writes are waiting'));
+    return new Promise((resolve, fail) => {
+      const decide: Job['decide'] = (draft) => {
+        try {
+          const value = work(draft);
+          return (revision) => resolve({ value, revision });
+        } catch (error) {
+          draft.writes.clear();
+          return () => fail(error);
+        }
+      };
+      this.#waiting.push({ decide, fail, signal });
+      if (!this.#busy) void this.#drain();
+    });
+  }
+
+  /** For controllers: skips the round trip if `work` would change nothing now. */
+  async reconcile(work: Work<void>): Promise<void> {
+    const trial = new Draft(this.replica.view);
+    work(trial);
+    if (trial.writes.size > 0) await this.submit(work);
+  }
+
+  end(why: string): void {
+    this.#ended.abort(why);
+    const unknown = `${why}, so the write may or may not have been applied; repeat it with the same Idempotency-Key`;
+    for (const job of this.#inFlight.splice(0)) job.fail(new WeftError('no_quorum', unknown));
+    for (const job of this.#waiting.splice(0)) job.fail(new NotApplied(why));
+  }
+
+  async #drain(): Promise<void> {
+    this.#busy = true;
+    while (this.#waiting.length > 0) {
+      // Requests that arrived together get into the same batch.
+      await new Promise(setImmediate);
+      // A commit that timed out may still land, and no read can settle that. Only a new epoch fences it off.
+      await this.#commitBatch().catch((error) => this.end(`the leader lost its quorum (${messageOf(error)})`));
+    }
+    this.#busy = false;
+  }
+
+  #buildBatch(): { batch: Draft; answers: ((revision: number) => void)[] } {
+    const batch = new Draft(this.replica.view);
+    const answers = [];
+    let batchBytes = 0;
+    let taken = 0;
+    for (const job of this.#waiting) {
+      if (answers.length >= BATCH_JOBS) break;
+      if (job.signal?.aborted) {
+        job.fail(new NotApplied('the write waited too long'));
+        taken++;
+        continue;
+      }
+      const draft = new Draft(batch);
+      const answer = job.decide(draft);
+      const bytes = [...draft.writes.values()].reduce(
+        (sum, { id, json = '' }) => sum + id.length + Buffer.byteLength(json) + 64,
+        0,
+      );
+      if (draft.writes.size > etcdLimits.operations || bytes > etcdLimits.requestBytes - BATCH_BYTES) {
+        job.fail(new WeftError('too_large', 'the change is too large for one transaction'));
+        taken++;
+        continue;
+      }
+      const overflows =
+        batch.writes.size + draft.writes.size > etcdLimits.operations || batchBytes + bytes > BATCH_BYTES;
+      // etcd refuses a transaction that names one key twice, and each change must have a revision of its own.
+      const collides = [...draft.writes.keys()].some((key) => batch.writes.has(key));
+      if (batch.writes.size > 0 && (overflows || collides)) break;
+      batch.absorb(draft);
+      batchBytes += bytes;
+      answers.push(answer);
+      this.#inFlight.push(job);
+      taken++;
+    }
+    this.#waiting = this.#waiting.slice(taken);
+    return { batch, answers };
+  }
+
+  async #commitBatch(): Promise<void> {
+    const { etcd, view } = this.replica;
+    const { batch, answers } = this.#buildBatch();
+    if (answers.length === 0) return;
+    const writes = [...batch.writes.values()];
+    const operations = writes.map(({ table, id, json }): IRequestOp => {
+      const key = keyOf(table, id);
+      return json === undefined
+        ? { request_delete_range: { key } }
+        : { request_put: { key, value: Buffer.from(json) } };
+    });
+    const startedAt = performance.now();
+    const decidedAt = view.revision;
+    const { succeeded, header } = await etcd.txn(
+      {
+        compare: [{ key: EPOCH_KEY, target: 'Mod', result: 'Equal', mod_revision: this.epoch }],
+        // With no operation at all, etcd would check the guard without asking a quorum.
+        success: writes.length > 0 ? operations : [{ request_range: { key: EPOCH_KEY, count_only: true } }],
+      },
+      COMMIT_TIMEOUT_MS,
+    );
+    if (!succeeded) {
+      this.#waiting.unshift(...this.#inFlight.splice(0));
+      return this.end('another appliance has taken over as leader');
+    }
+    const revision = writes.length > 0 ? this.replica.publicRevision(header.revision) : decidedAt;
+    if (revision === view.revision + 1) {
+      view.apply(
+        revision,
+        writes.map(({ table, id, entry, json = '' }) => ({
+          table,
+          id,
+          row: entry?.row,
+          bytes: id.length + json.length,
+        })),
+      );
+    }
+    const caughtUp = await view.reach(revision, COMMIT_TIMEOUT_MS, this.signal);
+    this.#inFlight = [];
+    for (const answer of answers) answer(revision);
+    this.onBatch(answers.length, (performance.now() - startedAt) / 1000);
+    if (!caughtUp) this.end("the leader's view fell behind");
+  }
+}

@@ -1,0 +1,89 @@
+import { setMaxListeners } from 'node:events';
+import { Histogram, type Registry } from 'prom-client';
+import { messageOf } from '../resources/errors.js';
+import type { Log } from '../runtime/log.js';
+import { Notifier, startLoop } from '../runtime/waiting.js';
+import { GroupCommit } from './group-commit.js';
+import { EPOCH_ID, EPOCH_KEY } from './keys.js';
+import type { Replica } from './replica.js';
+
+const POLL_MS = 100;
+const CALL_TIMEOUT_MS = 2000;
+
+export interface OfficeOptions {
+  dc: string;
+  replica: Replica;
+  log: Log;
+  metrics: Registry;
+  signal: AbortSignal;
+}
+
+/** Makes this agent the one writer whenever its own etcd member leads Raft. */
+export class Office {
+  /** Fires when a term begins. */
+  readonly taken = new Notifier<GroupCommit>();
+  readonly done: Promise<void>;
+  #term: { commit: GroupCommit; revision: number } | undefined;
+  readonly #onBatch: (jobs: number, seconds: number) => void;
+
+  constructor(private readonly options: OfficeOptions) {
+    const { signal, log, metrics } = options;
+    const registers = [metrics];
+    const seconds = new Histogram({ name: 'weft_commit_seconds', help: 'Time to commit one batch', registers });
+    const sizes = new Histogram({
+      name: 'weft_commit_writes',
+      help: 'Writes in one batch',
+      buckets: [1, 4, 16, 64, 256],
+      registers,
+    });
+    this.#onBatch = (jobs, took) => {
+      sizes.observe(jobs);
+      seconds.observe(took);
+    };
+    const onError = (error: unknown): void => {
+      log.debug({ cause: messageOf(error) }, 'no answer from etcd');
+      this.term?.end("the leader's etcd member does not answer");
+    };
+    this.done = startLoop(() => this.#check(), { everyMs: POLL_MS, signal, onError }).done.then(() =>
+      this.term?.end('the leader is shutting down'),
+    );
+  }
+
+  /** The writer, while this agent holds office. */
+  get term(): GroupCommit | undefined {
+    return this.#term?.commit.signal.aborted ? undefined : this.#term?.commit;
+  }
+
+  /** The DC that took office last, as far as this view knows. */
+  get holder(): string | undefined {
+    return this.options.replica.view.get('epoch', EPOCH_ID)?.row.dc;
+  }
+
+  async #check(): Promise<void> {
+    const { etcd, view } = this.options.replica;
+    if (!view.synced) return;
+    const { id, leader } = await etcd.status(CALL_TIMEOUT_MS);
+    if (leader !== id) return this.term?.end('Raft leadership has moved');
+    if (view.get('epoch', EPOCH_ID)?.revision !== this.#term?.revision)
+      this.term?.end('another appliance wrote the epoch');
+    if (!this.term) await this.#take();
+  }
+
+  async #take(): Promise<void> {
+    const { dc, replica, log, signal } = this.options;
+    const value = Buffer.from(JSON.stringify({ dc }));
+    const { header } = await replica.etcd.txn(
+      { success: [{ request_put: { key: EPOCH_KEY, value } }] },
+      CALL_TIMEOUT_MS,
+    );
+    const revision = replica.publicRevision(header.revision);
+    // Every earlier leader's commit is before this revision or never lands, so the view is then the whole truth.
+    if (!(await replica.view.reach(revision, CALL_TIMEOUT_MS, signal))) return;
+    const commit = new GroupCommit(replica, header.revision, this.#onBatch);
+    setMaxListeners(0, commit.signal);
+    commit.signal.addEventListener('abort', () => log.info({ why: commit.signal.reason }, 'left office'));
+    this.#term = { commit, revision };
+    log.info({ revision }, 'took office');
+    this.taken.notify(commit);
+  }
+}

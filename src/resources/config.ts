@@ -1,0 +1,135 @@
+// The config files. Relative paths in them are read from the file's own folder.
+import { z } from 'zod';
+import { portRangeSchema } from './host.js';
+import { addressSchema, DEFAULT_ZONE, isLoopback, nameSchema, portSchema, zoneSchema } from './names.js';
+import { duration, size } from './quantity.js';
+
+export const defaultPorts = {
+  dns: 53,
+  gateway: 7443,
+  node: 7444,
+  peer: 7445,
+  etcdClient: 7479,
+  etcdPeer: 7480,
+  metrics: 7490,
+};
+export const defaultHostPorts = { service: 7446, metrics: 7491 };
+
+const version = z.literal(1, { error: 'this release reads version 1 only' }).default(1);
+const path = z.string().min(1);
+const logLevel = z.enum(['debug', 'info', 'warn', 'error']).default('info');
+
+function portsSchema<Name extends string>(defaults: Record<Name, number>) {
+  const shape = Object.fromEntries(
+    Object.entries<number>(defaults).map(([name, port]) => [name, portSchema.default(port)]),
+  );
+  return z
+    .strictObject(shape)
+    .transform((ports): Record<Name, number> => ({ ...defaults, ...ports }))
+    .prefault({});
+}
+
+/** Keys fetched over plain HTTP could be anyone's, so that is for loopback alone. */
+export function isTrustedUrl(text: string): boolean {
+  const url = URL.parse(text);
+  return url?.protocol === 'https:' || (url?.protocol === 'http:' && isLoopback(url.hostname));
+}
+
+export const issuerSchema = z.string().refine(isTrustedUrl, 'must be an https URL (plain http is for loopback only)');
+
+export const agentConfigSchema = z
+  .strictObject({
+    version,
+    dc: nameSchema,
+    dcs: z
+      .array(
+        z.strictObject({ name: nameSchema.max(58), address: addressSchema, otherAddress: addressSchema.optional() }),
+      )
+      .refine((dcs) => dcs.length === 1 || dcs.length === 3, 'must list one DC or three')
+      .refine((dcs) => new Set(dcs.map(({ name }) => name)).size === dcs.length, 'lists a name twice')
+      .refine((dcs) => new Set(dcs.map(({ address }) => address)).size === dcs.length, 'lists an address twice'),
+    zone: zoneSchema.default(DEFAULT_ZONE),
+    dataDir: path,
+    pkiDir: path,
+    ports: portsSchema(defaultPorts),
+    oidc: z.strictObject({
+      issuer: issuerSchema,
+      audience: z.string().min(1).default('weft'),
+      clientId: z.string().min(1).default('weft'),
+      scopes: z.array(z.string()).default(['openid', 'profile', 'email', 'groups', 'offline_access']),
+      groupsClaim: z.string().min(1).default('groups'),
+      adminGroups: z.array(z.string().min(1)).default([]),
+      keyRefresh: duration('1s', '1d').default('5m'),
+      maxKeyAge: duration('1s', '365d').default('7d'),
+    }),
+    limits: z
+      .strictObject({
+        body: size('1Ki', '64Mi').default('1Mi'),
+        token: size('1Ki', '1Mi').default('32Ki'),
+        nesting: z.int().min(8).max(1000).default(64),
+        requestTime: duration('1s', '1h').default('30s'),
+        watches: z.int().min(1).default(10_000),
+      })
+      .prefault({}),
+    etcd: z
+      .strictObject({
+        heartbeat: duration('10ms', '5s').default('100ms'),
+        election: duration('100ms', '50s').default('1s'),
+        quota: size('1Mi', '8Gi').default('2Gi'),
+      })
+      .prefault({}),
+    hostTimeout: duration('2s', '10m').default('10s'),
+    logLevel,
+  })
+  .refine(({ dc, dcs }) => dcs.some(({ name }) => name === dc), { path: ['dc'], error: 'must be one of dcs' });
+
+export type AgentConfig = z.output<typeof agentConfigSchema>;
+
+const dnsServer = z.string().refine((text) => {
+  const [, address = text, port = '53'] = /^\[(.+)\](?::(\d+))?$/.exec(text) ?? /^([\d.]+):(\d+)$/.exec(text) ?? [];
+  return addressSchema.safeParse(address).success && portSchema.safeParse(Number(port)).success;
+}, 'must be an address, with or without a port');
+
+/** How to find the gateways: by URL, or else by SRV. */
+const connection = {
+  servers: z
+    .array(z.url({ protocol: /^https$/, error: 'must be an https URL' }))
+    .min(1)
+    .optional(),
+  zone: zoneSchema.optional(),
+  dnsServers: z.array(dnsServer).min(1).optional(),
+};
+
+export const clientConfigSchema = z.strictObject({
+  version,
+  ...connection,
+  caFile: path.optional(),
+  tokenFile: path.optional(),
+  project: nameSchema.optional(),
+});
+
+export type ClientConfig = z.output<typeof clientConfigSchema>;
+
+export const nodeConfigSchema = z.strictObject({
+  version,
+  name: nameSchema,
+  address: z.ipv4({ error: 'must be an IPv4 address of this host' }),
+  ...connection,
+  caFile: path,
+  joinTokenFile: path.optional(),
+  ports: portsSchema(defaultHostPorts),
+  publishedPorts: portRangeSchema.default({ from: 20000, to: 29999 }),
+  capacity: z
+    .strictObject({ vcpu: z.int().min(0), ram: size(), scratch: size() })
+    .partial()
+    .default({}),
+  accelerator: z.enum(['auto', 'kvm', 'tcg']).default('auto'),
+  bootTimeout: duration('1s', '1h').default('60s'),
+  logLevel,
+});
+
+export type NodeConfig = z.output<typeof nodeConfigSchema>;
+
+export function addressesOf({ address, otherAddress }: AgentConfig['dcs'][number]): string[] {
+  return otherAddress === undefined ? [address] : [address, otherAddress];
+}

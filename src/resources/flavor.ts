@@ -1,0 +1,34 @@
+import { z } from 'zod';
+import { commonStatus, declareKind, type RecordOf } from './kind.js';
+import { size } from './quantity.js';
+
+export const flavorKind = declareKind({
+  name: 'Flavor',
+  plural: 'flavors',
+  noun: 'flavor',
+  summary: 'A size of microVM',
+  inProject: false,
+  access: { read: 'signed-in', write: 'cluster-admin', delete: 'cluster-admin' },
+  spec: z
+    .strictObject({
+      vcpu: z.int().min(1).max(255),
+      ram: size('1Mi', '64Ti'),
+      gpu: z.int().min(0).max(64).optional(),
+      gpuType: z
+        .string()
+        .regex(/^[a-z0-9][a-z0-9.-]{0,62}$/, 'must be a GPU type such as nvidia-h200')
+        .optional(),
+      scratch: size('16Mi').default('1Gi'),
+    })
+    .refine(({ gpu, gpuType }) => !gpu || gpuType, { path: ['gpuType'], error: 'is required when gpu is 1 or more' })
+    .refine(({ gpu, gpuType }) => gpu || !gpuType, { path: ['gpu'], error: 'must be 1 or more when gpuType is set' }),
+  status: z.object(commonStatus),
+  columns: ({ vcpu, ram, scratch, gpu, gpuType }) => ({
+    VCPU: vcpu,
+    RAM: ram,
+    SCRATCH: scratch,
+    GPU: gpu ? `${gpu} x ${gpuType}` : undefined,
+  }),
+});
+
+export type Flavor = RecordOf<typeof flavorKind>;

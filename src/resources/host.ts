@@ -1,0 +1,55 @@
+import { z } from 'zod';
+import { commonStatus, declareKind, type RecordOf } from './kind.js';
+import { lineSchema, nameSchema, portSchema } from './names.js';
+import { size } from './quantity.js';
+
+export const portRangeSchema = z
+  .strictObject({ from: portSchema, to: portSchema })
+  .refine(({ from, to }) => from <= to, '"from" must not be above "to"');
+
+/** What a node reports about its host. */
+export const inventorySchema = z.object({
+  address: z.ipv4().describe("Where the host's published ports are reached."),
+  servicePort: portSchema,
+  hypervisor: z.enum(['qemu-kvm', 'qemu-tcg', 'apple-vz']),
+  hypervisorNote: lineSchema(500).optional().describe('Why KVM is not used.'),
+  vcpu: z.int().min(0).describe('What can be allocated, as are ram and scratch.'),
+  ram: size(),
+  scratch: size(),
+  publishedPorts: portRangeSchema,
+  version: lineSchema(64),
+  startedAt: z.iso.datetime().describe('When the node daemon started.'),
+});
+
+export type Inventory = z.output<typeof inventorySchema>;
+
+export const hostKind = declareKind({
+  name: 'Host',
+  plural: 'hosts',
+  noun: 'host',
+  summary: 'A machine that runs microVMs',
+  inProject: false,
+  access: { read: 'cluster-admin', write: 'cluster-admin', delete: 'cluster-admin' },
+  spec: z.strictObject({
+    az: nameSchema,
+    rack: nameSchema.optional(),
+    cordoned: z.boolean().default(false).describe('A cordoned host takes no new microVMs.'),
+  }),
+  status: z.object({
+    ...commonStatus,
+    phase: z.enum(['Pending', 'Ready', 'Unknown']).describe('Pending until it first reports; Unknown while silent.'),
+    ...inventorySchema.partial().shape,
+  }),
+  columns: (spec, status) => ({
+    PHASE: status.phase + (spec.cordoned ? ', cordoned' : ''),
+    AZ: spec.az,
+    RACK: spec.rack,
+    ADDRESS: status.address,
+    HYPERVISOR: status.hypervisor,
+    VCPU: status.vcpu,
+    RAM: status.ram,
+    SCRATCH: status.scratch,
+  }),
+});
+
+export type Host = RecordOf<typeof hostKind>;

@@ -1,0 +1,52 @@
+// Bodies of the API that are not records.
+import { z } from 'zod';
+import { revisionSchema, roles } from './kind.js';
+import { duration } from './quantity.js';
+
+export const problemSchema = z
+  .object({
+    title: z.string(),
+    status: z.int(),
+    code: z.string().describe('Stable: programs can test it.'),
+    detail: z.string(),
+    errors: z.array(z.object({ field: z.string(), message: z.string() })).optional(),
+  })
+  .meta({ id: 'Problem' });
+
+export const wellKnownSchema = z.object({
+  issuer: z.string(),
+  clientId: z.string(),
+  audience: z.string(),
+  scopes: z.array(z.string()),
+  nodePort: z.int(),
+  zone: z.string(),
+});
+export type WellKnown = z.output<typeof wellKnownSchema>;
+
+export const callerSchema = z.object({
+  user: z.string(),
+  subject: z.string(),
+  email: z.string().optional(),
+  groups: z.array(z.string()),
+  admin: z.boolean(),
+  projects: z.record(z.string(), z.enum(roles)),
+});
+export type Caller = z.output<typeof callerSchema>;
+
+export const clusterSchema = z.object({
+  leader: z.string().nullable().describe('The DC whose agent takes writes. Null while there is none.'),
+  members: z.array(z.object({ name: z.string(), healthy: z.boolean(), revision: revisionSchema.optional() })),
+});
+export type Cluster = z.output<typeof clusterSchema>;
+
+export const joinTokenRequestSchema = z.strictObject({ ttl: duration('1s', '30d').default('1h') });
+
+export const joinTokenSchema = z.object({ token: z.string(), expiresAt: z.iso.datetime() });
+export type JoinToken = z.output<typeof joinTokenSchema>;
+
+export const joinRequestSchema = z.strictObject({
+  publicKey: z.string().max(1000).describe("The host's P-256 public key, in PEM."),
+});
+
+export const joinAnswerSchema = z.object({ certificate: z.string().describe("The host's certificate, in PEM.") });
+export type JoinAnswer = z.output<typeof joinAnswerSchema>;

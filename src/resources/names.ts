@@ -1,0 +1,57 @@
+import { z } from 'zod';
+
+export const DNS_LABEL = /^[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?$/;
+
+export const nameSchema = z
+  .string()
+  .regex(DNS_LABEL, 'must be a DNS label: up to 63 of a-z, 0-9 and "-", with no "-" at either end');
+
+export const zoneSchema = z
+  .string()
+  .overwrite((zone) => zone.toLowerCase().replace(/\.$/, ''))
+  // The longest name in the zone, _65535._tcp.NAME.PROJECT.vm, takes 143 of a name's 253 characters.
+  .max(110)
+  .refine((zone) => zone.split('.').every((label) => DNS_LABEL.test(label)), 'must be a DNS name like weft.internal');
+
+export const portSchema = z.int().min(1).max(65535);
+
+export const addressSchema = z.union([z.ipv4(), z.ipv6()], { error: 'must be an IPv4 or IPv6 address' });
+
+/** One line of text, safe to show anywhere. */
+export function lineSchema(maxLength: number): z.ZodString {
+  return z
+    .string()
+    .max(maxLength)
+    .refine((text) => !/\p{Cc}/u.test(text), 'must not hold control characters');
+}
+
+export const labelsSchema = z
+  .record(
+    z.string().regex(/^[A-Za-z0-9][\w./-]{0,127}$/, 'must be up to 128 of A-Z, a-z, 0-9 and "_./-"'),
+    lineSchema(256),
+  )
+  .refine((labels) => Object.keys(labels).length <= 64, 'holds more than 64 labels');
+
+export const DEFAULT_ZONE = 'weft.internal';
+
+export function serviceName(zone: string): string {
+  return `_weft._tcp.${zone}`;
+}
+
+export function applianceName(dc: string, zone: string): string {
+  return `weft-${dc}.${zone}`;
+}
+
+/** The name in a host's certificate. It is never looked up. */
+export function hostCertificateName(host: string): string {
+  return `${host}.host.weft.invalid`;
+}
+
+/** `127.0.0.1:80` or `[::1]:80`. */
+export function hostPort(address: string, port: number): string {
+  return address.includes(':') ? `[${address}]:${port}` : `${address}:${port}`;
+}
+
+export function isLoopback(host: string): boolean {
+  return /^127(\.\d{1,3}){3}$/.test(host) || ['::1', '[::1]', 'localhost'].includes(host);
+}

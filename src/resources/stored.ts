@@ -1,0 +1,85 @@
+// The shape of what is in etcd. Every later release must read it: add optional fields, and change none.
+import type { Launch } from './guest.js';
+import type { Kind, RecordOf } from './kind.js';
+import type { Kinds, Plural } from './kinds.js';
+
+export const STORE_FORMAT = 1;
+
+interface Internal {
+  /** Tells this record from an earlier one of the same name. */
+  uid: string;
+  /** The ETag. It changes with the spec and the labels. */
+  tag: string;
+}
+
+export type Stored<K extends Kind, Extra = unknown> = Omit<RecordOf<K>, 'revision'> & { internal: Internal & Extra };
+
+/** A microVM's hold on a host. Scratch and ports are held from the first placement until the host has removed it. */
+export interface Claim {
+  host: string;
+  scratchBytes: number;
+  ports: Launch['ports'];
+  /** Holds vCPU and RAM, until the host confirms that the process is gone. */
+  instance?: { id: string; stop: boolean; launch: Launch };
+}
+
+export type StoredMicroVm = Stored<Kinds['microvms'], { goal: 'run' | 'stop' | 'ended' | 'delete'; claim?: Claim }>;
+
+export type StoredHost = Stored<
+  Kinds['hosts'],
+  {
+    /** The SHA-256 of the one public key that may speak for this host. */
+    keyHash?: string;
+    joinToken?: { hash: string; expiresAt: string; used: boolean };
+  }
+>;
+
+export interface Sealed {
+  keyId: string;
+  data: string;
+}
+
+/** The first answer to a request that had an idempotency key. */
+export interface StoredReply {
+  requestHash: string;
+  at: number;
+  outcome: Sealed;
+}
+
+export interface Tables {
+  projects: Stored<Kinds['projects']>;
+  users: Stored<Kinds['users']>;
+  flavors: Stored<Kinds['flavors']>;
+  hosts: StoredHost;
+  microvms: StoredMicroVm;
+  replies: StoredReply;
+  /** One row, `current`: the agent that holds office. */
+  epoch: { dc: string };
+}
+
+export type Table = keyof Tables;
+
+/** The indexes that the view keeps up. Each gives the value that a row is filed under, if any. */
+export const indexes = {
+  microvms: {
+    project: (vm) => vm.project,
+    flavor: (vm) => vm.spec.flavor,
+    host: (vm) => vm.internal.claim?.host,
+    phase: (vm) => vm.status.phase,
+  },
+} satisfies { [T in Table]?: Record<string, (row: Tables[T]) => string | undefined> };
+
+export type IndexOf<T extends Table> = T extends keyof typeof indexes ? keyof (typeof indexes)[T] & string : never;
+
+export function recordId({ project, name }: { project?: string | undefined; name: string }): string {
+  return project === undefined ? name : `${project}/${name}`;
+}
+
+export function publicRecord(stored: Tables[Plural], revision: string): RecordOf<Kind> {
+  const { kind, name, project, labels, spec, status, generation } = stored;
+  return { kind, name, project, labels, spec, status, revision, generation };
+}
+
+export function etagOf(stored: Tables[Plural]): string {
+  return `"${stored.internal.tag}"`;
+}

@@ -1,0 +1,44 @@
+// proto/node.proto, with each message parsed into a typed value as it arrives.
+import type { MethodDefinition } from '@grpc/grpc-js';
+import { loadSync } from '@grpc/proto-loader';
+import { z } from 'zod';
+import { desiredStateSchema, guestReportSchema, idSchema } from '../resources/guest.js';
+import { inventorySchema } from '../resources/host.js';
+import { validate } from '../resources/validation.js';
+import { packageFile } from '../runtime/files.js';
+
+const nodeMessageSchema = z.object({
+  inventory: inventorySchema.optional(),
+  report: z.object({ guests: z.array(guestReportSchema) }).optional(),
+});
+const leaderMessageSchema = z.object({ desired: desiredStateSchema.optional() });
+const logsRequestSchema = z.object({ uid: idSchema, follow: z.boolean(), tail: z.int().optional() });
+const logChunkSchema = z.object({ data: z.instanceof(Buffer) });
+
+export type NodeMessage = z.output<typeof nodeMessageSchema>;
+export type LeaderMessage = z.output<typeof leaderMessageSchema>;
+export type LogsRequest = z.output<typeof logsRequestSchema>;
+export type LogChunk = z.output<typeof logChunkSchema>;
+
+export const LEADER_TRAILER = 'weft-leader';
+
+const definitions = loadSync(packageFile('proto/node.proto'), { longs: Number, defaults: true });
+
+function method<Request extends object, Response extends object>(
+  service: string,
+  name: string,
+  request: z.ZodType<Request>,
+  response: z.ZodType<Response>,
+): MethodDefinition<Request, Response> {
+  const definition = definitions[`weft.node.v1.${service}`];
+  const raw = definition && !('format' in definition) ? definition[name] : undefined;
+  if (!raw) throw new Error(`proto/node.proto has no ${service}.${name}`);
+  return {
+    ...raw,
+    requestDeserialize: (bytes) => validate(request, raw.requestDeserialize(bytes)),
+    responseDeserialize: (bytes) => validate(response, raw.responseDeserialize(bytes)),
+  };
+}
+
+export const sessionMethod = method('NodeService', 'Session', nodeMessageSchema, leaderMessageSchema);
+export const logsMethod = method('HostService', 'Logs', logsRequestSchema, logChunkSchema);

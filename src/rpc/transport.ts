@@ -1,0 +1,70 @@
+import { X509Certificate } from 'node:crypto';
+import { checkServerIdentity, type PeerCertificate } from 'node:tls';
+import { Client, credentials, Server, ServerCredentials, type ServerDuplexStream } from '@grpc/grpc-js';
+import { hostPort } from '../resources/names.js';
+import { MiB } from '../resources/quantity.js';
+import { keyHashOf } from '../runtime/certificates.js';
+import { bindError, type Endpoint } from '../runtime/listen.js';
+import type { MutualTls } from '../runtime/pki.js';
+import { checkPort } from '../runtime/port-check.js';
+import type { Running } from '../runtime/teardown.js';
+
+const channelOptions = { 'grpc.max_receive_message_length': 256 * MiB, 'grpc.enable_http_proxy': 0 };
+
+/** Serves gRPC to clients whose certificate is from `tls.ca`. */
+export async function serveRpc(
+  what: string,
+  endpoint: Endpoint,
+  tls: MutualTls,
+  addServices: (server: Server) => void,
+): Promise<Running> {
+  await checkPort(what, endpoint);
+  const server = new Server({
+    ...channelOptions,
+    'grpc.keepalive_time_ms': 30_000,
+    'grpc.max_connection_idle_ms': 60_000,
+  });
+  addServices(server);
+  const own = { cert_chain: Buffer.from(tls.cert), private_key: Buffer.from(tls.key) };
+  await new Promise<void>((resolve, reject) => {
+    server.bindAsync(
+      hostPort(endpoint.address, endpoint.port),
+      ServerCredentials.createSsl(Buffer.from(tls.ca), [own], true),
+      (error) => (error ? reject(bindError(what, endpoint, error)) : resolve()),
+    );
+  });
+  return { stop: async () => server.forceShutdown() };
+}
+
+function keyHashOfPeer({ raw }: PeerCertificate): string {
+  return keyHashOf(new X509Certificate(raw).toString());
+}
+
+/** A connection to a server whose certificate is from `tls.ca`, bears `name`, and holds `keyHash` if one is given. */
+export function dialRpc(
+  endpoint: Endpoint,
+  tls: MutualTls,
+  { name, keyHash }: { name: string; keyHash?: string },
+): Client {
+  const secure = credentials.createSsl(Buffer.from(tls.ca), Buffer.from(tls.key), Buffer.from(tls.cert), {
+    checkServerIdentity: (_, certificate) =>
+      keyHash && keyHashOfPeer(certificate) !== keyHash
+        ? new Error('its key is not the one that joined')
+        : checkServerIdentity(name, certificate),
+  });
+  return new Client(hostPort(endpoint.address, endpoint.port), secure, {
+    ...channelOptions,
+    'grpc.ssl_target_name_override': name,
+    'grpc.use_local_subchannel_pool': 1,
+    'grpc.keepalive_time_ms': 10_000,
+    'grpc.keepalive_timeout_ms': 10_000,
+  });
+}
+
+/** Who the client's certificate says that it is. */
+export function callerOf(
+  call: Pick<ServerDuplexStream<unknown, unknown>, 'getAuthContext'>,
+): { name: string; keyHash: string } | undefined {
+  const certificate = call.getAuthContext()?.sslPeerCertificate;
+  return certificate && { name: String(certificate.subject.CN), keyHash: keyHashOfPeer(certificate) };
+}

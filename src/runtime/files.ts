@@ -1,0 +1,86 @@
+import { randomBytes } from 'node:crypto';
+import { mkdir, open, readFile, rename, rm } from 'node:fs/promises';
+import { homedir } from 'node:os';
+import { dirname, isAbsolute, join } from 'node:path';
+import { fileURLToPath } from 'node:url';
+import { z } from 'zod';
+import { codeOf, messageOf, WeftError } from '../resources/errors.js';
+import { validate } from '../resources/validation.js';
+
+/** Replaces a file whole and durably: a crash leaves the old content or the new. */
+export async function writeAtomic(path: string, data: string | Uint8Array, mode = 0o600): Promise<void> {
+  await mkdir(dirname(path), { recursive: true, mode: 0o700 });
+  const temporary = `${path}.${randomBytes(4).toString('hex')}.tmp`;
+  const file = await open(temporary, 'wx', mode);
+  try {
+    await file.writeFile(data);
+    await file.sync();
+  } catch (error) {
+    await rm(temporary, { force: true });
+    throw error;
+  } finally {
+    await file.close();
+  }
+  await rename(temporary, path);
+  await syncPath(dirname(path));
+}
+
+export async function syncPath(path: string): Promise<void> {
+  const handle = await open(path, 'r');
+  await handle.sync().finally(() => handle.close());
+}
+
+export async function readIfPresent(path: string): Promise<string | undefined> {
+  try {
+    return await readFile(path, 'utf8');
+  } catch (error) {
+    if (codeOf(error) === 'ENOENT') return undefined;
+    throw new WeftError('environment', `cannot read ${path}: ${messageOf(error)}`);
+  }
+}
+
+export async function readRequired(path: string, what: string): Promise<string> {
+  const text = await readIfPresent(path);
+  if (text === undefined) throw new WeftError('environment', `cannot read ${what}: ${path} does not exist`);
+  return text;
+}
+
+const STATE_FORMAT = 1;
+
+/** Writes one of Weft's own state files, with its format version. */
+export function writeState(path: string, state: object): Promise<void> {
+  return writeAtomic(path, `${JSON.stringify({ format: STATE_FORMAT, ...state })}\n`);
+}
+
+/** Reads what `writeState` wrote. A file from a newer release is refused, and left as it is. */
+export async function readState<Schema extends z.ZodType>(
+  path: string,
+  schema: Schema,
+): Promise<z.output<Schema> | undefined> {
+  const text = await readIfPresent(path);
+  if (text === undefined) return undefined;
+  let state: unknown;
+  try {
+    state = JSON.parse(text);
+  } catch (error) {
+    throw new WeftError('environment', `${path} is damaged: ${messageOf(error)}`);
+  }
+  const { format } = validate(z.object({ format: z.int() }), state, path);
+  if (format > STATE_FORMAT) {
+    throw new WeftError('environment', `${path} has format ${format}, from a newer release: upgrade Weft to read it`);
+  }
+  return validate(schema, state, path);
+}
+
+const USER_FOLDERS = { CONFIG: '.config', CACHE: '.cache', STATE: '.local/state' };
+
+/** Weft's folder under one of the XDG base folders. */
+export function userFolder(kind: keyof typeof USER_FOLDERS): string {
+  const base = process.env[`XDG_${kind}_HOME`];
+  return join(base && isAbsolute(base) ? base : join(homedir(), USER_FOLDERS[kind]), 'weft');
+}
+
+/** A file that ships in the package. */
+export function packageFile(path: string): string {
+  return fileURLToPath(new URL(`../../${path}`, import.meta.url));
+}

@@ -1,0 +1,113 @@
+// The keys of a cluster, and the share of them that each appliance holds in its `pkiDir`.
+import { createPrivateKey } from 'node:crypto';
+import { join } from 'node:path';
+import { SignJWT } from 'jose';
+import { z } from 'zod';
+import type { AgentConfig } from '../resources/config.js';
+import { WeftError } from '../resources/errors.js';
+import { applianceName } from '../resources/names.js';
+import { type Credential, createAuthority, createKey, issueCertificate, publicKeyOf } from './certificates.js';
+import { readRequired, readState, writeAtomic, writeState } from './files.js';
+import { createKeyring, type Keyring, randomId } from './secrets.js';
+
+/** The issuer of admin tokens that the cluster's own key signs, and that need no OIDC issuer. */
+export const CLUSTER_ISSUER = 'weft:cluster';
+
+const credentialSchema = z.object({ cert: z.string(), key: z.string() });
+const keyringSchema = z.object({ current: z.string(), keys: z.record(z.string(), z.string()) });
+const clusterKeysSchema = z.object({
+  agentsCa: credentialSchema,
+  hostsCa: credentialSchema,
+  adminKey: z.string(),
+  keyring: keyringSchema,
+});
+
+export type ClusterKeys = z.output<typeof clusterKeysSchema>;
+
+export const pkiFiles = {
+  ca: 'ca.pem',
+  cert: 'agent.pem',
+  key: 'agent-key.pem',
+  hostsCa: 'hosts-ca.pem',
+  hostsCaKey: 'hosts-ca-key.pem',
+  adminPublicKey: 'admin-public-key.pem',
+  keyring: 'keyring.json',
+};
+
+/** What one end of a mutual TLS connection shows, and the CA that it trusts. */
+export interface MutualTls extends Credential {
+  ca: string;
+}
+
+export interface AgentPki {
+  /** Trusts the agents' CA alone. */
+  tls: MutualTls;
+  hostsCa: Credential;
+  adminPublicKey: string;
+  keyring: Keyring;
+}
+
+export async function loadOrCreateClusterKeys(path: string): Promise<ClusterKeys> {
+  const existing = await readState(path, clusterKeysSchema);
+  if (existing) return existing;
+  const id = randomId().slice(0, 8);
+  const keys = {
+    agentsCa: await createAuthority(`Weft agents CA ${id}`),
+    hostsCa: await createAuthority(`Weft hosts CA ${id}`),
+    adminKey: createKey(),
+    keyring: createKeyring(),
+  };
+  await writeState(path, keys);
+  return keys;
+}
+
+export async function writeAgentPki(
+  dir: string,
+  keys: ClusterKeys,
+  dc: AgentConfig['dcs'][number],
+  zone: string,
+): Promise<void> {
+  const key = createKey();
+  const name = applianceName(dc.name, zone);
+  // etcd checks a peer's source address against its certificate, and on loopback every source is 127.0.0.1.
+  const source = dc.address.startsWith('127.') ? '127.0.0.1' : undefined;
+  const altNames = [...new Set([name, `api.${zone}`, dc.address, dc.otherAddress, source])].filter(
+    (each) => each !== undefined,
+  );
+  await Promise.all([
+    writeAtomic(join(dir, pkiFiles.ca), keys.agentsCa.cert),
+    writeAtomic(
+      join(dir, pkiFiles.cert),
+      await issueCertificate(keys.agentsCa, { name: `weft-${dc.name}`, altNames, publicKey: key }),
+    ),
+    writeAtomic(join(dir, pkiFiles.key), key),
+    writeAtomic(join(dir, pkiFiles.hostsCa), keys.hostsCa.cert),
+    writeAtomic(join(dir, pkiFiles.hostsCaKey), keys.hostsCa.key),
+    writeAtomic(join(dir, pkiFiles.adminPublicKey), publicKeyOf(keys.adminKey)),
+    writeState(join(dir, pkiFiles.keyring), keys.keyring),
+  ]);
+}
+
+export async function readAgentPki(dir: string): Promise<AgentPki> {
+  const read = (file: string): Promise<string> => readRequired(join(dir, file), 'a file of pkiDir');
+  const tls = { ca: await read(pkiFiles.ca), cert: await read(pkiFiles.cert), key: await read(pkiFiles.key) };
+  const keyring = await readState(join(dir, pkiFiles.keyring), keyringSchema);
+  if (!keyring) throw new WeftError('environment', `${join(dir, pkiFiles.keyring)} does not exist`);
+  return {
+    tls,
+    hostsCa: { cert: await read(pkiFiles.hostsCa), key: await read(pkiFiles.hostsCaKey) },
+    adminPublicKey: await read(pkiFiles.adminPublicKey),
+    keyring,
+  };
+}
+
+export function signAdminToken(keys: ClusterKeys, subject: string, ttlSeconds: number): Promise<string> {
+  return new SignJWT({ groups: ['weft:admin'] })
+    .setProtectedHeader({ alg: 'ES256' })
+    .setIssuer(CLUSTER_ISSUER)
+    .setAudience(CLUSTER_ISSUER)
+    .setSubject(subject)
+    .setIssuedAt()
+    .setExpirationTime(`${ttlSeconds}s`)
+    .sign(createPrivateKey(keys.adminKey));
+}

@@ -1,0 +1,129 @@
+import { type ChildProcess, type SpawnOptions, spawn } from 'node:child_process';
+import { once } from 'node:events';
+import { closeSync, openSync, readFileSync } from 'node:fs';
+import { basename } from 'node:path';
+import { z } from 'zod';
+import { codeOf, messageOf, WeftError } from '../resources/errors.js';
+import { pollUntil } from './waiting.js';
+
+/** Names one process for good: a process id alone is used again. */
+export const processIdSchema = z.object({ pid: z.int().min(1), startTicks: z.string(), bootId: z.string() });
+export type ProcessId = z.output<typeof processIdSchema>;
+
+export function identify(pid: number): ProcessId | undefined {
+  let stat: string;
+  try {
+    stat = readFileSync(`/proc/${pid}/stat`, 'latin1');
+  } catch (error) {
+    // Any other error, such as running out of descriptors, says nothing about the process.
+    if (codeOf(error) === 'ENOENT' || codeOf(error) === 'ESRCH') return undefined;
+    throw error;
+  }
+  const fields = stat.slice(stat.lastIndexOf(')') + 2).split(' ');
+  // A zombie holds nothing, once its other threads are gone too.
+  if (/[ZX]/.test(fields[0] ?? '') && Number(fields[17]) <= 1) return undefined;
+  return {
+    pid,
+    startTicks: fields[19] ?? '',
+    bootId: readFileSync('/proc/sys/kernel/random/boot_id', 'latin1').trim(),
+  };
+}
+
+export function isAlive(id: ProcessId): boolean {
+  const now = identify(id.pid);
+  return now?.startTicks === id.startTicks && now.bootId === id.bootId;
+}
+
+export function signalProcess(id: ProcessId, signal: NodeJS.Signals): void {
+  try {
+    if (isAlive(id)) process.kill(id.pid, signal);
+  } catch (error) {
+    if (codeOf(error) !== 'ESRCH') throw error;
+  }
+}
+
+/** SIGTERM, then SIGKILL after `graceMs`. Returns once the process is gone. */
+export async function endProcess(id: ProcessId, graceMs: number): Promise<void> {
+  if (graceMs > 0) {
+    signalProcess(id, 'SIGTERM');
+    signalProcess(id, 'SIGCONT');
+    if (await pollUntil(() => !isAlive(id), graceMs)) return;
+  }
+  signalProcess(id, 'SIGKILL');
+  if (!(await pollUntil(() => !isAlive(id), 30_000))) {
+    throw new WeftError('environment', `process ${id.pid} is still there 30 s after SIGKILL`);
+  }
+}
+
+export interface RecordedSpawn {
+  command: readonly string[];
+  /** Takes stdout and stderr. */
+  logFile: string;
+  cwd?: string;
+  env?: NodeJS.ProcessEnv;
+  /** Whether the kernel kills it when this process dies. */
+  diesWithParent: boolean;
+  /** Stores the id. The program runs only after this, so a crash cannot leave a process that nobody knows of. */
+  record(id: ProcessId): Promise<void>;
+}
+
+export async function spawnRecorded(options: RecordedSpawn): Promise<{ id: ProcessId; child: ChildProcess }> {
+  const gate = ['/bin/sh', '-c', 'read -r go && exec "$@" </dev/null', 'sh', ...options.command];
+  const [program = '', ...args] = options.diesWithParent ? ['setpriv', '--pdeathsig', 'KILL', ...gate] : gate;
+  const output = openSync(options.logFile, 'a', 0o600);
+  // Detached, so that Ctrl-C reaches only the parent, which then stops things in order.
+  const child = spawn(program, args, {
+    cwd: options.cwd,
+    env: options.env,
+    detached: true,
+    stdio: ['pipe', output, output],
+  });
+  closeSync(output);
+  await once(child, 'spawn').catch((error) => {
+    throw new WeftError('environment', `cannot run ${program}: ${messageOf(error)}`);
+  });
+  child.stdin?.on('error', () => {});
+  try {
+    const id = identify(child.pid ?? 0);
+    if (!id) throw new WeftError('environment', `${program} ended at once: see ${options.logFile}`);
+    await options.record(id);
+    child.stdin?.write('go\n');
+    return { id, child };
+  } finally {
+    child.stdin?.end();
+  }
+}
+
+export interface RunOptions extends Pick<SpawnOptions, 'cwd' | 'env' | 'signal'> {
+  input?: string;
+  timeoutMs?: number;
+  /** Exit codes that mean success. Default: 0. */
+  okCodes?: readonly number[];
+  onOutput?(text: string): void;
+}
+
+/** Runs a program to its end and gives its stdout. A failure carries the end of its stderr. */
+export async function runProgram(command: readonly string[], options: RunOptions = {}): Promise<string> {
+  const [program = '', ...args] = command;
+  const { input, timeoutMs = 60_000, okCodes = [0], onOutput, ...rest } = options;
+  const child = spawn(program, args, rest);
+  const timer = setTimeout(() => child.kill('SIGKILL'), timeoutMs);
+  let stdout = '';
+  let stderr = '';
+  child.stdout.setEncoding('utf8').on('data', (text: string) => {
+    stdout += text;
+    onOutput?.(text);
+  });
+  child.stderr.setEncoding('utf8').on('data', (text: string) => {
+    stderr = (stderr + text).slice(-2000);
+  });
+  child.stdin.on('error', () => {}).end(input);
+  const [code] = await once(child, 'close')
+    .catch((error) => {
+      throw new WeftError('environment', `cannot run ${program}: ${messageOf(error)}`);
+    })
+    .finally(() => clearTimeout(timer));
+  if (okCodes.includes(code)) return stdout;
+  const how = child.killed ? `did not finish in ${timeoutMs / 1000} s` : 'failed';
+  throw new WeftError('environment', `${basename(program)} ${how}: ${stderr.trim() || `exit code ${code}`}`);
+}

@@ -1,0 +1,64 @@
+/** Programs or files that come together, from PATH or from a few Debian packages. */
+export interface Bundle {
+  /** Its folder in the cache. */
+  name: string;
+  packages: readonly string[];
+  /** Whether `packages` only point at the real ones. */
+  metapackages?: boolean;
+  /** Whether to fetch shared libraries too. */
+  libraries?: boolean;
+  /** Programs by name. Each is a shell command line, in which $root is the unpacked tree. */
+  programs: Readonly<Record<string, string>>;
+  /** What to do where apt cannot help. */
+  elsewhere: string;
+}
+
+export const etcdBundle: Bundle = {
+  name: 'etcd',
+  packages: ['etcd-server'],
+  programs: { etcd: '"$root/usr/bin/etcd"' },
+  elsewhere: 'install etcd 3.4 or later, and put it on PATH',
+};
+
+export const qemuBundle: Bundle = {
+  name: 'qemu',
+  packages: ['qemu-system-x86', 'qemu-system-common', 'qemu-system-data', 'seabios'],
+  libraries: true,
+  programs: {
+    'qemu-system-x86_64':
+      'env QEMU_MODULE_DIR="$root/usr/lib/x86_64-linux-gnu/qemu" "$root/usr/bin/qemu-system-x86_64"' +
+      ' -L "$root/usr/share/qemu" -L "$root/usr/share/seabios"',
+  },
+  elsewhere: 'install QEMU 7.2 or later, and put qemu-system-x86_64 on PATH',
+};
+
+export const squashfsBundle: Bundle = {
+  name: 'squashfs-tools',
+  packages: ['squashfs-tools'],
+  libraries: true,
+  programs: { mksquashfs: '"$root/usr/bin/mksquashfs"' },
+  elsewhere: 'install squashfs-tools',
+};
+
+export const e2fsBundle: Bundle = {
+  name: 'e2fsprogs',
+  packages: ['e2fsprogs'],
+  libraries: true,
+  programs: { mke2fs: '"$root/sbin/mke2fs"', e2fsck: '"$root/sbin/e2fsck"', resize2fs: '"$root/sbin/resize2fs"' },
+  elsewhere: 'install e2fsprogs',
+};
+
+export const kernelBundle: Bundle = {
+  name: 'kernel',
+  packages: ['linux-image-cloud-amd64'],
+  metapackages: true,
+  programs: {},
+  elsewhere: 'set WEFT_KERNEL to an x86-64 Linux kernel with virtio, and WEFT_KERNEL_MODULES to its modules folder',
+};
+
+export const busyboxBundle: Bundle = {
+  name: 'busybox',
+  packages: ['busybox-static'],
+  programs: {},
+  elsewhere: 'set WEFT_BUSYBOX to a statically linked x86-64 busybox',
+};

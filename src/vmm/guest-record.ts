@@ -1,0 +1,38 @@
+import { readdir } from 'node:fs/promises';
+import { join } from 'node:path';
+import { z } from 'zod';
+import { guestStateSchema, idSchema, launchSchema } from '../resources/guest.js';
+import { readState, writeState } from '../runtime/files.js';
+import { processIdSchema } from '../runtime/processes.js';
+import { guestFiles } from './qemu-args.js';
+
+const guestRecordSchema = z.object({
+  instance: idSchema,
+  launch: launchSchema,
+  process: processIdSchema.optional(),
+  /** Where this instance's output starts in the console log. */
+  consoleOffset: z.int(),
+  /** How it ended. Written before QEMU is told to go, so an instance that ended is never launched again. */
+  outcome: guestStateSchema.optional(),
+});
+
+/** What a guest's folder says of its latest instance. */
+export type GuestRecord = z.output<typeof guestRecordSchema>;
+
+export function readGuestRecord(dir: string): Promise<GuestRecord | undefined> {
+  return readState(join(dir, guestFiles.record), guestRecordSchema);
+}
+
+export function writeGuestRecord(dir: string, record: GuestRecord): Promise<void> {
+  return writeState(join(dir, guestFiles.record), record);
+}
+
+/** The folder that holds a node's guests, one folder each, named by the microVM's uid. */
+export function guestsFolder(nodeDir: string): string {
+  return join(nodeDir, 'guests');
+}
+
+export async function listGuestUids(nodeDir: string): Promise<string[]> {
+  const names = await readdir(guestsFolder(nodeDir)).catch(() => []);
+  return names.filter((name) => idSchema.safeParse(name).success);
+}

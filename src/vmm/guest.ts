@@ -1,0 +1,176 @@
+import { join } from 'node:path';
+import type { GuestState } from '../resources/guest.js';
+import { readIfPresent } from '../runtime/files.js';
+import { endProcess, isAlive, type ProcessId } from '../runtime/processes.js';
+import { Notifier, pause, pollUntil, startLoop } from '../runtime/waiting.js';
+import { type InitState, initLine, parseInitLine, runLine } from './channel.js';
+import { consoleTail, trimConsole } from './console-log.js';
+import { type GuestRecord, writeGuestRecord } from './guest-record.js';
+import { connectLines, type LineSocket } from './line-socket.js';
+import { queryRunState } from './monitor.js';
+import { guestFiles } from './qemu-args.js';
+
+const STOP_GRACE_MS = 10_000;
+const POWEROFF_TIMEOUT_MS = 10_000;
+const HEALTH_EVERY_MS = 5000;
+
+export interface GuestOptions {
+  bootTimeoutMs: number;
+  /** Whether an earlier daemon launched it. */
+  adopted: boolean;
+  onChange(): void;
+  onError(error: unknown): void;
+}
+
+/** Follows one instance from boot, or from adoption, to the end of its process. */
+export class Guest {
+  readonly instance: string;
+  /** Settles once the instance has ended, or has been let go. */
+  readonly done: Promise<void>;
+  readonly #changed = new Notifier();
+  readonly #watching = new AbortController();
+  #channel: LineSocket | undefined;
+  #init: InitState | undefined;
+  #trouble: string | undefined;
+  #gone = false;
+  #stopWanted = false;
+  #ended: GuestState | undefined;
+
+  constructor(
+    private readonly dir: string,
+    private readonly record: GuestRecord,
+    private readonly options: GuestOptions,
+  ) {
+    this.instance = record.instance;
+    this.#changed.listen(options.onChange);
+    this.done = this.#follow().finally(() => this.detach());
+  }
+
+  /** Undefined while an adopted guest has not answered yet. An end is shown only once the process is gone. */
+  get state(): GuestState | undefined {
+    if (this.#ended) return this.#ended;
+    if (this.#trouble) return { phase: 'unresponsive', reason: this.#trouble };
+    if (this.#init && this.#init.say !== 'waiting') return { phase: 'running', ready: this.#init.say === 'ready' };
+    return this.#init || !this.options.adopted ? { phase: 'booting' } : undefined;
+  }
+
+  /** SIGTERM to the command, a grace time, then power off. */
+  stop(): void {
+    if (this.#stopWanted) return;
+    this.#stopWanted = true;
+    this.#changed.notify();
+  }
+
+  /** Stops following, and leaves QEMU as it is. */
+  detach(): void {
+    this.#watching.abort();
+    this.#channel?.close();
+  }
+
+  async #follow(): Promise<void> {
+    const { process } = this.record;
+    const { signal } = this.#watching;
+    if (process) {
+      void this.#keepChannel(process).catch(this.options.onError);
+      void pause(HEALTH_EVERY_MS, signal).then(() =>
+        startLoop(() => this.#checkHealth(), { everyMs: HEALTH_EVERY_MS, signal, onError: this.options.onError }),
+      );
+    }
+    const outcome = this.record.outcome ?? (await this.#awaitOutcome());
+    if (signal.aborted) return;
+    // A stop is not recorded: if it is still wanted, the desired state says so.
+    if (outcome.phase !== 'stopped' && !this.record.outcome) {
+      await writeGuestRecord(this.dir, { ...this.record, outcome }).catch(this.options.onError);
+    }
+    if (process) await this.#powerOff(process);
+    if (signal.aborted) return;
+    this.#ended = outcome;
+    this.#changed.notify();
+  }
+
+  async #awaitOutcome(): Promise<GuestState> {
+    const { signal } = this.#watching;
+    const { bootTimeoutMs, adopted } = this.options;
+    const commandOver = (): boolean => this.#gone || this.#init?.say === 'exited' || this.#init?.say === 'failed';
+    const settled = (): boolean => commandOver() || this.#stopWanted;
+    const booted = await this.#changed.until(() => settled() || this.state?.phase === 'running', bootTimeoutMs, signal);
+    if (!booted && !adopted) return this.#failure(`the guest did not boot within ${bootTimeoutMs / 1000} s`);
+    // An adopted guest that is silent may hold a tenant's work, so it is shown and left alone.
+    while (!settled() && !signal.aborted) await this.#changed.until(settled, 3_600_000, signal);
+
+    if (this.#stopWanted) {
+      if (adopted) await this.#changed.until(() => this.#gone || this.#init !== undefined, 2000, signal);
+      this.#channel?.send(initLine('stop'));
+      if (this.#init) await this.#changed.until(commandOver, STOP_GRACE_MS, signal);
+      return { phase: 'stopped' };
+    }
+    if (this.#init?.say === 'exited') {
+      const exitCode = this.#init.code;
+      return { phase: 'exited', exitCode, ...(exitCode !== 0 && { console: await this.#lastWords() }) };
+    }
+    if (this.#init?.say === 'failed') return this.#failure(`the guest could not boot: ${this.#init.reason}`);
+    const said = (await readIfPresent(join(this.dir, guestFiles.qemuLog)))?.trim().split('\n').at(-1)?.slice(0, 500);
+    const what = this.#init || adopted ? 'the guest crashed, powered off or was killed' : 'the guest could not boot';
+    const hint =
+      this.#init || adopted ? 'QEMU is gone' : 'it stopped before its init ran; the flavor may have too little RAM';
+    return this.#failure(`${what}: ${said || hint}`);
+  }
+
+  #lastWords(): Promise<string[]> {
+    return consoleTail(this.dir, this.record.consoleOffset);
+  }
+
+  async #failure(reason: string): Promise<GuestState> {
+    return { phase: 'failed', reason, console: await this.#lastWords() };
+  }
+
+  async #powerOff(process: ProcessId): Promise<void> {
+    const { signal } = this.#watching;
+    if (this.options.adopted) await this.#changed.until(() => this.#gone || this.#init !== undefined, 2000, signal);
+    this.#channel?.send(initLine('poweroff'));
+    if (this.#init) await pollUntil(() => !isAlive(process), POWEROFF_TIMEOUT_MS, signal);
+    while (isAlive(process) && !signal.aborted) await endProcess(process, 0).catch(this.options.onError);
+  }
+
+  async #keepChannel(process: ProcessId): Promise<void> {
+    const { signal } = this.#watching;
+    for (let attempt = 0; !signal.aborted && isAlive(process); attempt++) {
+      this.#channel = await connectLines(this.dir, guestFiles.channel, (line) => this.#hear(line)).catch(
+        () => undefined,
+      );
+      if (signal.aborted) this.#channel?.close();
+      if (this.options.adopted || this.#init) this.#channel?.send(initLine('status'));
+      await this.#channel?.closed;
+      await pause(attempt < 200 ? 20 : 500, signal);
+    }
+    this.#gone = !signal.aborted;
+    this.#changed.notify();
+  }
+
+  #hear(line: string): void {
+    const state = parseInitLine(line);
+    if (!state) return;
+    if (state.say === 'waiting' && !this.#init && !this.#stopWanted) this.#channel?.send(runLine(this.record.launch));
+    // Only forward steps count, so a guest cannot keep the cluster busy by changing its story.
+    const order = ['waiting', 'running', 'ready', 'failed', 'exited'];
+    if (this.#init && order.indexOf(state.say) <= order.indexOf(this.#init.say)) return;
+    this.#init = state;
+    this.#changed.notify();
+  }
+
+  async #checkHealth(): Promise<void> {
+    const { signal } = this.#watching;
+    const runState = await queryRunState(this.dir, signal);
+    const { process } = this.record;
+    if (signal.aborted || !process || !isAlive(process)) return;
+    let trouble: string | undefined;
+    if (runState === undefined) trouble = 'QEMU is alive, but its monitor does not answer';
+    else if (runState !== 'running') trouble = `QEMU is in the state "${runState}"`;
+    else if (this.options.adopted && !this.#init) trouble = "the guest's init does not answer";
+    if (trouble !== this.#trouble) {
+      this.#trouble = trouble;
+      this.#changed.notify();
+    }
+    await trimConsole(this.dir);
+  }
+}

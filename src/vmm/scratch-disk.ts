@@ -1,0 +1,40 @@
+import { rename, stat, truncate, writeFile } from 'node:fs/promises';
+import { syncPath } from '../runtime/files.js';
+import { runProgram } from '../runtime/processes.js';
+import type { VmmTools } from './tools.js';
+
+const BLOCK_BYTES = 4096;
+
+/** Makes the sparse ext4 disk at `path`, or grows the one that is there. It never shrinks. */
+export async function prepareScratch(path: string, bytes: number, tools: VmmTools): Promise<void> {
+  const size = bytes - (bytes % BLOCK_BYTES);
+  const existing = await stat(path).catch(() => undefined);
+  if (existing) {
+    if (existing.size >= size) return;
+    // Exit code 1 means that the journal was replayed.
+    await runProgram([tools.e2fsck, '-f', '-p', path], { okCodes: [0, 1], timeoutMs: 600_000 });
+    await runProgram([tools.resize2fs, path, `${size / 1024}K`], { timeoutMs: 600_000 });
+    return;
+  }
+  const fresh = `${path}.new`;
+  await writeFile(fresh, '', { mode: 0o600 });
+  await truncate(fresh, size);
+  // A new sparse file reads as zeros, so nothing needs clearing.
+  const extended = 'lazy_itable_init=1,lazy_journal_init=1,nodiscard,root_owner=0:0';
+  await runProgram([
+    tools.mke2fs,
+    '-q',
+    '-F',
+    '-t',
+    'ext4',
+    '-b',
+    String(BLOCK_BYTES),
+    '-m',
+    '0',
+    '-E',
+    extended,
+    fresh,
+  ]);
+  await syncPath(fresh);
+  await rename(fresh, path);
+}
