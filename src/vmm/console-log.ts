@@ -42,18 +42,28 @@ function lastLines(bytes: Buffer, count: number): Buffer {
   return count === 0 ? Buffer.alloc(0) : bytes.subarray(start + 1);
 }
 
-/** The last lines since `offset`, as short plain text for a status. */
-export async function consoleTail(dir: string, offset: number): Promise<string[]> {
-  const text = lastLines((await readFrom(dir, offset)).bytes, 20).toString();
-  return text
+function shortAndPlain(line: string): string {
+  return line
+    .trimEnd()
+    .slice(0, 300)
+    .replace(/[\p{Cc}\p{Cs}]/gu, ' ');
+}
+
+/** The last lines since `offset`, as text for a status, and the kernel's reason if it panicked. */
+export async function consoleTail(
+  dir: string,
+  offset: number,
+): Promise<{ lines: string[]; panic: string | undefined }> {
+  const recent = lastLines((await readFrom(dir, offset)).bytes, 200)
+    .toString()
     .split('\n')
-    .map((line) =>
-      line
-        .trimEnd()
-        .slice(0, 300)
-        .replace(/[\p{Cc}\p{Cs}]/gu, ' '),
-    )
+    .map(shortAndPlain)
     .filter(Boolean);
+  // A panic's reason is followed by a long backtrace.
+  const panic = recent
+    .findLast((line) => line.includes('Kernel panic - '))
+    ?.replace(/.*Kernel panic - (not syncing: )?/, '');
+  return { lines: recent.slice(-20), panic };
 }
 
 export interface ConsoleQuery {

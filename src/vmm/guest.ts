@@ -106,22 +106,27 @@ export class Guest {
     }
     if (this.#init?.say === 'exited') {
       const exitCode = this.#init.code;
-      return { phase: 'exited', exitCode, ...(exitCode !== 0 && { console: await this.#lastWords() }) };
+      const console = exitCode === 0 ? undefined : (await consoleTail(this.dir, this.record.consoleOffset)).lines;
+      return { phase: 'exited', exitCode, console };
     }
-    if (this.#init?.say === 'failed') return this.#failure(`the guest could not boot: ${this.#init.reason}`);
-    const said = (await readIfPresent(join(this.dir, guestFiles.qemuLog)))?.trim().split('\n').at(-1)?.slice(0, 500);
-    const what = this.#init || adopted ? 'the guest crashed, powered off or was killed' : 'the guest could not boot';
-    const hint =
-      this.#init || adopted ? 'QEMU is gone' : 'it stopped before its init ran; the flavor may have too little RAM';
-    return this.#failure(`${what}: ${said || hint}`);
+    if (this.#init?.say === 'failed') return this.#failure('the guest could not boot', this.#init.reason);
+    if (this.#init || adopted) return this.#failure('the guest crashed, powered off or was killed');
+    return this.#failure(
+      'the guest could not boot',
+      'it stopped before its init ran; the flavor may have too little RAM',
+    );
   }
 
-  #lastWords(): Promise<string[]> {
-    return consoleTail(this.dir, this.record.consoleOffset);
-  }
-
-  async #failure(reason: string): Promise<GuestState> {
-    return { phase: 'failed', reason, console: await this.#lastWords() };
+  /** The kernel's own words, or QEMU's, come before `likelyCause`. */
+  async #failure(what: string, likelyCause?: string): Promise<GuestState> {
+    const { lines, panic } = await consoleTail(this.dir, this.record.consoleOffset);
+    const qemuSaid = (await readIfPresent(join(this.dir, guestFiles.qemuLog)))
+      ?.trim()
+      .split('\n')
+      .at(-1)
+      ?.slice(0, 500);
+    const cause = panic ? `kernel panic: ${panic}` : qemuSaid || likelyCause;
+    return { phase: 'failed', reason: cause ? `${what}: ${cause}` : what, console: lines };
   }
 
   async #powerOff(process: ProcessId): Promise<void> {

@@ -28,7 +28,7 @@ export async function list(
   const collection = collectionOf(context, plural);
   const { output, label: labels } = options;
   const { items, revision } = await collection.list({ labels });
-  print(output, items, () => {
+  print(output, { items, revision }, () => {
     if (items.length > 0) printTable(items.map((item) => rowOf(kind, item)));
     else tell(`No ${plural}${kind.inProject ? ` in the project ${context.project}` : ''}.`);
   });

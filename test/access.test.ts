@@ -1,0 +1,146 @@
+import { beforeAll, describe, expect, it } from 'vitest';
+import { allOperations } from '../src/gateway/operations.js';
+import { createKey, publicKeyOf } from '../src/runtime/certificates.js';
+import { startAppliance } from './support/appliance.js';
+import { suiteScope } from './support/scope.js';
+import { addHost } from './support/scripted-host.js';
+
+const callers = {
+  anonymous: undefined,
+  forged: undefined,
+  stranger: [],
+  otherViewer: ['weft:project:other:viewer'],
+  otherMember: ['weft:project:other:member'],
+  otherAdmin: ['weft:project:other:admin'],
+  viewer: ['weft:project:acme:viewer'],
+  member: ['weft:project:acme:member'],
+  admin: ['weft:project:acme:admin'],
+  listedViewer: [],
+  listedMember: ['CN=ML Team'],
+  clusterAdmin: ['weft:admin'],
+};
+
+// What each sort of caller gets: no token or a bad one; no role in acme; viewer; member; admin of acme; cluster admin.
+const ok = 'ok';
+const everyone = [ok, ok, ok, ok, ok, ok];
+const signedIn = [401, ok, ok, ok, ok, ok];
+const viewers = [401, 404, ok, ok, ok, ok];
+const members = [401, 404, 403, ok, ok, ok];
+const clusterAdmins = [401, 403, 403, 403, 403, ok];
+
+const table = {
+  getHealth: everyone,
+  getReadiness: everyone,
+  getWellKnown: everyone,
+  getOpenApi: everyone,
+  getCluster: signedIn,
+  getCaller: signedIn,
+  listProjects: signedIn,
+  getProject: viewers,
+  putProject: [401, 404, 403, 403, ok, ok],
+  // acme is in use, so being allowed shows as 409.
+  deleteProject: [401, 404, 403, 403, 403, 409],
+  listUsers: clusterAdmins,
+  getUser: clusterAdmins,
+  putUser: clusterAdmins,
+  deleteUser: clusterAdmins,
+  listFlavors: signedIn,
+  getFlavor: signedIn,
+  putFlavor: clusterAdmins,
+  deleteFlavor: clusterAdmins,
+  listHosts: clusterAdmins,
+  getHost: clusterAdmins,
+  putHost: clusterAdmins,
+  deleteHost: clusterAdmins,
+  createHostJoinToken: clusterAdmins,
+  joinHost: [401, 401, 401, 401, 401, 401],
+  listMicroVMs: viewers,
+  getMicroVM: viewers,
+  putMicroVM: members,
+  deleteMicroVM: members,
+  startMicroVM: members,
+  stopMicroVM: members,
+  restartMicroVM: members,
+  getMicroVMLogs: viewers,
+};
+
+function sortOf(caller) {
+  if (callers[caller] === undefined) return 0;
+  if (/^(stranger|other)/.test(caller)) return 1;
+  return 2 + [/viewer/i, /member/i, /^admin/, /^cluster/].findIndex((pattern) => pattern.test(caller));
+}
+
+const bodies = {
+  Project: {
+    spec: {
+      members: [
+        { user: 'listedviewer', role: 'viewer' },
+        { group: 'CN=ML Team', role: 'member' },
+      ],
+    },
+  },
+  User: { spec: {} },
+  Flavor: { spec: { vcpu: 1, ram: '1Gi' } },
+  Host: { spec: { az: 'a' } },
+  MicroVM: { spec: { image: 'busybox', flavor: 'tiny' } },
+};
+
+describe('every route, as every role', () => {
+  const scope = suiteScope();
+  const tokens = {};
+  let appliance;
+
+  beforeAll(async () => {
+    appliance = await startAppliance(scope);
+    const { client, issuer } = appliance;
+    await client.projects.put('other', { spec: {} });
+    await client.projects.put('acme', bodies.Project);
+    // Cordoned, so that microVMs stay Pending and can be deleted at once.
+    await addHost(scope, appliance, 'host-a');
+    await client.hosts.put('host-a', { spec: { az: 'a', cordoned: true } });
+    await client.microvms('acme').put('keeper', bodies.MicroVM);
+    for (const [caller, groups] of Object.entries(callers))
+      tokens[caller] = groups ? await issuer.sign({ sub: caller.toLowerCase(), groups }) : null;
+    tokens.forged = `${tokens.clusterAdmin.slice(0, -8)}AAAAAAAA`;
+  });
+
+  it('has a row for each route', () => {
+    expect(
+      allOperations()
+        .map(({ id }) => id)
+        .sort(),
+    ).toEqual(Object.keys(table).sort());
+  });
+
+  it.each(allOperations())('$id', async ({ id, tag, method, path }) => {
+    const url = path.replace('{project}', 'acme').replace('{name}', tag === 'Project' ? 'acme' : 'thing');
+    const record = /^.*\/thing/.exec(url)?.[0];
+    const body = { put: bodies[tag], post: id === 'joinHost' ? { publicKey: publicKeyOf(createKey()) } : undefined }[
+      method
+    ];
+    const got = {};
+    for (const caller of Object.keys(callers)) {
+      if (record && bodies[tag])
+        expect((await appliance.call('PUT', record, { body: bodies[tag] })).status).toBeLessThan(300);
+      const { status } = await appliance.call(method.toUpperCase(), url, { token: tokens[caller], body });
+      got[caller] = status < 300 ? ok : status;
+    }
+    expect(got).toEqual(Object.fromEntries(Object.keys(callers).map((caller) => [caller, table[id][sortOf(caller)]])));
+  });
+
+  it('answers for a project without a grant as for one that does not exist', async () => {
+    const ask = async (name) =>
+      (await appliance.call('GET', `/projects/${name}/microvms`, { token: tokens.viewer })).text.replace(name, 'NAME');
+    expect(await ask('other')).toBe(await ask('absent'));
+  });
+
+  it('lists only the projects that the caller has a role in', async () => {
+    const { body } = await appliance.call('GET', '/projects', { token: tokens.listedMember });
+    expect(body.items.map(({ name }) => name)).toEqual(['acme']);
+  });
+
+  it("does not let a project's group create that project", async () => {
+    const token = await appliance.issuer.sign({ groups: ['weft:project:new:admin'] });
+    expect((await appliance.call('PUT', '/projects/new', { token, body: { spec: {} } })).status).toBe(404);
+  });
+});
