@@ -62,8 +62,9 @@ find_program() {
   return 1
 }
 
+# On all addresses, or on the guest's own. A port on its loopback cannot be published.
 listens() {
-  grep -qsE "^ *[0-9]+: [0-9A-F]+:$(printf %04X "$1") [0-9A-F:]+ 0A " /proc/net/tcp /proc/net/tcp6
+  grep -qsE "^ *[0-9]+: (0+|(0+FFFF0000)?0F02000A):$(printf %04X "$1") [0-9A-F:]+ 0A " /proc/net/tcp /proc/net/tcp6
 }
 
 announce_ready() {
@@ -95,6 +96,8 @@ run() {
     (become_command "$@")
     code=$?
     kill $! && wait $!
+    # The grace time of a stop is for the whole group, such as a server under a shell.
+    while [ -e /stopping ] && kill -0 "-$(cat /command.pid)"; do usleep 50000; done
   else
     echo "weft: $1: no such program in the image"
     code=127
@@ -112,6 +115,7 @@ serve() {
       status) cat /state >&3 ;;
       run) [ ! -e /script ] && [ "$last" = end ] && echo "$argument" | base64 -d >/script && echo go ;;
       stop)
+        : >/stopping
         if [ -s /command.pid ]; then kill -TERM "-$(cat /command.pid)"; else say exited 143; fi
         ;;
       poweroff)

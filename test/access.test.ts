@@ -52,6 +52,10 @@ const table = {
   getHost: clusterAdmins,
   putHost: clusterAdmins,
   deleteHost: clusterAdmins,
+  cordonHost: clusterAdmins,
+  uncordonHost: clusterAdmins,
+  drainHost: clusterAdmins,
+  getHostDrain: clusterAdmins,
   createHostJoinToken: clusterAdmins,
   joinHost: [401, 401, 401, 401, 401, 401],
   listMicroVMs: viewers,
@@ -62,6 +66,10 @@ const table = {
   stopMicroVM: members,
   restartMicroVM: members,
   getMicroVMLogs: viewers,
+  listLocks: viewers,
+  acquireLock: members,
+  renewLock: members,
+  releaseLock: members,
 };
 
 function sortOf(caller) {
@@ -113,15 +121,19 @@ describe('every route, as every role', () => {
   });
 
   it.each(allOperations())('$id', async ({ id, tag, method, path }) => {
-    const url = path.replace('{project}', 'acme').replace('{name}', tag === 'Project' ? 'acme' : 'thing');
-    const record = /^.*\/thing/.exec(url)?.[0];
-    const body = { put: bodies[tag], post: id === 'joinHost' ? { publicKey: publicKeyOf(createKey()) } : undefined }[
+    const got = {};
+    let body = { put: bodies[tag], post: id === 'joinHost' ? { publicKey: publicKeyOf(createKey()) } : undefined }[
       method
     ];
-    const got = {};
     for (const caller of Object.keys(callers)) {
+      const url = path
+        .replace('{project}', 'acme')
+        .replace('{name}', { Project: 'acme', Lock: `${id}-${caller}`.toLowerCase() }[tag] ?? 'thing');
+      const record = /^.*\/thing/.exec(url)?.[0];
       if (record && bodies[tag])
         expect((await appliance.call('PUT', record, { body: bodies[tag] })).status).toBeLessThan(300);
+      if (/renew|release/.test(id))
+        body = { lease: (await appliance.call('POST', url.replace(/\w+$/, 'acquire'))).body.lease };
       const { status } = await appliance.call(method.toUpperCase(), url, { token: tokens[caller], body });
       got[caller] = status < 300 ? ok : status;
     }
@@ -137,6 +149,22 @@ describe('every route, as every role', () => {
   it('lists only the projects that the caller has a role in', async () => {
     const { body } = await appliance.call('GET', '/projects', { token: tokens.listedMember });
     expect(body.items.map(({ name }) => name)).toEqual(['acme']);
+  });
+
+  it('does not let a subject pass for the name or the email address of another user', async () => {
+    const { call, client, issuer } = appliance;
+    const whoami = async (claims) => (await call('GET', '/whoami', { token: await issuer.sign(claims) })).body;
+    const { user } = await whoami({ sub: 'Ana|123' });
+    await client.projects.put('guarded', {
+      spec: {
+        members: [
+          { user, role: 'admin' },
+          { user: 'ana@example.com', role: 'admin' },
+        ],
+      },
+    });
+    expect((await whoami({ sub: 'Ana|123' })).projects).toEqual({ guarded: 'admin' });
+    for (const sub of [user, 'ana@example.com']) expect((await whoami({ sub })).projects).toEqual({});
   });
 
   it("does not let a project's group create that project", async () => {

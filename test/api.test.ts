@@ -49,7 +49,7 @@ describe('records', () => {
     const changed = await call('PUT', '/flavors/life', flavor(4));
     expect(changed.body).toMatchObject({ generation: 2, status: { observedGeneration: 2 } });
     expect((await call('GET', '/flavors/life?consistency=linearizable')).body).toEqual(changed.body);
-    expect((await call('DELETE', '/flavors/life')).status).toBe(200);
+    expect((await call('DELETE', '/flavors/life')).status).toBe(204);
     expect((await call('GET', '/flavors/life')).body.code).toBe('not_found');
   });
 
@@ -244,6 +244,12 @@ describe('a watch', () => {
       status: 410,
       body: { code: 'revision_gone' },
     });
+  });
+
+  it('answers 503 for a revision that it has not reached', async () => {
+    expect((await call('GET', '/flavors?watch=true', { headers: { 'last-event-id': '9'.repeat(16) } })).status).toBe(
+      503,
+    );
   });
 
   it('ends when the grant is taken away, or the token expires', async () => {

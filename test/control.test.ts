@@ -1,25 +1,10 @@
+import { Resolver } from 'node:dns/promises';
 import { status } from '@grpc/grpc-js';
 import { describe, expect, it } from 'vitest';
 import { Etcd } from '../src/raft-view/etcd.js';
 import { createKey, publicKeyOf } from '../src/runtime/certificates.js';
-import { startAppliance } from './support/appliance.js';
-import { testScope } from './support/scope.js';
-import { addHost, connectHost, joinHost } from './support/scripted-host.js';
 
-async function setUp(inventory?, settings?) {
-  const scope = testScope();
-  const appliance = await startAppliance(scope, settings);
-  const host = await addHost(scope, appliance, 'host-a', inventory);
-  const microvms = appliance.client.microvms('acme');
-  const put = (name, spec?, labels?) =>
-    microvms.put(name, { spec: { image: 'busybox', flavor: 'tiny', ...spec }, labels });
-  const statusOf = async (name) => (await microvms.get(name)).status;
-  const reaches = async (name, phase) => {
-    await expect.poll(async () => (await statusOf(name)).phase).toBe(phase);
-    return statusOf(name);
-  };
-  return { scope, appliance, host, microvms, put, statusOf, reaches, ...appliance };
-}
+import { addHost, connectHost, joinHost, withOneHost as setUp } from './support/scripted-host.js';
 
 describe('placement', () => {
   it.each([
@@ -56,6 +41,10 @@ describe('placement', () => {
       message: expect.stringContaining('nvidia-h200'),
     });
     expect((await microvms.list()).items).toEqual([]);
+    await put('c');
+    await client.flavors.put('tiny', { spec: { vcpu: 1, ram: '1Ti' } });
+    await expect(microvms.restart('c')).rejects.toMatchObject({ code: 'unplaceable' });
+    expect((await microvms.get('c')).status.phase).not.toBe('Stopping');
   });
 
   it('keeps a claim until the host confirms that the process is gone', async () => {
@@ -63,7 +52,8 @@ describe('placement', () => {
     await put('first');
     await reaches('first', 'Running');
     host.obedient = false;
-    expect((await microvms.delete('first')).status.phase).toBe('Stopping');
+    await microvms.delete('first');
+    expect((await statusOf('first')).phase).toBe('Stopping');
     expect((await put('second')).status.phase).toBe('Pending');
     await expect(put('first')).rejects.toMatchObject({ status: 409 });
     await expect.poll(() => host.assignments[0].remove).toBe(true);
@@ -132,6 +122,9 @@ describe('a microVM', () => {
     host.stop();
     expect(await reaches('web', 'Unknown')).toMatchObject({ host: 'host-a', reason: 'host host-a does not answer' });
     expect((await client.hosts.get('host-a')).status.phase).toBe('Unknown');
+    const resolver = new Resolver();
+    resolver.setServers([`${appliance.address}:7053`]);
+    expect(await resolver.resolve4('web.acme.vm.weft.internal')).toEqual([appliance.address]);
     expect((await call('GET', '/projects/acme/microvms/web/logs')).body.code).toBe('host_unreachable');
     connectHost(scope, appliance, host.credential);
     expect(await reaches('web', 'Running')).toEqual(before);

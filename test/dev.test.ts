@@ -50,8 +50,23 @@ describe('weft dev', () => {
       stderr: expect.stringContaining('already running'),
     });
 
-    const pids = [...['agent', 'etcd', 'node'].map((name) => first.pid(name)), first.qemus().web];
-    expect(pids.filter(identify)).toHaveLength(4);
+    // A job that ends while no daemon watches must not run again after the restart.
+    const job = await user.json('microvm', 'run', 'job', ...COUNTER.slice(0, -1), 'nc -l -p 80 -e true; echo done');
+    process.kill(first.pid('node'), 'SIGSTOP');
+    await fetchText(job.status.endpoints[80]).catch(() => {});
+    const guests = join(dir, 'a/node/guests');
+    await expect
+      .poll(() =>
+        readdirSync(guests)
+          .map((uid) => join(guests, uid, 'console.log'))
+          .filter(existsSync)
+          .map((log) => readFileSync(log))
+          .join(),
+      )
+      .toContain('done');
+    await user.weft('dev', 'kill', 'a', '--node');
+    const pids = [...['agent', 'etcd'].map((name) => first.pid(name)), first.qemus().web];
+    expect(pids.filter(identify)).toHaveLength(3);
     expect((await first.stop('SIGTERM')).code).toBe(0);
     expect(pids.filter(identify)).toEqual([]);
     expect(existsSync(join(dir, 'dev.json'))).toBe(false);
@@ -63,6 +78,7 @@ describe('weft dev', () => {
     const second = await startDev(scope, user, { address });
     await expect.poll(() => fetchText(endpoint).catch(String)).toBe('boot\nboot\n');
     expect((await user.json('microvm', 'get', 'resting')).status.phase).toBe('Stopped');
+    expect((await user.json('microvm', 'get', 'job')).status.phase).toBe('Succeeded');
 
     const { web } = second.qemus();
     await second.stop('SIGKILL');

@@ -67,7 +67,7 @@ describe('real guests, through the CLI', () => {
 
   it('stops with SIGTERM, keeps and grows the scratch disk, and removes it in the end', async () => {
     const script =
-      'mkdir -p /www; echo boot >> /www/index.html; df -m / > /www/df; trap "echo term >> /www/index.html; exit" TERM; httpd -p 80 -h /www; sleep 999 & wait';
+      'mkdir -p /www; echo boot >> /www/index.html; df -m / > /www/df; (trap "sleep 1; echo term >> /www/index.html; exit" TERM; httpd -p 80 -h /www; sleep 999 & wait); true';
     const endpoint = (await run('keeper', script, '--port', '80')).status.endpoints[80];
     expect((await user.json('microvm', 'stop', 'keeper', '--wait')).status.phase).toBe('Stopped');
     expect(dev.qemus().keeper).toBeUndefined();
@@ -138,14 +138,17 @@ describe('real guests, through the CLI', () => {
     const endpoint = (await run('steady', 'httpd -f -p 80 -h /etc', '--port', '80')).status.endpoints[80];
     const brief = (await run('brief', 'nc -l -p 81 -e true; echo leaving; exit 5', '--port', '81')).status
       .endpoints[81];
+    const quitter = (await run('quitter', 'nc -l -p 82 -e true; poweroff -f', '--port', '82')).status.endpoints[82];
     const { instance } = await statusOf('steady');
     const qemu = dev.qemus().steady;
     const daemon = dev.pid('node');
     process.kill(daemon, 'SIGSTOP');
-    await fetchText(brief).catch(() => {});
+    for (const endpoint of [brief, quitter]) await fetchText(endpoint).catch(() => {});
+    await expect.poll(() => dev.qemus().quitter).toBeUndefined();
     process.kill(daemon, 'SIGKILL');
     expect(await fetchText(endpoint, '/passwd')).toContain('root:');
     await expect.poll(() => statusOf('brief')).toMatchObject({ phase: 'Failed', exitCode: 5 });
+    await reaches('quitter', 'Failed');
     expect(await logsOf('brief')).toBe('leaving\n');
     expect(await statusOf('steady')).toMatchObject({ phase: 'Running', instance });
     expect(dev.qemus().steady).toBe(qemu);

@@ -14,6 +14,13 @@ const have = (uid, instance?, phase?) => ({ uid, instance, state: phase && { pha
 describe('a host', () => {
   it.each([
     ['launches what is new', [want('a', '1')], [], ['launch a'], ['booting']],
+    [
+      'launches what needs a lease only under a grant',
+      [want('a', '1', { leaseMs: 1 }), want('b', 'granted', { leaseMs: 1 })],
+      [have('a')],
+      ['launch b'],
+      ['booting', 'booting'],
+    ],
     ['leaves what runs', [want('a', '1')], [have('a', '1', 'running')], [], ['running']],
     ['launches again what went down with the host', [want('a', '1')], [have('a')], ['launch a'], ['booting']],
     ['never launches again what has ended', [want('a', '1')], [have('a', '1', 'exited')], [], ['exited']],
@@ -58,7 +65,9 @@ describe('a host', () => {
       Array(3).fill('booting'),
     ],
   ])('%s', (_, assignments, holdings, actions, phases) => {
-    expect(planHost(assignments, holdings, 2).map(({ act, uid }) => `${act} ${uid}`)).toEqual(actions);
+    expect(planHost(assignments, holdings, 2, (id) => id === 'granted').map(({ act, uid }) => `${act} ${uid}`)).toEqual(
+      actions,
+    );
     expect(reportOn(assignments, holdings).map(({ state }) => state.phase)).toEqual(phases);
   });
 

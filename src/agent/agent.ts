@@ -1,14 +1,19 @@
-import { startControl } from '../control/node-service.js';
+import type { Registry } from 'prom-client';
+import { startControl } from '../control/control.js';
 import { startDnsServer } from '../dns-server/server.js';
+import { servePeers } from '../gateway/peer-server.js';
+import { Peers } from '../gateway/peers.js';
 import { startGateway } from '../gateway/server.js';
 import { createWritePath } from '../gateway/write-path.js';
 import { Etcd } from '../raft-view/etcd.js';
 import { Office } from '../raft-view/office.js';
 import { Replica } from '../raft-view/replica.js';
+import { startRescue } from '../raft-view/rescue.js';
+import { startUpkeep } from '../raft-view/upkeep.js';
+import type { View } from '../raft-view/view.js';
 import { type AgentConfig, addressesOf } from '../resources/config.js';
-import type { Cluster } from '../resources/messages.js';
 import { applianceName } from '../resources/names.js';
-import { parseDuration } from '../resources/quantity.js';
+import { parseSize } from '../resources/quantity.js';
 import { lockFolder } from '../runtime/file-lock.js';
 import type { Log } from '../runtime/log.js';
 import { census, createRegistry, gauge, serveMetrics } from '../runtime/metrics.js';
@@ -21,11 +26,30 @@ export interface Agent extends Running {
   failed: Promise<void>;
 }
 
+function describeState(metrics: Registry, view: View, office: Office, peers: Peers): void {
+  gauge(metrics, 'weft_leader', '1 while this agent takes the writes', () => (office.term ? 1 : 0));
+  gauge(metrics, 'weft_view_age_seconds', 'Time since a quorum confirmed the view', () => view.ageMs / 1000);
+  gauge(metrics, 'weft_view_revision', 'The revision of the view', () => view.revision);
+  gauge(metrics, 'weft_store_bytes', 'What counts against etcd.quota', () => view.bytes);
+  gauge(
+    metrics,
+    'weft_healthy_appliances',
+    'As this agent sees them',
+    () => peers.describe().members.filter(({ healthy }) => healthy).length,
+  );
+  census(metrics, 'weft_microvms', 'MicroVMs by phase', 'phase', () =>
+    view.all('microvms').map(({ row }) => row.status.phase),
+  );
+  census(metrics, 'weft_hosts', 'Hosts by phase', 'phase', () => view.all('hosts').map(({ row }) => row.status.phase));
+}
+
 /** Starts one appliance. It returns once all its ports are open, which may be long before there is a quorum. */
 export function startAgent(config: AgentConfig, tools: { etcd: string }, log: Log): Promise<Agent> {
   const { dc, dcs, zone, ports } = config;
-  const addresses = dcs.filter(({ name }) => name === dc).flatMap(addressesOf);
+  const addressesIn = (name: string): string[] => dcs.filter((each) => each.name === name).flatMap(addressesOf);
+  const addresses = addressesIn(dc);
   const [address = ''] = addresses;
+  const rank = dcs.findIndex(({ name }) => name === dc);
   return assemble(async (teardown) => {
     const { signal } = teardown;
     const pki = await readAgentPki(config.pkiDir);
@@ -33,20 +57,31 @@ export function startAgent(config: AgentConfig, tools: { etcd: string }, log: Lo
     teardown.add(await startEtcdMember(tools.etcd, config, address, log));
 
     const metrics = createRegistry();
-    const etcd = new Etcd({ address, port: ports.etcdClient }, applianceName(dc, zone), pki.tls);
+    const connectTo = (name: string): Etcd =>
+      new Etcd({ address: addressesIn(name)[0] ?? '', port: ports.etcdClient }, applianceName(name, zone), pki.tls);
+    const etcd = connectTo(dc);
     teardown.defer(() => etcd.close());
     const replica = new Replica(etcd, log, signal);
     replica.done.catch(() => {});
     const { view } = replica;
     const office = new Office({ dc, replica, log, metrics, signal });
     teardown.defer(() => office.done);
+    const peers = teardown.add(new Peers(config, pki.tls, view, office));
+    startUpkeep({ etcd, quotaBytes: parseSize(config.etcd.quota), rank, members: dcs.length, log, signal });
+    if (dcs.length > 1)
+      startRescue({
+        dc,
+        rank,
+        etcd,
+        connectTo,
+        isSilent: (name) => view.fresh && !peers.anyoneHears(name),
+        log,
+        signal,
+      });
 
-    const cluster = (): Cluster => ({
-      leader: (view.fresh && office.holder) || null,
-      members: dcs.map(({ name }) => ({ name, healthy: name === dc && view.fresh })),
-    });
+    // Without a quorum this agent cannot tell whether it or the others are lost, so it vouches for none.
     const appliances = () =>
-      dcs.map((each) => ({ dc: each.name, addresses: addressesOf(each), healthy: each.name === dc && view.fresh }));
+      dcs.map(({ name }) => ({ dc: name, addresses: addressesIn(name), healthy: view.fresh && peers.isHealthy(name) }));
     teardown.add(
       await startDnsServer({
         addresses,
@@ -59,22 +94,20 @@ export function startAgent(config: AgentConfig, tools: { etcd: string }, log: Lo
         metrics,
       }),
     );
-    const hostTimeoutMs = parseDuration(config.hostTimeout);
+    const control = teardown.add(
+      await startControl({ address, config, pki, office, view, log, leaderElsewhere: () => peers.leader }),
+    );
+    teardown.add(await servePeers({ address, port: ports.peer }, pki.tls, peers, control.write));
+    const write = createWritePath(dc, view, peers, control.write);
     teardown.add(
-      await startControl({ endpoint: { address, port: ports.node }, zone, pki, office, view, log, hostTimeoutMs }),
+      await startGateway(
+        { config, pki, replica, view, write, cluster: () => peers.describe() },
+        addresses,
+        log,
+        metrics,
+      ),
     );
-    const write = createWritePath(office, pki.keyring);
-    teardown.add(await startGateway({ config, pki, replica, view, write, cluster }, addresses, log, metrics));
-
-    gauge(metrics, 'weft_leader', '1 while this agent takes the writes', () => (office.term ? 1 : 0));
-    gauge(metrics, 'weft_view_age_seconds', 'Time since a quorum confirmed the view', () => view.ageMs / 1000);
-    gauge(metrics, 'weft_view_revision', 'The revision of the view', () => view.revision);
-    census(metrics, 'weft_microvms', 'MicroVMs by phase', 'phase', () =>
-      view.all('microvms').map(({ row }) => row.status.phase),
-    );
-    census(metrics, 'weft_hosts', 'Hosts by phase', 'phase', () =>
-      view.all('hosts').map(({ row }) => row.status.phase),
-    );
+    describeState(metrics, view, office, peers);
     teardown.add(await serveMetrics(metrics, { address, port: ports.metrics }));
     log.info({ addresses }, 'listening');
     return { failed: replica.done };

@@ -1,5 +1,6 @@
 import { join } from 'node:path';
 import { etcdLimits } from '../raft-view/group-commit.js';
+import { fileLimitFor } from '../raft-view/upkeep.js';
 import type { AgentConfig } from '../resources/config.js';
 import { hostPort } from '../resources/names.js';
 import { parseDuration, parseSize } from '../resources/quantity.js';
@@ -34,7 +35,7 @@ export function etcdArgs({ dc, dcs, dataDir, pkiDir, ports, etcd }: AgentConfig,
     'election-timeout': parseDuration(etcd.election),
     // A member that comes back from a partition must not unseat a healthy leader.
     'pre-vote': true,
-    'quota-backend-bytes': parseSize(etcd.quota),
+    'quota-backend-bytes': fileLimitFor(parseSize(etcd.quota)),
     'auto-compaction-retention': '10m',
     'max-txn-ops': etcdLimits.operations,
     'max-request-bytes': etcdLimits.requestBytes,

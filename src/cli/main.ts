@@ -3,6 +3,7 @@ import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { version } from '../runtime/version.js';
 import { withExamples } from './arguments.js';
 import { addAccountCommands } from './syntax/account.js';
+import { addLockCommands } from './syntax/locks.js';
 import { addRecordCommands } from './syntax/records.js';
 import { addServerCommands } from './syntax/servers.js';
 import { paint, plain } from './terminal.js';
@@ -20,6 +21,7 @@ export function buildProgram(): Command {
     .showHelpAfterError('(add --help for usage)')
     .exitOverride();
   addRecordCommands(program.commandsGroup('Records:'));
+  addLockCommands(program);
   addAccountCommands(program.commandsGroup('Your account:'));
   addServerCommands(program.commandsGroup('Running Weft:'));
   return withExamples(

@@ -10,6 +10,8 @@ const COLOURS: Record<string, Parameters<typeof paint>[1]> = {
   Ready: 'green',
   Succeeded: 'green',
   ok: 'green',
+  healthy: 'green',
+  unreachable: 'red',
   Failed: 'red',
   fail: 'red',
   Pending: 'yellow',

@@ -103,8 +103,9 @@ export class Collection<K extends Kind> {
     }
   }
 
-  async delete(name: string, options: WriteOptions = {}): Promise<RecordOf<K>> {
-    return this.write('DELETE', this.pathOf(name), undefined, options);
+  /** A microVM stays listed until its host has removed it. */
+  async delete(name: string, options: WriteOptions = {}): Promise<void> {
+    await this.write('DELETE', this.pathOf(name), undefined, options);
   }
 
   /** Ends when `signal` aborts. Throws `revision_gone` if it fell too far behind: then list again. */

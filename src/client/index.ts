@@ -6,6 +6,7 @@ export type { Caller, Cluster } from '../resources/messages.js';
 export type { MicroVM } from '../resources/microvm.js';
 export type { Project } from '../resources/project.js';
 export type { User } from '../resources/user.js';
+export type { HeldLock } from './locks.js';
 export type { ClientOptions } from './transport.js';
 export type { WatchEvent } from './watch.js';
 export { WeftClient } from './weft-client.js';

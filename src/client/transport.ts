@@ -29,6 +29,10 @@ export interface Request extends CallOptions {
   headers?: Record<string, string | undefined>;
   body?: unknown;
   anonymous?: boolean;
+  /** A write that does no harm twice, and so needs no idempotency key. */
+  repeatable?: boolean;
+  /** How long one gateway gets to answer. */
+  silenceMs?: number;
   /** Hand over the body unread, and give up on it after this much silence (0: never). */
   streamSilenceMs?: number;
 }
@@ -42,6 +46,8 @@ export interface Answer {
   target: Target;
 }
 
+/** A key that the client made dies with its call. It is kept this much longer, for a copy that a frozen gateway holds. */
+const OWN_KEY_SECONDS = 3600;
 const CONNECT_TIMEOUT_MS = 2000;
 /** A gateway answers within these, if only with a 503. One that does not is silent. */
 const SILENCE_MS = { read: 3000, write: 6000 };
@@ -58,15 +64,20 @@ export class Transport {
   }
 
   async json<Body>(request: Request): Promise<Body> {
-    return JSON.parse((await this.send(request)).text);
+    return JSON.parse((await this.send(request)).text || 'null');
   }
 
   /** A write keeps one idempotency key through all its attempts. Any status from 400 up is thrown. */
   async send(request: Request): Promise<Answer> {
     const { signal, method, headers } = request;
-    const key = method === 'GET' ? undefined : (headers?.['idempotency-key'] ?? randomUUID());
-    const keyed = { ...request, headers: { ...headers, 'idempotency-key': key } };
-    const deadline = performance.now() + (this.options.timeoutMs ?? 30_000);
+    const { timeoutMs = 30_000 } = this.options;
+    const needsKey = method !== 'GET' && !request.repeatable && headers?.['idempotency-key'] === undefined;
+    const ownKey = needsKey && {
+      'idempotency-key': randomUUID(),
+      'weft-idempotency-seconds': String(Math.ceil(OWN_KEY_SECONDS + timeoutMs / 1000)),
+    };
+    const keyed = { ...request, headers: { ...headers, ...ownKey } };
+    const deadline = performance.now() + timeoutMs;
     const failures = new Map<string, string>();
     for (let backoffMs = 50; ; backoffMs = Math.min(backoffMs * 2, 500)) {
       const { answer, worthRetrying } = await this.#tryEach(keyed, failures, deadline);
@@ -132,6 +143,7 @@ export class Transport {
     };
     const silenceMs = Math.min(
       method === 'GET' && streamSilenceMs !== 0 ? SILENCE_MS.read : SILENCE_MS.write,
+      request.silenceMs ?? Number.POSITIVE_INFINITY,
       deadline - performance.now(),
     );
     const attempt = new AbortController();

@@ -4,6 +4,7 @@ import { projectKind } from '../resources/project.js';
 import { userKind } from '../resources/user.js';
 import { Collection } from './collection.js';
 import { Hosts } from './hosts.js';
+import { Locks } from './locks.js';
 import { MicroVms } from './microvms.js';
 import { type CallOptions, type ClientOptions, Transport } from './transport.js';
 
@@ -25,6 +26,10 @@ export class WeftClient {
 
   microvms(project: string): MicroVms {
     return new MicroVms(this.#transport, project);
+  }
+
+  locks(project: string): Locks {
+    return new Locks(this.#transport, project);
   }
 
   whoami({ signal }: CallOptions = {}): Promise<Caller> {

@@ -1,18 +1,33 @@
-import type { Draft } from '../raft-view/draft.js';
+import { Draft } from '../raft-view/draft.js';
 import type { GroupCommit } from '../raft-view/group-commit.js';
+import type { View } from '../raft-view/view.js';
+import { WeftError } from '../resources/errors.js';
+import { formatSize } from '../resources/quantity.js';
 import type { Keyring } from '../runtime/secrets.js';
 import { type Answer, type Outcome, type WriteRequest, withRevision } from './commands.js';
 import { authorize } from './grants.js';
+import { actOnHost } from './host-actions.js';
 import { once } from './idempotency.js';
 import { issueJoinToken, join } from './joining.js';
 import { act } from './lifecycle.js';
+import type { Locks } from './locks.js';
 import { checkPrecondition, deleteRecord, putRecord, requireRecord, store } from './records.js';
 import { recordUser } from './users.js';
 
-function run(draft: Draft, { command, identity }: WriteRequest): Outcome {
+export interface Admission {
+  term: GroupCommit;
+  locks: Locks;
+  keyring: Keyring;
+  /** The lease that `move` microVMs get from now on. */
+  moveLeaseMs: number;
+  quotaBytes: number;
+  view: View;
+}
+
+function run(draft: Draft, { command, identity }: WriteRequest, { locks, moveLeaseMs }: Admission): Outcome {
   switch (command.op) {
     case 'put':
-      return putRecord(draft, command.plural, command);
+      return putRecord(draft, command.plural, command, { moveLeaseMs });
     case 'delete':
       return deleteRecord(draft, command.plural, command);
     case 'act': {
@@ -20,6 +35,8 @@ function run(draft: Draft, { command, identity }: WriteRequest): Outcome {
       checkPrecondition(command, vm);
       return store(draft, 'microvms', act(draft, vm, command.action), 200);
     }
+    case 'act-on-host':
+      return store(draft, 'hosts', actOnHost(requireRecord(draft, 'hosts', command).row, command.action), 200);
     case 'record-user':
       recordUser(draft, identity);
       return { status: 200, body: {} };
@@ -28,19 +45,61 @@ function run(draft: Draft, { command, identity }: WriteRequest): Outcome {
     case 'join':
       join(draft, command.name, command.tokenHash, command.keyHash);
       return { status: 200, body: {} };
+    case 'acquire':
+      return locks.acquire(draft, command, command.ttl, identity.user);
+    case 'renew':
+    case 'release':
+      return locks[command.op](draft, command, command.lease);
+    default:
+      throw new WeftError('unavailable', 'the leader runs an older release, which does not know this request');
   }
+}
+
+/** A refusal is an answer like any other, and changes nothing. */
+function refusing(draft: Draft, work: (draft: Draft) => Outcome): Outcome {
+  const attempt = new Draft(draft);
+  try {
+    const outcome = work(attempt);
+    draft.absorb(attempt);
+    return outcome;
+  } catch (error) {
+    if (!(error instanceof WeftError)) throw error;
+    return { status: error.status, body: error.toProblem() };
+  }
+}
+
+/** etcd's own limit would stop deletes too, and even elections. So this one comes well before it. */
+function checkRoom({ command, identity, idempotency }: WriteRequest, { quotaBytes, view }: Admission): void {
+  if (idempotency && !identity.admin && view.bytesOf('replies', 'user', identity.user) > quotaBytes / 8) {
+    throw new WeftError(
+      'too_many_requests',
+      `the answers kept for your idempotency keys exceed ${formatSize(Math.floor(quotaBytes / 8))}: wait until some expire`,
+    );
+  }
+  if (!['put', 'acquire', 'record-user'].includes(command.op) || view.bytes < quotaBytes) return;
+  throw new WeftError(
+    'store_full',
+    `the cluster's store is full (${formatSize(quotaBytes)}): delete records, or raise etcd.quota on every appliance`,
+  );
 }
 
 /** Decides and commits one write, on the leader. */
 export async function admit(
-  term: GroupCommit,
+  admission: Admission,
   request: WriteRequest,
-  keyring: Keyring,
-  signal: AbortSignal,
+  signal: AbortSignal | undefined,
 ): Promise<Answer> {
-  const { value, revision } = await term.submit((draft) => {
-    authorize(draft, request.identity, request.need);
-    return once(draft, request, keyring, (attempt) => run(attempt, request));
-  }, signal);
+  const decide = (draft: Draft): Outcome => {
+    checkRoom(request, admission);
+    return run(draft, request, admission);
+  };
+  const { value, revision } = await admission.term.submit(
+    (batch) =>
+      refusing(batch, (draft) => {
+        authorize(draft, request.identity, request.need);
+        return once(draft, request, admission.keyring, () => refusing(draft, decide));
+      }),
+    signal,
+  );
   return { ...withRevision(value, revision), revision };
 }

@@ -1,6 +1,8 @@
 // What a gateway asks of the leader, and what it gets back. All of it is plain JSON.
+
 import { UNCOMMITTED } from '../raft-view/draft.js';
 import type { Entry } from '../raft-view/state.js';
+import type { HostAction } from '../resources/host.js';
 import type { Plural } from '../resources/kinds.js';
 import type { MicroVmAction } from '../resources/microvm.js';
 import { etagOf, publicRecord, type Tables } from '../resources/stored.js';
@@ -27,12 +29,16 @@ export interface PutCommand extends Target, Precondition {
 export interface DeleteCommand extends Target, Precondition {
   op: 'delete';
   plural: Plural;
+  force?: boolean;
 }
 
 export type Command =
   | PutCommand
   | DeleteCommand
   | ({ op: 'act'; action: MicroVmAction } & Target & Precondition)
+  | { op: 'act-on-host'; action: HostAction; name: string }
+  | ({ op: 'acquire'; ttl: string } & Target)
+  | ({ op: 'renew' | 'release'; lease: string } & Target)
   | { op: 'record-user' }
   | { op: 'issue-join-token'; name: string; ttlMs: number }
   | { op: 'join'; name: string; tokenHash: string; keyHash: string };
@@ -42,12 +48,12 @@ export interface WriteRequest {
   /** Checked again by the leader, whose state may be newer than the gateway's. */
   need: Need;
   command: Command;
-  idempotencyKey?: string | undefined;
+  idempotency?: { key: string; keptMs: number } | undefined;
 }
 
 export interface Outcome {
   status: number;
-  body: object;
+  body?: object | undefined;
   etag?: string;
 }
 
@@ -59,6 +65,7 @@ export interface Answer extends Outcome {
 export const COMMIT_REVISION = '\0revision';
 
 export function withRevision(outcome: Outcome, revision: number): Outcome {
+  if (!outcome.body) return outcome;
   const fields = Object.entries(outcome.body).map(([name, value]) => [
     name,
     value === COMMIT_REVISION ? String(revision) : value,
@@ -66,7 +73,7 @@ export function withRevision(outcome: Outcome, revision: number): Outcome {
   return { ...outcome, body: Object.fromEntries(fields) };
 }
 
-export function recordOutcome(status: number, { row, revision }: Omit<Entry<Tables[Plural]>, 'id'>): Outcome {
+export function recordOutcome(status: number, { row, revision }: Entry<Tables[Plural]>): Outcome {
   return {
     status,
     body: publicRecord(row, revision === UNCOMMITTED ? COMMIT_REVISION : String(revision)),

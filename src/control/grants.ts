@@ -2,6 +2,7 @@ import type { State } from '../raft-view/state.js';
 import { quote, WeftError } from '../resources/errors.js';
 import { type Access, type Role, roles } from '../resources/kind.js';
 import type { Tables } from '../resources/stored.js';
+import { HASHED_USER_NAME } from '../resources/user.js';
 
 /** A caller whose token was verified. */
 export interface Identity {
@@ -20,10 +21,10 @@ export interface Need {
   project?: string | undefined;
 }
 
+/** The shape of `member` says what it is compared with, so that nobody can choose a subject that passes for another. */
 export function namesUser(member: string | undefined, { user, subject, email }: Partial<Identity>): boolean {
-  return (
-    member !== undefined && (member === user || member === subject || member.toLowerCase() === email?.toLowerCase())
-  );
+  if (member?.includes('@')) return member.toLowerCase() === email?.toLowerCase();
+  return member !== undefined && member === (HASHED_USER_NAME.test(member) ? user : subject);
 }
 
 /** The strongest role that the token's groups or the project's members give. */

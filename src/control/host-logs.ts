@@ -18,13 +18,14 @@ export async function openLogs(
 ): Promise<AsyncIterable<Uint8Array> | Uint8Array[]> {
   const host = state.get('hosts', vm.internal.claim?.host ?? '')?.row;
   const { address, servicePort: port } = host?.status ?? {};
-  if (!host || !address || !port) return [];
+  const uid = vm.internal.claim?.uid;
+  if (!host || !address || !port || !uid) return [];
   const expected = { name: hostCertificateName(host.name), keyHash: host.internal.keyHash };
   const client = dialRpc({ address, port }, { ...pki.tls, ca: pki.hostsCa.cert }, expected);
   const { path, requestSerialize, responseDeserialize } = logsMethod;
   const call = client.makeServerStreamRequest(path, requestSerialize, responseDeserialize, {
     ...query,
-    uid: vm.internal.uid,
+    uid,
   });
   const close = (): void => {
     call.cancel();

@@ -8,7 +8,7 @@ import type { Inventory } from '../resources/host.js';
 import type { LeaderMessage, NodeMessage } from '../rpc/contract.js';
 import type { Log } from '../runtime/log.js';
 import { type Loop, startLoop } from '../runtime/waiting.js';
-import { advance, applyReport, assignmentOf } from './lifecycle.js';
+import { advance, applyReport, assignmentsOf, keep } from './lifecycle.js';
 
 export type SessionCall = ServerDuplexStream<NodeMessage, LeaderMessage>;
 
@@ -23,6 +23,8 @@ export interface SessionOptions {
   term: GroupCommit;
   log: Log;
   onHeard(): void;
+  /** The instances whose leases start anew. */
+  grant(): Promise<string[]>;
 }
 
 /** One host's stream, on the leader: desired state goes down, and reports come up. */
@@ -61,7 +63,7 @@ export class HostSession {
     if (view.get('hosts', host)?.row.internal.keyHash !== keyHash)
       this.close(status.PERMISSION_DENIED, "the host's certificate was revoked");
     if (!this.open) return;
-    const assignments = view.find('microvms', 'host', host).map(({ row }) => assignmentOf(row));
+    const assignments = assignmentsOf(view, host);
     const summary = assignments
       .map(({ uid, instance, remove }) => `${uid} ${instance?.id} ${instance?.stop} ${remove}`)
       .sort();
@@ -70,13 +72,17 @@ export class HostSession {
     this.call.write({ desired: { revision: view.revision, assignments } });
   }
 
-  #hear({ inventory, report }: NodeMessage): void {
+  #hear({ inventory, report, sentAtMs }: NodeMessage): void {
     if (!this.open) return;
     this.options.onHeard();
     this.#inventory = inventory ?? this.#inventory;
     if (report) this.#reports = new Map(report.guests.map((guest) => [guest.uid, guest]));
     if (inventory || report) this.#loop.wake();
-    this.call.write({});
+    // The answer is the grant, so a leader that cannot reach a quorum is silent, and the host looks for another.
+    this.options.grant().then(
+      (instances) => this.open && this.call.write({ grant: { sentAtMs, instances } }),
+      () => {},
+    );
   }
 
   async #record(): Promise<void> {
@@ -87,25 +93,30 @@ export class HostSession {
     const steps = view
       .find('microvms', 'host', host)
       .map(({ id }) => term.reconcile((draft) => this.#recordGuest(draft, id)));
-    await Promise.all([hostStep, ...steps]);
+    const cleared = view
+      .find('remnants', 'host', host)
+      .filter(({ id }) => this.#reports.get(id)?.state.phase === 'removed');
+    await Promise.all([
+      hostStep,
+      ...steps,
+      ...cleared.map(({ id }) => term.reconcile((draft) => draft.delete('remnants', id))),
+    ]);
   }
 
   #recordHost(draft: Draft): void {
     const host = draft.get('hosts', this.options.host)?.row;
     if (!this.open || host?.internal.keyHash !== this.options.keyHash) return;
-    const { createdAt, observedGeneration } = host.status;
+    const { createdAt, observedGeneration, draining } = host.status;
     draft.put('hosts', host.name, {
       ...host,
-      status: { phase: 'Ready', ...this.#inventory, observedGeneration, createdAt },
+      status: { phase: 'Ready', ...this.#inventory, draining, observedGeneration, createdAt },
     });
   }
 
   #recordGuest(draft: Draft, id: string): void {
     const vm = draft.get('microvms', id)?.row;
     if (!this.open || vm?.internal.claim?.host !== this.options.host) return;
-    const report = this.#reports.get(vm.internal.uid);
-    const next = report ? applyReport(draft, vm, report) : advance(draft, vm);
-    if (next) draft.put('microvms', id, next);
-    else draft.delete('microvms', id);
+    const report = this.#reports.get(vm.internal.claim.uid);
+    keep(draft, id, report ? applyReport(draft, vm, report) : advance(draft, vm));
   }
 }

@@ -38,10 +38,12 @@ export function join(draft: Draft, name: string, tokenHash: string, keyHash: str
   // A second machine under the same name would boot the same microVMs.
   if (
     host.internal.keyHash !== keyHash &&
-    host.status.phase === 'Ready' &&
-    draft.find('microvms', 'host', name).length > 0
+    draft.find('microvms', 'host', name).some(({ row }) => row.internal.claim?.instance)
   ) {
-    throw new WeftError('conflict', `host ${name} is running microVMs under another key`);
+    throw new WeftError(
+      'conflict',
+      `host ${name} has microVMs under another key; if that machine is gone, remove it by force`,
+    );
   }
   draft.put('hosts', name, {
     ...host,

@@ -2,36 +2,56 @@ import { status } from '@grpc/grpc-js';
 import type { GroupCommit } from '../raft-view/group-commit.js';
 import { type Commit, changesTo } from '../raft-view/history.js';
 import type { View } from '../raft-view/view.js';
+import type { AgentConfig } from '../resources/config.js';
 import { messageOf } from '../resources/errors.js';
+import { parseDuration, parseSize } from '../resources/quantity.js';
 import type { Log } from '../runtime/log.js';
+import type { AgentPki } from '../runtime/pki.js';
 import { type Loop, startLoop } from '../runtime/waiting.js';
+import { admit } from './admission.js';
+import type { Answer, WriteRequest } from './commands.js';
 import { HostSession, type SessionCall } from './host-session.js';
 import { expireReplies } from './idempotency.js';
 import { advance } from './lifecycle.js';
+import { Locks } from './locks.js';
+import { Moves } from './moves.js';
+import { Tenures } from './tenures.js';
 
 export interface LeaderOptions {
+  config: AgentConfig;
+  pki: AgentPki;
   view: View;
   log: Log;
-  hostTimeoutMs: number;
 }
 
-/** The controllers, for one term of office. All that they keep in memory starts afresh with the next term. */
+/** Admission and the controllers, for one term of office. All that they keep in memory starts afresh with the next. */
 export class Leader {
+  readonly write: (request: WriteRequest, signal?: AbortSignal) => Promise<Answer>;
   readonly #sessions = new Map<string, HostSession>();
-  readonly #heardAt = new Map<string, number>();
-  readonly #since = performance.now();
+  readonly #heartbeats = new Tenures();
+  readonly #moves: Moves;
   readonly #pending: Loop;
 
   constructor(
     readonly term: GroupCommit,
     private readonly options: LeaderOptions,
   ) {
+    const { config, pki, view, log } = options;
     const { signal } = term;
-    const onError = (error: unknown): void => options.log.warn({ cause: messageOf(error) }, 'a controller failed');
-    this.#pending = startLoop(() => this.#placePending(), { everyMs: 5000, signal, onError });
-    startLoop(() => this.#markSilentHosts(), { everyMs: 250, signal, onError });
-    startLoop(() => expireReplies(options.view, term), { everyMs: 60_000, signal, onError });
-    const stopListening = options.view.changed.listen((commit) => this.#react(commit));
+    const locks = new Locks();
+    const limits = { moveLeaseMs: parseDuration(config.moveLease), quotaBytes: parseSize(config.etcd.quota) };
+    const admission = { term, locks, keyring: pki.keyring, view, ...limits };
+    this.write = (request, giveUp) => admit(admission, request, giveUp);
+    this.#moves = new Moves(view, term);
+
+    const onError = (error: unknown): void => log.warn({ cause: messageOf(error) }, 'a controller failed');
+    const every = (everyMs: number, pass: () => Promise<void>): Loop => startLoop(pass, { everyMs, signal, onError });
+    this.#pending = every(5000, () => this.#placePending());
+    every(250, () => this.#markSilentHosts());
+    every(200, () => this.#moves.pass());
+    every(250, () => locks.expire(view, term));
+    every(10_000, () => expireReplies(view, term));
+    const stopListening = view.changed.listen((commit) => this.#react(commit));
     signal.addEventListener('abort', () => {
       stopListening();
       for (const session of this.#sessions.values())
@@ -41,23 +61,28 @@ export class Leader {
 
   attach(call: SessionCall, host: string, keyHash: string): void {
     const { view, log } = this.options;
-    const onHeard = (): void => void this.#heardAt.set(host, performance.now());
+    const onHeard = (): void => this.#heartbeats.renew(host);
+    const grant = (): Promise<string[]> => this.#moves.grant(host, keyHash);
     onHeard();
     this.#sessions.get(host)?.close(status.ABORTED, 'the host opened a newer session');
-    this.#sessions.set(host, new HostSession(call, { host, keyHash, view, log, term: this.term, onHeard }));
+    this.#sessions.set(host, new HostSession(call, { host, keyHash, view, log, term: this.term, onHeard, grant }));
     log.info({ host }, 'host connected');
   }
 
   #react(commit: Commit | undefined): void {
     const vms = commit ? changesTo('microvms', commit) : [];
+    const remnants = commit
+      ? changesTo('remnants', commit).map(({ before, after }) => (before ?? after)?.row.host)
+      : [];
     const hosts = commit ? changesTo('hosts', commit).map(({ id }) => id) : [...this.#sessions.keys()];
     const holders = vms.flatMap(({ before, after }) => [
       before?.row.internal.claim?.host,
       after?.row.internal.claim?.host,
     ]);
-    for (const host of new Set([...hosts, ...holders])) this.#sessions.get(host ?? '')?.sendDesired();
+    for (const host of new Set([...hosts, ...holders, ...remnants])) this.#sessions.get(host ?? '')?.sendDesired();
     const freed = vms.some(({ before, after }) => before?.row.internal.claim && !after?.row.internal.claim?.instance);
-    if (freed || hosts.length > 0 || (commit && changesTo('flavors', commit).length > 0)) this.#pending.wake();
+    const resized = commit && changesTo('flavors', commit).length > 0;
+    if (freed || resized || hosts.length > 0 || remnants.length > 0) this.#pending.wake();
   }
 
   #advance(id: string): Promise<void> {
@@ -74,9 +99,9 @@ export class Leader {
   }
 
   async #markSilentHosts(): Promise<void> {
-    const { view, hostTimeoutMs, log } = this.options;
-    const isSilent = (host: string): boolean =>
-      performance.now() - (this.#heardAt.get(host) ?? this.#since) > hostTimeoutMs;
+    const { view, config, log } = this.options;
+    const timeoutMs = parseDuration(config.hostTimeout);
+    const isSilent = (host: string): boolean => this.#heartbeats.hasLapsed(host, timeoutMs);
     const mark = async (name: string): Promise<void> => {
       this.#sessions.get(name)?.close(status.UNAVAILABLE, 'the host was silent for too long');
       this.#sessions.delete(name);
@@ -85,9 +110,12 @@ export class Leader {
         if (host?.status.phase !== 'Ready' || !isSilent(name)) return;
         draft.put('hosts', name, { ...host, status: { ...host.status, phase: 'Unknown' } });
       });
-      await Promise.all(view.find('microvms', 'host', name).map(({ id }) => this.#advance(id)));
+      const unmarked = view.find('microvms', 'host', name).filter(({ row }) => row.status.phase !== 'Unknown');
+      await Promise.all(unmarked.map(({ id }) => this.#advance(id)));
     };
-    const silent = view.all('hosts').filter(({ id, row }) => row.status.phase !== 'Pending' && isSilent(id));
+    const hosts = view.all('hosts');
+    this.#heartbeats.keepOnly(new Set(hosts.map(({ id }) => id)));
+    const silent = hosts.filter(({ id, row }) => row.status.phase !== 'Pending' && isSilent(id));
     for (const { id, row } of silent) if (row.status.phase === 'Ready') log.warn({ host: id }, 'host is silent');
     await Promise.all(silent.map(({ id }) => mark(id)));
   }

@@ -1,12 +1,14 @@
 // A microVM's life cycle, as steps from one stored row to the next. Admission, reports and controllers all use these.
+
 import { isDeepStrictEqual } from 'node:util';
+import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
-import { WeftError } from '../resources/errors.js';
+import { quote, WeftError } from '../resources/errors.js';
 import { type Assignment, type GuestReport, hasEnded } from '../resources/guest.js';
 import type { MicroVM, MicroVmAction } from '../resources/microvm.js';
 import { hostPort } from '../resources/names.js';
 import { recordId, type StoredMicroVm } from '../resources/stored.js';
-import { claimOn, decide } from './scheduling.js';
+import { claimOn, decide, type Spot } from './scheduling.js';
 
 type Vm = StoredMicroVm;
 type Condition = Pick<MicroVM['status'], 'phase' | 'reason' | 'ready' | 'exitCode' | 'console'>;
@@ -42,7 +44,7 @@ function retire(vm: Vm): Vm {
 }
 
 /** Takes the step towards the goal that needs no word from the host, if there is one. */
-export function advance(state: State, vm: Vm): Vm {
+export function advance(state: Draft, vm: Vm): Vm {
   const { goal, claim } = vm.internal;
   const silent = claim && state.get('hosts', claim.host)?.row.status.phase !== 'Ready';
   const reason = silent ? `host ${claim.host} does not answer` : undefined;
@@ -52,14 +54,87 @@ export function advance(state: State, vm: Vm): Vm {
   if (claim?.instance) return silent ? withStatus(state, vm, { phase: 'Unknown', reason }) : vm;
   if (goal === 'stop') return withStatus(state, vm, { phase: 'Stopped' });
   if (goal === 'ended') return vm;
-  const decision = decide(state, vm);
-  if (decision.host === undefined) return withStatus(state, vm, { phase: 'Pending', reason: decision.reason });
-  return withStatus(state, withInternal(vm, { claim: claimOn(state, vm, decision) }), { phase: 'Starting' });
+  // The name of a removed host may not be claimed on, and its microVMs are about to be taken off it.
+  if (claim && !state.get('hosts', claim.host)) return withStatus(state, vm, { phase: 'Pending', reason });
+  const decision = choose(state, vm);
+  return decision.host === undefined
+    ? withStatus(state, vm, { phase: 'Pending', reason: decision.reason })
+    : startOn(state, vm, decision);
+}
+
+/** A microVM starts where its disk is. One that may move leaves if that host is draining or cannot take it. */
+function choose(state: State, vm: Vm): ReturnType<typeof decide> {
+  const { claim } = vm.internal;
+  const atHome = decide(state, vm, 'home');
+  if (!claim || vm.spec.onHostLoss === 'stay' || (atHome.host && !state.get('hosts', claim.host)?.row.status.draining))
+    return atHome;
+  const elsewhere = decide(state, vm, 'elsewhere');
+  return elsewhere.host === undefined ? atHome : elsewhere;
+}
+
+/** Lets go of the claim. The host is still charged for it, until it confirms that the process and the disk are gone. */
+function leave(draft: Draft, vm: Vm): Vm {
+  const { claim } = retire(vm).internal;
+  if (claim && draft.get('hosts', claim.host)) draft.put('remnants', claim.uid, claim);
+  return withInternal(vm, { claim: undefined });
+}
+
+function startOn(draft: Draft, vm: Vm, spot: Spot): Vm {
+  const free = vm.internal.claim?.host === spot.host ? vm : leave(draft, vm);
+  return withStatus(draft, withInternal(free, { claim: claimOn(draft, free, spot) }), { phase: 'Starting' });
+}
+
+/** Stops it, so that it starts again on another host. */
+export function evict(draft: Draft, vm: Vm): Vm {
+  return advance(draft, retire(vm));
+}
+
+/**
+ * The row once its lease has run out, and so its guest is certainly dead. With nowhere to go it keeps its claim, and
+ * so its disk, in case the host comes back first.
+ */
+export function afterLease(draft: Draft, vm: Vm): Vm | undefined {
+  const { goal, claim } = vm.internal;
+  if (goal === 'delete') {
+    leave(draft, vm);
+    return undefined;
+  }
+  if (goal !== 'run') return vm;
+  const decision = decide(draft, vm, 'elsewhere');
+  if (decision.host !== undefined) return startOn(draft, vm, decision);
+  const silent = draft.get('hosts', claim?.host ?? '')?.row.status.phase !== 'Ready';
+  if (!silent || claim?.instance?.stop) return vm;
+  return withStatus(draft, vm, {
+    phase: 'Unknown',
+    reason: `host ${claim?.host} does not answer, and it cannot move: ${decision.reason}`,
+  });
+}
+
+/** The row once an operator has removed its host, and any lease has run out. A `stay` microVM is not started again. */
+export function afterHostRemoval(draft: Draft, vm: Vm): Vm | undefined {
+  const { goal, claim } = vm.internal;
+  const free = leave(draft, vm);
+  if (goal === 'delete') return undefined;
+  if (goal === 'ended') return withStatus(draft, free, vm.status);
+  // An unleased guest may live on, whatever its spec says by now.
+  const mayMove = vm.spec.onHostLoss === 'move' && (!claim?.instance || claim.instance.leaseMs);
+  if (goal === 'stop' || mayMove) return advance(draft, free);
+  return withStatus(draft, withInternal(free, { goal: 'ended' }), {
+    phase: 'Failed',
+    reason: `its host ${claim?.host} was removed, and its disk with it`,
+  });
+}
+
+/** Stores the next row, or deletes the record if there is none. */
+export function keep(draft: Draft, id: string, next: Vm | undefined): void {
+  if (next) draft.put('microvms', id, next);
+  else draft.delete('microvms', id);
 }
 
 /** A change to what the guest runs restarts it, and runs again one that has ended. A stopped one stays stopped. */
 export function withNewSpec(vm: Vm, before: Vm['spec']): Vm {
-  const launched = ({ image, flavor, command, env = {}, ports = [] }: Vm['spec']): unknown => [
+  const launched = ({ image, flavor, command, env = {}, ports = [], onHostLoss }: Vm['spec']): unknown => [
+    onHostLoss,
     image,
     flavor,
     command,
@@ -70,15 +145,24 @@ export function withNewSpec(vm: Vm, before: Vm['spec']): Vm {
   return retire(vm.internal.goal === 'ended' ? withInternal(vm, { goal: 'run' }) : vm);
 }
 
-export function act(state: State, vm: Vm, action: MicroVmAction): Vm {
+/** Refuses what no host could run even when empty, before anything is stopped for it. */
+export function requirePlaceable(state: State, vm: Vm): void {
+  const decision = decide(state, vm, vm.spec.onHostLoss === 'move' ? 'anywhere' : 'home');
+  if (decision.host !== undefined || !decision.never) return;
+  const message = `cannot place ${quote(vm.name)} (flavor ${vm.spec.flavor}): ${decision.reason}`;
+  throw new WeftError('unplaceable', message, [{ field: 'spec.flavor', message: decision.reason }]);
+}
+
+export function act(state: Draft, vm: Vm, action: MicroVmAction): Vm {
   const { goal } = vm.internal;
   if (goal === 'delete') throw new WeftError('conflict', `microvm ${recordId(vm)} is being deleted`);
   if (action === 'stop') return goal === 'ended' ? vm : advance(state, withInternal(vm, { goal: 'stop' }));
+  if (action === 'restart' || !vm.internal.claim?.instance) requirePlaceable(state, vm);
   return advance(state, withInternal(action === 'restart' ? retire(vm) : vm, { goal: 'run' }));
 }
 
 /** The row after its host's report, or undefined once the host has removed it. Reports on other instances are ignored. */
-export function applyReport(state: State, vm: Vm, { instance: reported, state: guest }: GuestReport): Vm | undefined {
+export function applyReport(state: Draft, vm: Vm, { instance: reported, state: guest }: GuestReport): Vm | undefined {
   const { goal, claim } = vm.internal;
   if (guest.phase === 'removed') return goal === 'delete' ? undefined : vm;
   if (!claim?.instance || claim.instance.id !== reported) return advance(state, vm);
@@ -102,6 +186,11 @@ export function applyReport(state: State, vm: Vm, { instance: reported, state: g
   );
 }
 
-export function assignmentOf({ internal: { uid, goal, claim } }: Vm): Assignment {
-  return { uid, instance: claim?.instance, remove: goal === 'delete' };
+/** All that `host` should have. */
+export function assignmentsOf(state: State, host: string): Assignment[] {
+  const current = state.find('microvms', 'host', host).flatMap(({ row: { internal } }) => {
+    const { claim, goal } = internal;
+    return claim ? [{ uid: claim.uid, instance: claim.instance, remove: goal === 'delete' }] : [];
+  });
+  return [...current, ...state.find('remnants', 'host', host).map(({ id }) => ({ uid: id, remove: true }))];
 }

@@ -12,7 +12,7 @@ import {
   type Target,
 } from './commands.js';
 import { noSuch, requireProject } from './grants.js';
-import { kindRules } from './kind-rules.js';
+import { kindRules, type Policy } from './kind-rules.js';
 
 export function requireRecord<P extends Plural>(state: State, plural: P, target: Target): Entry<Tables[P]> {
   requireProject(state, target.project);
@@ -47,22 +47,29 @@ export function store<P extends Plural>(draft: Draft, plural: P, row: Tables[P],
   return recordOutcome(status, requireRecord(draft, plural, row));
 }
 
-export function putRecord<P extends Plural>(draft: Draft, plural: P, command: PutCommand): Outcome {
+export function putRecord<P extends Plural>(draft: Draft, plural: P, command: PutCommand, policy: Policy): Outcome {
   requireProject(draft, command.project);
   const old = draft.get(plural, recordId(command))?.row;
   checkPrecondition(command, old);
-  return store(draft, plural, kindRules[plural].admit(draft, command, old), old ? 200 : 201);
+  return store(draft, plural, kindRules[plural].admit(draft, command, old, policy), old ? 200 : 201);
 }
 
 export function deleteRecord<P extends Plural>(draft: Draft, plural: P, command: DeleteCommand): Outcome {
   if (command.ifMatch !== undefined) checkPrecondition(command, draft.get(plural, recordId(command))?.row);
   const entry = requireRecord(draft, plural, command);
   checkPrecondition(command, entry.row);
-  const users = kindRules[plural].usedBy(draft, entry.row);
-  if (users.length > 0)
-    throw new WeftError('in_use', `${kinds[plural].noun} ${entry.id} is in use by ${listSome(users.sort(), 10)}`);
-  const remaining = kindRules[plural].beginDelete?.(draft, entry.row);
-  if (remaining) return store(draft, plural, remaining, 202);
-  draft.delete(plural, entry.id);
-  return recordOutcome(200, entry);
+  const rules = kindRules[plural];
+  const users = rules.usedBy(draft, entry.row);
+  if (users.length > 0 && !(command.force && rules.canForce)) {
+    const advice = rules.canForce ? '; move or delete those, or force it if the machine is gone for good' : '';
+    throw new WeftError(
+      'in_use',
+      `${kinds[plural].noun} ${entry.id} is in use by ${listSome(users.sort(), 10)}${advice}`,
+    );
+  }
+  // No body: it would be kept for the idempotency key, and a delete must free space.
+  const remaining = rules.beginDelete?.(draft, entry.row);
+  if (remaining) draft.put(plural, entry.id, remaining);
+  else draft.delete(plural, entry.id);
+  return { status: remaining ? 202 : 204 };
 }

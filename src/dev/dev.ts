@@ -56,6 +56,8 @@ async function claimFolder({ dir, progress, signal, ...given }: DevOptions, tear
   const last = await readSettings(dir);
   const settings = chooseSettings(dir, given, last);
   if (last) await clearLeftovers(dir, last);
+  if (last?.oidcIssuer && !settings.oidcIssuer)
+    progress(`warning: without --oidc-issuer ${last.oidcIssuer}, the embedded issuer lets anyone in`);
   const stopGuests = async (): Promise<void> => {
     await Promise.all(
       dcsOf(dir, settings).map((dc) => stopAllGuests(dc.nodeDir, (error) => progress(messageOf(error)))),

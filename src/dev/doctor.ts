@@ -41,10 +41,15 @@ async function checkTool(check: string, { bundle, find }: Tool): Promise<Finding
 }
 
 function checkUtilLinux(): Finding {
-  const missing = ['flock', 'setpriv', 'fallocate'].filter((program) => !findOnPath(program));
+  const missing = ['flock', 'setpriv', 'fallocate', 'bash'].filter((program) => !findOnPath(program));
   if (missing.length === 0)
-    return { check: 'util-linux', state: 'ok', detail: 'flock, setpriv and fallocate are on PATH' };
-  return { check: 'util-linux', state: 'fail', detail: `${missing.join(', ')} not found`, fix: 'install util-linux' };
+    return { check: 'util-linux', state: 'ok', detail: 'flock, setpriv, fallocate and bash are on PATH' };
+  return {
+    check: 'util-linux',
+    state: 'fail',
+    detail: `${missing.join(', ')} not found`,
+    fix: 'install util-linux and bash',
+  };
 }
 
 async function checkPorts(dir: string, address: string | undefined): Promise<Finding[]> {

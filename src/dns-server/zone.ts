@@ -1,7 +1,7 @@
 import { isIPv6 } from 'node:net';
 import type { State } from '../raft-view/state.js';
 import { applianceName, DNS_LABEL } from '../resources/names.js';
-import type { StoredMicroVm } from '../resources/stored.js';
+import { hasDnsName } from '../resources/stored.js';
 
 export const TTL_SECONDS = 5;
 
@@ -85,11 +85,10 @@ export function lookup(zone: Zone, labels: readonly string[]): Lookup {
 }
 
 function lookupMicroVm(state: State, name: string, [project, vmName, protocol, service, ...rest]: string[]): Lookup {
-  const running = ({ row }: { row: StoredMicroVm }): boolean => row.status.phase === 'Running';
-  if (project === undefined) return state.find('microvms', 'phase', 'Running').length > 0 ? [] : 'no-such-name';
-  if (vmName === undefined) return state.find('microvms', 'project', project).some(running) ? [] : 'no-such-name';
-  const vm = state.get('microvms', `${project}/${vmName}`);
-  const claim = vm && running(vm) ? vm.row.internal.claim : undefined;
+  if (project === undefined) return state.all('microvms').some(({ row }) => hasDnsName(row)) ? [] : 'no-such-name';
+  if (vmName === undefined) return state.find('microvms', 'named', project).length > 0 ? [] : 'no-such-name';
+  const vm = state.get('microvms', `${project}/${vmName}`)?.row;
+  const claim = vm && hasDnsName(vm) ? vm.internal.claim : undefined;
   const address = claim && state.get('hosts', claim.host)?.row.status.address;
   if (!claim || !address) return 'no-such-name';
   if (protocol === undefined) return addressRecords(name, [address]);

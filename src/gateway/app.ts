@@ -30,6 +30,7 @@ function toResponse({ status, body, etag }: Outcome, extra: ReplyHeaders = {}): 
     ...extra,
     'content-type': status < 400 ? 'application/json' : 'application/problem+json',
   };
+  if (!body) return new Response(null, { status, headers: { ...SAFE_HEADERS, ...extra } });
   if (etag) headers.etag = etag;
   if (status === 401) headers['www-authenticate'] = 'Bearer';
   if (status === 503) headers['retry-after'] = '1';
@@ -75,8 +76,16 @@ export function createApp(services: Services, audit: AuditLog, log: Log, metrics
       query: (schema) => parseQuery(incoming, schema),
       body: async (schema) => validate(schema, await readJsonBody(incoming, config.limits)),
       write: async (command) => {
-        const idempotencyKey = checkedHeader(incoming, 'Idempotency-Key');
-        const answer = await services.write({ identity: call.identity, need, command, idempotencyKey });
+        const key = checkedHeader(incoming, 'Idempotency-Key');
+        const keptMs =
+          Math.min(Number(checkedHeader(incoming, 'Weft-Idempotency-Seconds') ?? Number.POSITIVE_INFINITY), 86_400) *
+          1000;
+        const answer = await services.write({
+          identity: call.identity,
+          need,
+          command,
+          idempotency: key === undefined ? undefined : { key, keptMs },
+        });
         headers['weft-revision'] = String(answer.revision);
         return answer;
       },
@@ -102,7 +111,14 @@ export function createApp(services: Services, audit: AuditLog, log: Log, metrics
       await services.replica.catchUp();
     if (!joining) await callers.record(call.identity);
     if (!view.fresh) headers['weft-stale'] = String(Math.floor(view.ageMs / 1000));
-    authorize(view, call.identity, call.need);
+    try {
+      authorize(view, call.identity, call.need);
+    } catch (refusal) {
+      // The grant may have been made a moment ago in another DC, and a write is not refused from an old view.
+      if (operation.method === 'get' || !view.fresh) throw refusal;
+      await services.replica.catchUp(CATCH_UP_MS).catch(() => {});
+      authorize(view, call.identity, call.need);
+    }
     if (hasQuery) parseQuery(incoming, operation.query ?? NO_QUERY);
   }
 

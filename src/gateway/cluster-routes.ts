@@ -1,9 +1,11 @@
 // Routes about the appliance and the caller, not about records.
+
 import { z } from 'zod';
 import { roleIn } from '../control/grants.js';
 import { WeftError } from '../resources/errors.js';
 import { type Caller, callerSchema, clusterSchema, type WellKnown, wellKnownSchema } from '../resources/messages.js';
 import type { Call, Operation } from './operation.js';
+import { readQuerySchema } from './request-input.js';
 
 function describeCaller({ identity, services }: Call): Caller {
   const { user, subject, email, groups, admin } = identity;
@@ -29,6 +31,7 @@ export function clusterRoutes(openApiDocument: () => object): Operation[] {
     path,
     summary,
     access,
+    query: access === 'public' ? undefined : readQuerySchema,
     answers: { 200: { description: 'OK', schema } },
     handle: (call) => ({ status: 200, body: body(call) }),
   });

@@ -1,6 +1,16 @@
+import { z } from 'zod';
+import { drainOf } from '../control/drain.js';
+import { requireRecord } from '../control/records.js';
 import { invalidField } from '../resources/errors.js';
-import { hostKind } from '../resources/host.js';
-import { joinAnswerSchema, joinRequestSchema, joinTokenRequestSchema, joinTokenSchema } from '../resources/messages.js';
+import { hostActionNames, hostActions, hostKind } from '../resources/host.js';
+import { recordSchema } from '../resources/kind.js';
+import {
+  drainSchema,
+  joinAnswerSchema,
+  joinRequestSchema,
+  joinTokenRequestSchema,
+  joinTokenSchema,
+} from '../resources/messages.js';
 import { hostCertificateName } from '../resources/names.js';
 import { parseDuration } from '../resources/quantity.js';
 import { isP256Key, issueCertificate, keyHashOf } from '../runtime/certificates.js';
@@ -8,7 +18,37 @@ import { sha256 } from '../runtime/secrets.js';
 import type { Operation } from './operation.js';
 
 export function hostRoutes(): Operation[] {
+  const actions = hostActionNames.map(
+    (action): Operation => ({
+      id: `${action}Host`,
+      tag: hostKind.name,
+      method: 'post',
+      path: `/api/v1/hosts/{name}/${action}`,
+      summary: hostActions[action],
+      access: hostKind.access.write,
+      body: z.strictObject({}),
+      answers: { 200: { description: 'The record', schema: recordSchema(hostKind) } },
+      handle: async ({ name, body, write }) => {
+        await body(z.strictObject({}));
+        return write({ op: 'act-on-host', action, name });
+      },
+    }),
+  );
   return [
+    ...actions,
+    {
+      id: 'getHostDrain',
+      tag: hostKind.name,
+      method: 'get',
+      path: '/api/v1/hosts/{name}/drain',
+      summary: 'What still runs on a host, and what blocks its drain',
+      access: hostKind.access.read,
+      answers: { 200: { description: 'Both lists are empty once it is drained', schema: drainSchema } },
+      handle: ({ name, services: { view } }) => ({
+        status: 200,
+        body: drainOf(view, requireRecord(view, 'hosts', { name }).row),
+      }),
+    },
     {
       id: 'createHostJoinToken',
       tag: hostKind.name,

@@ -19,16 +19,22 @@ function describeOperation(operation: Operation): RouteConfig {
   const { id, tag, method, path, summary, access, query, body } = operation;
   const parameters = [...path.matchAll(/\{(\w+)\}/g)].map(([, name]) => [name, nameSchema]);
   const usual =
-    access === 'public' ? [] : method === 'get' ? (['Weft-Min-Revision'] as const) : (['Idempotency-Key'] as const);
+    access === 'public'
+      ? []
+      : method === 'get'
+        ? (['Weft-Min-Revision'] as const)
+        : (['Idempotency-Key', 'Weft-Idempotency-Seconds'] as const);
   const headers = [...usual, ...(operation.headers ?? [])].map((name) => [name, requestHeaders[name].optional()]);
-  const answers = Object.entries(operation.answers).map(([status, answer]) => {
-    const { description, schema, stream } = answer ?? {};
-    const content = {
-      ...(schema && { 'application/json': { schema } }),
-      ...(stream && { [stream]: { schema: z.string() } }),
-    };
-    return [status, { description, content }];
-  });
+  const answers = Object.entries(operation.answers)
+    .filter(([, answer]) => answer)
+    .map(([status, answer]) => {
+      const { description, schema, stream } = answer ?? {};
+      const content = {
+        ...(schema && { 'application/json': { schema } }),
+        ...(stream && { [stream]: { schema: z.string() } }),
+      };
+      return [status, { description, content: schema || stream ? content : undefined }];
+    });
   return {
     operationId: id,
     tags: [tag],

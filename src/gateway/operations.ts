@@ -1,6 +1,7 @@
 import { kinds } from '../resources/kinds.js';
 import { clusterRoutes } from './cluster-routes.js';
 import { hostRoutes } from './host-routes.js';
+import { lockRoutes } from './lock-routes.js';
 import { microVmRoutes } from './microvm-routes.js';
 import { describeApi } from './openapi.js';
 import type { Operation } from './operation.js';
@@ -18,6 +19,7 @@ export function allOperations(): Operation[] {
     ...Object.values(kinds).flatMap(recordRoutes),
     ...hostRoutes(),
     ...microVmRoutes(),
+    ...lockRoutes(),
   ];
   return operations;
 }

@@ -25,11 +25,15 @@ const listQuerySchema = readQuerySchema.extend({
   watch: flagSchema.describe('Stream `put` and `delete` events from now on, or from Last-Event-ID.'),
 });
 
+const forceQuerySchema = z.strictObject({
+  force: flagSchema.describe('Remove it although it has microVMs, because the machine is gone for good.'),
+});
+
 export function preconditionOf({ header }: Call): Precondition {
   return { ifMatch: header('if-match'), ifNoneMatch: header('if-none-match') };
 }
 
-function list(call: Call, plural: Plural): Reply {
+function list(call: Call, plural: Plural): Reply | Promise<Reply> {
   const { services, project, identity, incoming } = call;
   const { view } = services;
   const query = call.query(listQuerySchema);
@@ -127,14 +131,22 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
       summary: `Delete a ${noun}`,
       access: access.delete,
       headers: ['If-Match'],
+      query: plural === 'hosts' ? forceQuerySchema : undefined,
       answers: {
-        200: { description: 'Gone. The body is the record as it last was', schema: record },
-        ...(plural === 'microvms'
-          ? { 202: { description: 'Listed as Stopping until its host has removed it', schema: record } }
-          : undefined),
+        204: { description: 'Gone' },
+        202: plural === 'microvms' ? { description: 'Listed as Stopping until its host has removed it' } : undefined,
       },
-      handle: (call) =>
-        call.write({ op: 'delete', plural, project: call.project, name: call.name, ...preconditionOf(call) }),
+      handle: (call) => {
+        const force = call.query(forceQuerySchema).force === 'true';
+        return call.write({
+          op: 'delete',
+          plural,
+          project: call.project,
+          name: call.name,
+          force,
+          ...preconditionOf(call),
+        });
+      },
     },
   ];
 }

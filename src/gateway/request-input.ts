@@ -22,6 +22,10 @@ export const requestHeaders = {
     .string()
     .regex(/^[ -~]{1,255}$/, 'must be 1 to 255 printable ASCII characters')
     .describe('A repeat by the same caller within 24 hours gets the first answer, and changes nothing.'),
+  'Weft-Idempotency-Seconds': z
+    .string()
+    .regex(/^[1-9]\d{0,8}$/, 'must be a whole number of seconds')
+    .describe('Keep the first answer only this long, for a key that will not be used again after that.'),
   'Weft-Min-Revision': revisionSchema.describe('Answer only from a view that has reached this revision.'),
   'If-Match': z.string().describe('Only if the record still has this ETag.'),
   'If-None-Match': z.string().describe('With *, only if the record does not exist.'),

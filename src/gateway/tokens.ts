@@ -4,6 +4,7 @@ import type { Identity } from '../control/grants.js';
 import type { AgentConfig } from '../resources/config.js';
 import { messageOf, WeftError } from '../resources/errors.js';
 import { DNS_LABEL } from '../resources/names.js';
+import { HASHED_USER_NAME } from '../resources/user.js';
 import { CLUSTER_ISSUER } from '../runtime/pki.js';
 import { sha256 } from '../runtime/secrets.js';
 import type { JwksCache } from './jwks-cache.js';
@@ -26,7 +27,7 @@ const MOST_CACHED_BYTES = 16 * 2 ** 20;
 
 /** A subject that is a DNS label is its own user name. Others, such as dex's, get one made from a hash. */
 export function userName(issuer: string, subject: string): string {
-  const plain = issuer !== CLUSTER_ISSUER && DNS_LABEL.test(subject) && !/^u-[0-9a-f]{20}$/.test(subject);
+  const plain = issuer !== CLUSTER_ISSUER && DNS_LABEL.test(subject) && !HASHED_USER_NAME.test(subject);
   return plain ? subject : `u-${sha256(JSON.stringify([issuer, subject])).slice(0, 20)}`;
 }
 

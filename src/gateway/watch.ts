@@ -11,13 +11,15 @@ const KEEPALIVE_MS = 2000;
  * Server-sent events for the rows that `selects` accepts. An event's id is its revision, or REVISION.N when more
  * events of that revision follow, so a watch resumes exactly, in any DC.
  */
-export function watch<P extends Plural>(
+export async function watch<P extends Plural>(
   view: View,
   plural: P,
   selects: (row: Tables[P]) => boolean,
   lastEventId: string | undefined,
-): Streamed {
+): Promise<Streamed> {
   const [from = view.revision, position] = lastEventId?.split('.').map(Number) ?? [];
+  if (!(await view.reach(from, 1000)))
+    throw new WeftError('unavailable', `this appliance has not reached revision ${from} yet`);
   let cursor = position === undefined ? from : from - 1;
   if (cursor < view.history.floor) {
     throw new WeftError(

@@ -8,9 +8,11 @@ import type { Log } from '../runtime/log.js';
 import { isAlive } from '../runtime/processes.js';
 import type { Running } from '../runtime/teardown.js';
 import { type Loop, Notifier, startLoop } from '../runtime/waiting.js';
+import { endedByItself } from '../vmm/console-log.js';
 import { Guest } from '../vmm/guest.js';
 import { type GuestRecord, guestsFolder, listGuestUids, readGuestRecord } from '../vmm/guest-record.js';
 import { launchGuest, type Machine } from '../vmm/launch.js';
+import { uptimeMs } from '../vmm/watchdog.js';
 import { type Holding, type HostAction, planHost, reportOn } from './plan.js';
 
 export interface GuestsOptions {
@@ -34,6 +36,8 @@ export class Guests implements Running {
   readonly changed = new Notifier();
   readonly #slots = new Map<string, Slot>();
   readonly #stopping = new AbortController();
+  /** When the lease of each instance ends. It is never on disk: a daemon that restarts launches nothing on an old one. */
+  #leases = new Map<string, number>();
   #loop: Loop | undefined;
   #desired: DesiredState | undefined;
   #received: DesiredState | undefined;
@@ -48,8 +52,12 @@ export class Guests implements Running {
     const records = await Promise.all(uids.map((uid) => readGuestRecord(guests.folderOf(uid))));
     for (const [index, uid] of uids.entries()) {
       const record = records[index];
-      // One that vanished without an outcome went down with its host. It is launched again if it is still wanted.
-      const known = record && (record.outcome || (record.process && isAlive(record.process)));
+      // One that vanished without a word went down with its host. It is launched again if it is still wanted.
+      const known =
+        record &&
+        (record.outcome ||
+          (record.process && isAlive(record.process)) ||
+          (await endedByItself(guests.folderOf(uid), record.consoleOffset)));
       guests.#slots.set(uid, known ? { guest: guests.#follow(uid, record, true) } : {});
     }
     const onError = (error: unknown): void => options.log.error({ err: error }, 'cannot apply the desired state');
@@ -66,6 +74,22 @@ export class Guests implements Running {
     if (desired.revision <= ((this.#received ?? this.#desired)?.revision ?? 0)) return;
     this.#received = desired;
     this.#loop?.wake();
+  }
+
+  /** Takes a grant from the leader, which answers the heartbeat that was sent at `sentAtMs`. */
+  grant(sentAtMs: number, instances: readonly string[]): void {
+    const leases = new Map<string, number>();
+    for (const { uid, instance } of (this.#received ?? this.#desired)?.assignments ?? []) {
+      if (!instance?.leaseMs) continue;
+      // Counted from the send, not from the answer: the leader's clock for this lease starts later than ours.
+      const granted = instances.includes(instance.id) ? sentAtMs + instance.leaseMs : 0;
+      const endsAt = Math.max(granted, this.#leases.get(instance.id) ?? 0);
+      leases.set(instance.id, endsAt);
+      const guest = this.#slots.get(uid)?.guest;
+      if (guest?.instance !== instance.id) this.#loop?.wake();
+      else if (granted) guest.extendLease(endsAt);
+    }
+    this.#leases = leases;
   }
 
   holdings(): Holding[] {
@@ -111,7 +135,9 @@ export class Guests implements Running {
     if (!this.#desired) return;
     // Emulated boots that share a core would all miss their deadline together.
     const mostBooting = availableParallelism() * (this.options.machine.accelerator.kind === 'kvm' ? 4 : 1);
-    for (const action of planHost(this.#desired.assignments, this.holdings(), mostBooting)) this.#begin(action);
+    const isGranted = (instance: string): boolean => (this.#leases.get(instance) ?? 0) > uptimeMs();
+    for (const action of planHost(this.#desired.assignments, this.holdings(), mostBooting, isGranted))
+      this.#begin(action);
     this.changed.notify();
   }
 
@@ -134,14 +160,16 @@ export class Guests implements Running {
       });
   }
 
-  async #launch(slot: Slot, { uid, instance, launch }: Extract<HostAction, { act: 'launch' }>): Promise<void> {
-    slot.launching = instance;
-    this.options.log.info({ uid, instance, name: launch.hostname }, 'launching a guest');
+  async #launch(slot: Slot, { uid, instance }: Extract<HostAction, { act: 'launch' }>): Promise<void> {
+    slot.launching = instance.id;
+    this.options.log.info({ uid, instance: instance.id, name: instance.launch.hostname }, 'launching a guest');
+    const leaseEndsAt = (): number => this.#leases.get(instance.id) ?? 0;
     slot.guest = this.#follow(
       uid,
-      await launchGuest(this.folderOf(uid), instance, launch, this.options.machine),
+      await launchGuest(this.folderOf(uid), instance, this.options.machine, leaseEndsAt),
       false,
     );
+    if (instance.leaseMs) slot.guest.extendLease(leaseEndsAt());
   }
 
   async #remove(uid: string): Promise<void> {

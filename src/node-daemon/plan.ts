@@ -1,4 +1,4 @@
-import { type Assignment, type GuestReport, type GuestState, hasEnded, type Launch } from '../resources/guest.js';
+import { type Assignment, type GuestReport, type GuestState, hasEnded, type Instance } from '../resources/guest.js';
 
 /** What this host has of one microVM: always a folder, and perhaps an instance. */
 export interface Holding {
@@ -9,18 +9,19 @@ export interface Holding {
   state?: GuestState | undefined;
 }
 
-export type HostAction =
-  { act: 'stop' | 'remove'; uid: string } | { act: 'launch'; uid: string; instance: string; launch: Launch };
+export type HostAction = { act: 'stop' | 'remove'; uid: string } | { act: 'launch'; uid: string; instance: Instance };
 
 function isLive(holding: Holding | undefined): boolean {
   return holding?.instance !== undefined && !(holding.state && hasEnded(holding.state));
 }
 
-/** What this host must do now to match `assignments`. At most `mostBooting` guests boot at a time. */
+/** What this host must do now to match `assignments`. At most `mostBooting` guests boot at a time, and one that
+ * needs a lease boots only while `isGranted`. */
 export function planHost(
   assignments: readonly Assignment[],
   holdings: readonly Holding[],
   mostBooting: number,
+  isGranted: (instance: string) => boolean,
 ): HostAction[] {
   const wanted = new Map(assignments.map((assignment) => [assignment.uid, assignment]));
   const held = new Map(holdings.map((holding) => [holding.uid, holding]));
@@ -40,8 +41,9 @@ export function planHost(
   if (strangers) return actions;
   let room = mostBooting - holdings.filter(({ state }) => state?.phase === 'booting').length;
   for (const { uid, instance, remove } of assignments) {
-    if (!instance || instance.stop || remove || held.get(uid)?.instance === instance.id || room-- <= 0) continue;
-    actions.push({ act: 'launch', uid, instance: instance.id, launch: instance.launch });
+    if (!instance || instance.stop || remove || held.get(uid)?.instance === instance.id) continue;
+    if ((instance.leaseMs && !isGranted(instance.id)) || room-- <= 0) continue;
+    actions.push({ act: 'launch', uid, instance });
   }
   return actions;
 }

@@ -9,6 +9,7 @@ import { dialRpc } from '../rpc/transport.js';
 import type { Log } from '../runtime/log.js';
 import type { MutualTls } from '../runtime/pki.js';
 import { pause } from '../runtime/waiting.js';
+import { uptimeMs } from '../vmm/watchdog.js';
 import type { Guests } from './guests.js';
 
 const HEARTBEAT_MS = 1000;
@@ -30,6 +31,7 @@ interface Ending {
   /** Whether the other end answered as the leader. */
   served: boolean;
   refused?: boolean;
+  silent?: boolean;
   leader?: string | undefined;
 }
 
@@ -51,15 +53,19 @@ export class Uplink {
     let port: number | undefined;
     let leader: string | undefined;
     let complained = false;
+    const silentUntil = new Map<string, number>();
     while (!signal.aborted) {
       let ending: Ending;
       try {
         port ??= (await transport.json<WellKnown>({ method: 'GET', path: '/.well-known/weft', signal })).nodePort;
         const targets = await transport.discovery.targets();
-        const target = targets.find(({ name }) => name === leader) ?? targets[0];
+        // Waiting for a silent appliance again would use up leases, while asking the others is quick.
+        const worthAsking = ({ name }: Target): boolean => performance.now() > (silentUntil.get(name) ?? 0);
+        const target = targets.find(({ name }) => name === leader) ?? targets.find(worthAsking) ?? targets[0];
         if (!target || signal.aborted) continue;
         ending = await this.#session({ ...target, port });
         transport.discovery.failed(target);
+        if (ending.silent) silentUntil.set(target.name, performance.now() + 2 * SILENCE_MS);
       } catch (error) {
         ending = { cause: messageOf(error), served: false };
       }
@@ -98,20 +104,22 @@ export class Uplink {
       const send = (even: 'if-unchanged' | 'only-news'): void => {
         const report = { guests: guests.report() };
         const json = JSON.stringify(report);
-        if (json !== lastReport) call.write({ report, inventory: lastReport ? undefined : inventory });
-        else if (even === 'if-unchanged') call.write({});
+        const sentAtMs = uptimeMs();
+        if (json !== lastReport) call.write({ sentAtMs, report, inventory: lastReport ? undefined : inventory });
+        else if (even === 'if-unchanged') call.write({ sentAtMs });
         lastReport = json;
       };
       const heartbeat = setInterval(() => send('if-unchanged'), HEARTBEAT_MS);
-      const silence = setTimeout(() => end({ cause: `${target.name} is silent` }), SILENCE_MS);
+      const silence = setTimeout(() => end({ cause: `${target.name} is silent`, silent: true }), SILENCE_MS);
       const stopListening = guests.changed.listen(() => send('only-news'));
       signal.addEventListener('abort', quit);
-      call.on('data', ({ desired }: LeaderMessage) => {
+      call.on('data', ({ desired, grant }: LeaderMessage) => {
         if (over) return;
         if (!served) log.info({ leader: target.name }, 'connected');
         served = this.#connected = true;
         silence.refresh();
         if (desired) guests.want(desired);
+        if (grant) guests.grant(grant.sentAtMs, grant.instances);
       });
       call.on('error', ({ code, details, metadata }: ServiceError) =>
         end({

@@ -19,6 +19,8 @@ export interface Request {
   demand: Amounts;
   /** The host that already holds this microVM's scratch disk. It can run nowhere else. */
   home?: string | undefined;
+  /** The host that it is moving away from. */
+  leaving?: string | undefined;
 }
 
 export type Decision =
@@ -53,6 +55,7 @@ const tooFull: Filter = ({ capacity, used }, { demand }) => {
 
 // A host is counted under the first filter that rules it out, so the cause that lasts longest comes first.
 const filters: Filter[] = [
+  (host, { leaving }) => (host.name === leaving ? 'that it is leaving' : undefined),
   tooSmall,
   (host, { home }) => (host.cordoned && home === undefined ? 'cordoned' : undefined),
   (host) => (host.ready ? undefined : 'not ready'),

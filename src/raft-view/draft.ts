@@ -39,7 +39,7 @@ export class Draft implements State {
   /** Writing what is already there writes nothing. */
   put<T extends Table>(table: T, id: string, row: Tables[T]): void {
     const json = JSON.stringify(row);
-    const entry: Entry = { id, row: JSON.parse(json), revision: UNCOMMITTED };
+    const entry: Entry = { id, row: JSON.parse(json), revision: UNCOMMITTED, bytes: Buffer.byteLength(json) };
     if (isDeepStrictEqual(entry.row, this.base.get(table, id)?.row)) this.writes.delete(`${table}/${id}`);
     else this.writes.set(`${table}/${id}`, { table, id, entry, json });
   }

@@ -17,8 +17,12 @@ export interface MemberStatus {
   leader: string;
   revision: number;
   fileBytes: number;
+  usedBytes: number;
+  /** Whether this member has raised the alarm that stops all writes. */
+  outOfSpace: boolean;
 }
 
+const SLOW_CALL_MS = 120_000;
 const EVERYTHING = Buffer.from([0]);
 
 function within(timeoutMs: number): { deadline: number } {
@@ -58,8 +62,42 @@ export class Etcd {
   }
 
   async status(timeoutMs: number): Promise<MemberStatus> {
-    const { header, leader, dbSize } = await this.#client.maintenance.status(within(timeoutMs));
-    return { id: header.member_id, leader, revision: Number(header.revision), fileBytes: Number(dbSize) };
+    const { header, leader, dbSize, dbSizeInUse, errors } = await this.#client.maintenance.status(within(timeoutMs));
+    const id = header.member_id;
+    const outOfSpace = errors.some((error) => error.includes('NOSPACE') && error.includes(id));
+    return {
+      id,
+      leader,
+      revision: Number(header.revision),
+      fileBytes: Number(dbSize),
+      usedBytes: Number(dbSizeInUse),
+      outOfSpace,
+    };
+  }
+
+  async members(): Promise<{ id: string; name: string }[]> {
+    const { members } = await this.#client.cluster.memberList({}, within(2000));
+    return members.map(({ ID, name }) => ({ id: ID, name }));
+  }
+
+  /** Only the leading member takes this call. */
+  async moveLeadershipTo(id: string): Promise<void> {
+    await this.#client.maintenance.moveLeader({ targetID: id }, within(2000));
+  }
+
+  /** Drops all history before `revision`, on every member. */
+  async compact(revision: number): Promise<void> {
+    await this.#client.kv.compact({ revision, physical: true }, within(SLOW_CALL_MS)).catch((error) => {
+      if (!String(error).includes('has been compacted')) throw error;
+    });
+  }
+
+  async defragment(): Promise<void> {
+    await this.#client.maintenance.defragment(within(SLOW_CALL_MS));
+  }
+
+  async clearSpaceAlarm(id: string): Promise<void> {
+    await this.#client.maintenance.alarm({ action: 'Deactivate', alarm: 'Nospace', memberID: id }, within(2000));
   }
 
   /**

@@ -29,6 +29,16 @@ export class NotApplied extends WeftError {
   }
 }
 
+/** A write that may have been applied, or may still be. Only its idempotency key makes a repeat safe. */
+export class MaybeApplied extends WeftError {
+  constructor(why: string) {
+    super(
+      'no_quorum',
+      `${why}, so the write may or may not have been applied; repeat it with the same Idempotency-Key`,
+    );
+  }
+}
+
 interface Job {
   /** Runs the work, and returns how to answer once the guard has passed. */
   decide(draft: Draft): (revision: number) => void;
@@ -58,8 +68,7 @@ export class GroupCommit {
   /** An error from `work` is an answer too, and waits for the guard like any other. */
   submit<Value>(work: Work<Value>, signal?: AbortSignal): Promise<Committed<Value>> {
     if (this.signal.aborted) return Promise.reject(new NotApplied('this appliance no longer leads'));
-    if (this.#waiting.length >= MOST_WAITING)
-      return Promise.reject(new WeftError('unavailable', 'too many writes are waiting'));
+    if (this.#waiting.length >= MOST_WAITING) return Promise.reject(new NotApplied('too many writes are waiting'));
     return new Promise((resolve, fail) => {
       const decide: Job['decide'] = (draft) => {
         try {
@@ -84,8 +93,7 @@ export class GroupCommit {
 
   end(why: string): void {
     this.#ended.abort(why);
-    const unknown = `${why}, so the write may or may not have been applied; repeat it with the same Idempotency-Key`;
-    for (const job of this.#inFlight.splice(0)) job.fail(new WeftError('no_quorum', unknown));
+    for (const job of this.#inFlight.splice(0)) job.fail(new MaybeApplied(why));
     for (const job of this.#waiting.splice(0)) job.fail(new NotApplied(why));
   }
 
@@ -95,7 +103,7 @@ export class GroupCommit {
       // Requests that arrived together get into the same batch.
       await new Promise(setImmediate);
       // A commit that timed out may still land, and no read can settle that. Only a new epoch fences it off.
-      await this.#commitBatch().catch((error) => this.end(`the leader lost its quorum (${messageOf(error)})`));
+      await this.#commitBatch().catch((error) => this.end(`etcd did not confirm a commit (${messageOf(error)})`));
     }
     this.#busy = false;
   }
@@ -115,7 +123,7 @@ export class GroupCommit {
       const draft = new Draft(batch);
       const answer = job.decide(draft);
       const bytes = [...draft.writes.values()].reduce(
-        (sum, { id, json = '' }) => sum + id.length + Buffer.byteLength(json) + 64,
+        (sum, { id, entry }) => sum + id.length + (entry?.bytes ?? 0) + 64,
         0,
       );
       if (draft.writes.size > etcdLimits.operations || bytes > etcdLimits.requestBytes - BATCH_BYTES) {
@@ -167,12 +175,7 @@ export class GroupCommit {
     if (revision === view.revision + 1) {
       view.apply(
         revision,
-        writes.map(({ table, id, entry, json = '' }) => ({
-          table,
-          id,
-          row: entry?.row,
-          bytes: id.length + json.length,
-        })),
+        writes.map(({ table, id, entry }) => ({ table, id, row: entry?.row, bytes: entry?.bytes ?? 0 })),
       );
     }
     const caughtUp = await view.reach(revision, COMMIT_TIMEOUT_MS, this.signal);

@@ -124,8 +124,8 @@ export class Replica {
     for (let key: Buffer | undefined = ALL_ROWS.key; key && !this.signal.aborted; ) {
       const page = await this.etcd.range({ ...ALL_ROWS, key, revision, limit: PAGE_ROWS, serializable: true }, 30_000);
       for (const kv of page.kvs) {
-        for (const { table, id, row } of this.#decode(kv, true)) {
-          rows.set(table, id, { id, row, revision: this.publicRevision(kv.mod_revision) });
+        for (const { table, id, row, bytes } of this.#decode(kv, true)) {
+          rows.set(table, id, { id, row, bytes, revision: this.publicRevision(kv.mod_revision) });
         }
       }
       const last: Buffer | undefined = page.more ? page.kvs.at(-1)?.key : undefined;
@@ -151,7 +151,7 @@ export class Replica {
     const place = parseKey(key);
     if (!place) return [];
     try {
-      return [{ ...place, row: present ? JSON.parse(value.toString()) : undefined, bytes: key.length + value.length }];
+      return [{ ...place, row: present ? JSON.parse(value.toString()) : undefined, bytes: value.length }];
     } catch {
       // Going on without the row could hand out what it holds.
       throw new WeftError('environment', `etcd holds a damaged record at ${key.toString()}: mend or delete that key`);

@@ -6,6 +6,8 @@ export interface Entry<Row = unknown> {
   row: Row;
   /** The public revision of its last change. */
   revision: number;
+  /** The size of its JSON. */
+  bytes: number;
 }
 
 /** The cluster's state at one moment. */
@@ -34,8 +36,11 @@ export function typed<T extends Table>(entries: Entry[]): Entry<Tables[T]>[] {
 
 /** Rows in memory, with their indexes. */
 export class Rows implements State {
+  /** The size of all rows. */
+  bytes = 0;
   readonly #tables = new Map<string, Map<string, Entry>>();
   readonly #indexed = new Map<string, Map<string, Entry>>();
+  readonly #indexedBytes = new Map<string, number>();
   readonly #sortedIds = new Map<string, string[]>();
 
   get<T extends Table>(table: T, id: string): Entry<Tables[T]> | undefined {
@@ -70,17 +75,28 @@ export class Rows implements State {
   /** Stores `entry`, or removes the row if there is none. Returns the entry that was there. */
   set(table: string, id: string, entry: Entry | undefined): Entry | undefined {
     const previous = this.#tables.get(table)?.get(id);
+    this.bytes += (entry?.bytes ?? 0) - (previous?.bytes ?? 0);
     if (!previous !== !entry) this.#sortedIds.delete(table);
     file(this.#tables, table, id, entry);
-    for (const [each, stored] of [
-      [previous, undefined],
-      [entry, entry],
-    ]) {
-      for (const [index, value] of each ? indexValues(table, each.row) : []) {
-        if (value !== undefined) file(this.#indexed, `${table}/${index}/${value}`, id, stored);
-      }
-    }
+    if (previous) this.#index(table, previous, -1);
+    if (entry) this.#index(table, entry, 1);
     return previous;
+  }
+
+  /** The size of the rows that `find` would give. */
+  bytesOf<T extends Table>(table: T, index: IndexOf<T>, value: string): number {
+    return this.#indexedBytes.get(`${table}/${index}/${value}`) ?? 0;
+  }
+
+  #index(table: string, entry: Entry, sign: 1 | -1): void {
+    for (const [index, value] of indexValues(table, entry.row)) {
+      if (value === undefined) continue;
+      const group = `${table}/${index}/${value}`;
+      file(this.#indexed, group, entry.id, sign > 0 ? entry : undefined);
+      if (this.#indexed.has(group))
+        this.#indexedBytes.set(group, (this.#indexedBytes.get(group) ?? 0) + sign * entry.bytes);
+      else this.#indexedBytes.delete(group);
+    }
   }
 }
 

@@ -30,6 +30,10 @@ export class View implements State {
     return this.#revision;
   }
 
+  get bytes(): number {
+    return this.#rows.bytes;
+  }
+
   /** Whether it has ever been up to date. Until then its emptiness means nothing. */
   get synced(): boolean {
     return this.#confirmedAt !== undefined;
@@ -56,6 +60,10 @@ export class View implements State {
     return this.#rows.find(table, index, value);
   }
 
+  bytesOf<T extends Table>(table: T, index: IndexOf<T>, value: string): number {
+    return this.#rows.bytesOf(table, index, value);
+  }
+
   ordered<T extends Table>(table: T, prefix = '', after = ''): Iterable<Entry<Tables[T]>> {
     return this.#rows.ordered(table, prefix, after);
   }
@@ -79,15 +87,15 @@ export class View implements State {
   /** A commit may arrive twice, from the leader's own write and from the watch. The second time is ignored. */
   apply(revision: number, updates: readonly RowUpdate[]): void {
     if (revision <= this.#revision) return;
-    const changes = updates.map(({ table, id, row }) => {
-      const after = row === undefined ? undefined : { id, row, revision };
+    const changes = updates.map(({ table, id, row, bytes }) => {
+      const after = row === undefined ? undefined : { id, row, revision, bytes };
       return { table, id, after, before: this.#rows.set(table, id, after) };
     });
     this.#revision = revision;
     const commit = { revision, changes };
     this.history.add(
       commit,
-      updates.reduce((sum, { bytes }) => sum + bytes, 0),
+      changes.reduce((sum, { before, after }) => sum + (before?.bytes ?? 0) + (after?.bytes ?? 0), 0),
     );
     this.changed.notify(commit);
   }

@@ -75,10 +75,11 @@ export const agentConfigSchema = z
       .strictObject({
         heartbeat: duration('10ms', '5s').default('100ms'),
         election: duration('100ms', '50s').default('1s'),
-        quota: size('1Mi', '8Gi').default('2Gi'),
+        quota: size('1Mi', '2Gi').default('256Mi'),
       })
       .prefault({}),
     hostTimeout: duration('2s', '10m').default('10s'),
+    moveLease: duration('3s', '10m').default('10s'),
     logLevel,
   })
   .refine(({ dc, dcs }) => dcs.some(({ name }) => name === dc), { path: ['dc'], error: 'must be one of dcs' });

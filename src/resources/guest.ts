@@ -18,10 +18,20 @@ export const launchSchema = z.object({
 
 export type Launch = z.output<typeof launchSchema>;
 
+const instanceSchema = z.object({
+  id: idSchema,
+  stop: z.boolean(),
+  launch: launchSchema,
+  /** If set, the instance may run only for this long after each heartbeat that the leader has granted. */
+  leaseMs: z.int().optional(),
+});
+
+export type Instance = z.output<typeof instanceSchema>;
+
 /** What a host is to do about one microVM. Without an instance it only keeps the disk, or removes it. */
 export const assignmentSchema = z.object({
   uid: idSchema,
-  instance: z.object({ id: idSchema, stop: z.boolean(), launch: launchSchema }).optional(),
+  instance: instanceSchema.optional(),
   remove: z.boolean(),
 });
 

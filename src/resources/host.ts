@@ -38,10 +38,11 @@ export const hostKind = declareKind({
   status: z.object({
     ...commonStatus,
     phase: z.enum(['Pending', 'Ready', 'Unknown']).describe('Pending until it first reports; Unknown while silent.'),
+    draining: z.boolean().optional().describe('From `drain` until `uncordon`.'),
     ...inventorySchema.partial().shape,
   }),
   columns: (spec, status) => ({
-    PHASE: status.phase + (spec.cordoned ? ', cordoned' : ''),
+    PHASE: status.phase + (status.draining ? ', draining' : spec.cordoned ? ', cordoned' : ''),
     AZ: spec.az,
     RACK: spec.rack,
     ADDRESS: status.address,
@@ -53,3 +54,12 @@ export const hostKind = declareKind({
 });
 
 export type Host = RecordOf<typeof hostKind>;
+
+export const hostActionNames = ['cordon', 'uncordon', 'drain'] as const;
+export type HostAction = (typeof hostActionNames)[number];
+
+export const hostActions: Record<HostAction, string> = {
+  cordon: 'Place no new microVMs on a host',
+  uncordon: 'Let a host take new microVMs again, and end its drain',
+  drain: 'Cordon a host, and move the microVMs that may move',
+};

@@ -1,6 +1,6 @@
 // Bodies of the API that are not records.
 import { z } from 'zod';
-import { revisionSchema, roles } from './kind.js';
+import { roles } from './kind.js';
 import { duration } from './quantity.js';
 
 export const problemSchema = z
@@ -35,7 +35,15 @@ export type Caller = z.output<typeof callerSchema>;
 
 export const clusterSchema = z.object({
   leader: z.string().nullable().describe('The DC whose agent takes writes. Null while there is none.'),
-  members: z.array(z.object({ name: z.string(), healthy: z.boolean(), revision: revisionSchema.optional() })),
+  members: z.array(
+    z.object({
+      name: z.string(),
+      address: z.string(),
+      healthy: z.boolean().describe('It answers, and is in touch with a quorum.'),
+      lag: z.int().optional().describe('How many revisions its view is behind. Absent if it does not answer.'),
+    }),
+  ),
+  answeredBy: z.string().describe('The DC whose knowledge this is.'),
 });
 export type Cluster = z.output<typeof clusterSchema>;
 
@@ -50,3 +58,10 @@ export const joinRequestSchema = z.strictObject({
 
 export const joinAnswerSchema = z.object({ certificate: z.string().describe("The host's certificate, in PEM.") });
 export type JoinAnswer = z.output<typeof joinAnswerSchema>;
+
+export const drainSchema = z.object({
+  draining: z.boolean(),
+  moving: z.array(z.string()).describe('MicroVMs, as PROJECT/NAME, that are on their way off the host.'),
+  blocking: z.array(z.object({ microvm: z.string(), reason: z.string(), stopping: z.boolean() })),
+});
+export type Drain = z.output<typeof drainSchema>;

@@ -27,7 +27,12 @@ const spec = z
       .refine((ports) => new Set(ports).size === ports.length, 'lists a port twice')
       .optional()
       .describe('TCP ports of the guest to publish on its host.'),
-    onHostLoss: z.enum(['stay']).default('stay'),
+    onHostLoss: z
+      .enum(['stay', 'move'])
+      .default('stay')
+      .describe(
+        'stay: never duplicated or stopped. move: started elsewhere with an empty disk, and stopped if its host loses the quorum.',
+      ),
   })
   .refine(({ command, env }) => new TextEncoder().encode(JSON.stringify([command, env])).length <= MAX_LAUNCH_BYTES, {
     path: ['command'],
@@ -49,7 +54,7 @@ export const microVmKind = declareKind({
     host: z.string().optional(),
     az: z.string().optional(),
     hypervisor: z.string().optional(),
-    instance: z.string().optional().describe('The id of this launch. It is never used again.'),
+    instance: z.string().optional().describe('New at each start, restart or move. A reboot of the host keeps it.'),
     endpoints: z.record(z.string(), z.string()).optional().describe('ADDRESS:PORT for each published port.'),
     ready: z.boolean().optional().describe('The command has started, and has listened on every published port.'),
     exitCode: z.int().optional(),

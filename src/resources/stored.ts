@@ -1,5 +1,5 @@
 // The shape of what is in etcd. Every later release must read it: add optional fields, and change none.
-import type { Launch } from './guest.js';
+import type { Instance, Launch } from './guest.js';
 import type { Kind, RecordOf } from './kind.js';
 import type { Kinds, Plural } from './kinds.js';
 
@@ -16,14 +16,24 @@ export type Stored<K extends Kind, Extra = unknown> = Omit<RecordOf<K>, 'revisio
 
 /** A microVM's hold on a host. Scratch and ports are held from the first placement until the host has removed it. */
 export interface Claim {
+  /** Names the disk on the host. A microVM that moves gets a new claim, and a new disk. */
+  uid: string;
   host: string;
   scratchBytes: number;
   ports: Launch['ports'];
   /** Holds vCPU and RAM, until the host confirms that the process is gone. */
-  instance?: { id: string; stop: boolean; launch: Launch };
+  instance?: Instance;
 }
 
-export type StoredMicroVm = Stored<Kinds['microvms'], { goal: 'run' | 'stop' | 'ended' | 'delete'; claim?: Claim }>;
+export type StoredMicroVm = Stored<
+  Kinds['microvms'],
+  {
+    goal: 'run' | 'stop' | 'ended' | 'delete';
+    claim?: Claim;
+    /** The lease of its next instance, if it may move. */
+    leaseMs?: number;
+  }
+>;
 
 export type StoredHost = Stored<
   Kinds['hosts'],
@@ -41,9 +51,19 @@ export interface Sealed {
 
 /** The first answer to a request that had an idempotency key. */
 export interface StoredReply {
+  user: string;
   requestHash: string;
-  at: number;
+  expiresAt: number;
   outcome: Sealed;
+}
+
+export interface StoredLock {
+  project: string | undefined;
+  name: string;
+  holder: string;
+  ttl: string;
+  leaseHash: string;
+  acquiredAt: string;
 }
 
 export interface Tables {
@@ -53,11 +73,21 @@ export interface Tables {
   hosts: StoredHost;
   microvms: StoredMicroVm;
   replies: StoredReply;
+  locks: StoredLock;
+  /** Claims that their microVMs have moved away from. They still count, until the host has cleared them. */
+  remnants: Claim;
+  /** Hosts that were removed by force, until nothing names them. */
+  removedHosts: Record<string, never>;
   /** One row, `current`: the agent that holds office. */
   epoch: { dc: string };
 }
 
 export type Table = keyof Tables;
+
+/** A `stay` guest that is Unknown most likely still serves, and has no other address, so it keeps its name. */
+export function hasDnsName({ status, spec }: StoredMicroVm): boolean {
+  return status.phase === 'Running' || (status.phase === 'Unknown' && spec.onHostLoss === 'stay');
+}
 
 /** The indexes that the view keeps up. Each gives the value that a row is filed under, if any. */
 export const indexes = {
@@ -66,7 +96,13 @@ export const indexes = {
     flavor: (vm) => vm.spec.flavor,
     host: (vm) => vm.internal.claim?.host,
     phase: (vm) => vm.status.phase,
+    named: (vm) => (hasDnsName(vm) ? vm.project : undefined),
+    leased: (vm) => (vm.internal.claim?.instance?.leaseMs ? 'yes' : undefined),
   },
+  hosts: { draining: (host) => (host.status.draining ? 'yes' : undefined) },
+  replies: { user: (reply) => reply.user },
+  remnants: { host: (claim) => claim.host },
+  locks: { project: (lock) => lock.project },
 } satisfies { [T in Table]?: Record<string, (row: Tables[T]) => string | undefined> };
 
 export type IndexOf<T extends Table> = T extends keyof typeof indexes ? keyof (typeof indexes)[T] & string : never;

@@ -19,3 +19,6 @@ export const userKind = declareKind({
 });
 
 export type User = RecordOf<typeof userKind>;
+
+/** The name of a user whose subject is no DNS label. */
+export const HASHED_USER_NAME = /^u-[0-9a-f]{20}$/;

@@ -8,10 +8,14 @@ import { validate } from '../resources/validation.js';
 import { packageFile } from '../runtime/files.js';
 
 const nodeMessageSchema = z.object({
+  sentAtMs: z.int(),
   inventory: inventorySchema.optional(),
   report: z.object({ guests: z.array(guestReportSchema) }).optional(),
 });
-const leaderMessageSchema = z.object({ desired: desiredStateSchema.optional() });
+const leaderMessageSchema = z.object({
+  desired: desiredStateSchema.optional(),
+  grant: z.object({ sentAtMs: z.int(), instances: z.array(idSchema) }).optional(),
+});
 const logsRequestSchema = z.object({ uid: idSchema, follow: z.boolean(), tail: z.int().optional() });
 const logChunkSchema = z.object({ data: z.instanceof(Buffer) });
 

@@ -28,9 +28,19 @@ export async function tryLock(path: string, waitSeconds = 0, signal?: AbortSigna
   return { stop: () => file.close() };
 }
 
+function lockFile(dir: string, owner: string): string {
+  return join(dir, `${owner.replaceAll(' ', '-')}.lock`);
+}
+
+export async function isLocked(dir: string, owner: string): Promise<boolean> {
+  const lock = await tryLock(lockFile(dir, owner));
+  await lock?.stop();
+  return !lock;
+}
+
 /** Makes `dir` this process's own. `owner` names the command, for the message that a second one gets. */
 export async function lockFolder(dir: string, owner: string): Promise<Running> {
-  const path = join(dir, `${owner.replaceAll(' ', '-')}.lock`);
+  const path = lockFile(dir, owner);
   const lock = await tryLock(path);
   if (lock) return lock;
   const pid = (await readIfPresent(path))?.trim();

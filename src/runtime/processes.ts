@@ -2,6 +2,8 @@ import { type ChildProcess, type SpawnOptions, spawn } from 'node:child_process'
 import { once } from 'node:events';
 import { closeSync, openSync, readFileSync } from 'node:fs';
 import { basename } from 'node:path';
+import { Readable } from 'node:stream';
+import { text } from 'node:stream/consumers';
 import { z } from 'zod';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { pollUntil } from './waiting.js';
@@ -63,32 +65,43 @@ export interface RecordedSpawn {
   env?: NodeJS.ProcessEnv;
   /** Whether the kernel kills it when this process dies. */
   diesWithParent: boolean;
-  /** Stores the id. The program runs only after this, so a crash cannot leave a process that nobody knows of. */
-  record(id: ProcessId): Promise<void>;
+  /** A command to put in front, which runs the rest as a child that dies with it. */
+  keeper?: readonly string[] | undefined;
+  /** Stores the ids. The program runs only after this, so a crash cannot leave a process that nobody knows of. */
+  record(id: ProcessId, keeper: ProcessId | undefined): Promise<void>;
 }
 
-export async function spawnRecorded(options: RecordedSpawn): Promise<{ id: ProcessId; child: ChildProcess }> {
-  const gate = ['/bin/sh', '-c', 'read -r go && exec "$@" </dev/null', 'sh', ...options.command];
-  const [program = '', ...args] = options.diesWithParent ? ['setpriv', '--pdeathsig', 'KILL', ...gate] : gate;
-  const output = openSync(options.logFile, 'a', 0o600);
+export async function spawnRecorded(options: RecordedSpawn): Promise<ChildProcess> {
+  const { cwd, env, keeper, logFile } = options;
+  const gate = [
+    '/bin/sh',
+    '-c',
+    'echo $$ >&3 && exec 3>&- && read -r go && exec "$@" </dev/null',
+    'sh',
+    ...options.command,
+  ];
+  const [program = '', ...args] = [
+    ...(options.diesWithParent ? ['setpriv', '--pdeathsig', 'KILL'] : []),
+    ...(keeper ?? []),
+    ...gate,
+  ];
+  const output = openSync(logFile, 'a', 0o600);
   // Detached, so that Ctrl-C reaches only the parent, which then stops things in order.
-  const child = spawn(program, args, {
-    cwd: options.cwd,
-    env: options.env,
-    detached: true,
-    stdio: ['pipe', output, output],
-  });
+  const child = spawn(program, args, { cwd, env, detached: true, stdio: ['pipe', output, output, 'pipe'] });
   closeSync(output);
   await once(child, 'spawn').catch((error) => {
     throw new WeftError('environment', `cannot run ${program}: ${messageOf(error)}`);
   });
   child.stdin?.on('error', () => {});
   try {
-    const id = identify(child.pid ?? 0);
-    if (!id) throw new WeftError('environment', `${program} ended at once: see ${options.logFile}`);
-    await options.record(id);
+    const [, , , report] = child.stdio;
+    const id = report instanceof Readable ? identify(Number(await text(report))) : undefined;
+    // Asked after the gate has spoken: a keeper that is alive now takes the program with it when it dies.
+    const outer = identify(child.pid ?? 0);
+    if (!id || !outer) throw new WeftError('environment', `${program} ended at once: see ${logFile}`);
+    await options.record(id, keeper && outer);
     child.stdin?.write('go\n');
-    return { id, child };
+    return child;
   } finally {
     child.stdin?.end();
   }

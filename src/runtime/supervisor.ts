@@ -47,7 +47,7 @@ export async function supervise(options: Supervision): Promise<Running> {
     await writeAtomic(join(dir, `${name}.pid`), `${id.pid}\n`, 0o644);
   };
   const runOnce = async (): Promise<string> => {
-    const { child } = await spawnRecorded({ command, env, logFile, record, diesWithParent: true });
+    const child = await spawnRecorded({ command, env, logFile, record, diesWithParent: true });
     if (child.exitCode === null && child.signalCode === null) await once(child, 'exit', { signal });
     return child.signalCode ? `was killed by ${child.signalCode}` : `exited with code ${child.exitCode}`;
   };

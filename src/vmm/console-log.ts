@@ -66,6 +66,12 @@ export async function consoleTail(
   return { lines: recent.slice(-20), panic };
 }
 
+/** Whether the guest's last words show that it ended by its own doing, not with its host or at a daemon's request. */
+export async function endedByItself(dir: string, offset: number): Promise<boolean> {
+  const { lines, panic } = await consoleTail(dir, offset);
+  return panic !== undefined || /\] reboot: /.test(lines.at(-1) ?? '');
+}
+
 export interface ConsoleQuery {
   /** Start this many lines from the end. */
   tail?: number | undefined;

@@ -10,6 +10,8 @@ const guestRecordSchema = z.object({
   instance: idSchema,
   launch: launchSchema,
   process: processIdSchema.optional(),
+  /** Present if it runs under a lease. */
+  watchdog: processIdSchema.optional(),
   /** Where this instance's output starts in the console log. */
   consoleOffset: z.int(),
   /** How it ended. Written before QEMU is told to go, so an instance that ended is never launched again. */
@@ -27,7 +29,7 @@ export function writeGuestRecord(dir: string, record: GuestRecord): Promise<void
   return writeState(join(dir, guestFiles.record), record);
 }
 
-/** The folder that holds a node's guests, one folder each, named by the microVM's uid. */
+/** The folder that holds a node's guests, one folder each, named by the uid of the microVM's claim. */
 export function guestsFolder(nodeDir: string): string {
   return join(nodeDir, 'guests');
 }

@@ -9,6 +9,7 @@ import { type GuestRecord, writeGuestRecord } from './guest-record.js';
 import { connectLines, type LineSocket } from './line-socket.js';
 import { queryRunState } from './monitor.js';
 import { guestFiles } from './qemu-args.js';
+import { ENDED_BY_ITSELF, extendLease, uptimeMs } from './watchdog.js';
 
 const STOP_GRACE_MS = 10_000;
 const POWEROFF_TIMEOUT_MS = 10_000;
@@ -34,6 +35,7 @@ export class Guest {
   #trouble: string | undefined;
   #gone = false;
   #stopWanted = false;
+  #leaseEndsAt = Number.POSITIVE_INFINITY;
   #ended: GuestState | undefined;
 
   constructor(
@@ -59,6 +61,12 @@ export class Guest {
     if (this.#stopWanted) return;
     this.#stopWanted = true;
     this.#changed.notify();
+  }
+
+  /** `endsAt` is on the clock of `uptimeMs`. */
+  extendLease(endsAt: number): void {
+    this.#leaseEndsAt = endsAt;
+    if (this.record.watchdog) extendLease(this.record.watchdog, endsAt);
   }
 
   /** Stops following, and leaves QEMU as it is. */
@@ -98,10 +106,13 @@ export class Guest {
     // An adopted guest that is silent may hold a tenant's work, so it is shown and left alone.
     while (!settled() && !signal.aborted) await this.#changed.until(settled, 3_600_000, signal);
 
-    if (this.#stopWanted) {
-      if (adopted) await this.#changed.until(() => this.#gone || this.#init !== undefined, 2000, signal);
+    if (adopted) await this.#changed.until(() => this.#gone || this.#init !== undefined, 2000, signal);
+    // A command that had already ended keeps its outcome, or it would be run again.
+    if (!commandOver()) {
       this.#channel?.send(initLine('stop'));
-      if (this.#init) await this.#changed.until(commandOver, STOP_GRACE_MS, signal);
+      // A stopping guest gets no more grants, and should sync its disk before the watchdog strikes.
+      const graceMs = Math.min(STOP_GRACE_MS, this.#leaseEndsAt - uptimeMs() - 2000);
+      if (this.#init) await this.#changed.until(commandOver, graceMs, signal);
       return { phase: 'stopped' };
     }
     if (this.#init?.say === 'exited') {
@@ -110,6 +121,7 @@ export class Guest {
       return { phase: 'exited', exitCode, console };
     }
     if (this.#init?.say === 'failed') return this.#failure('the guest could not boot', this.#init.reason);
+    if (await this.#wasFenced()) return { phase: 'stopped' };
     if (this.#init || adopted) return this.#failure('the guest crashed, powered off or was killed');
     return this.#failure(
       'the guest could not boot',
@@ -117,14 +129,22 @@ export class Guest {
     );
   }
 
+  async #qemuLog(): Promise<string[]> {
+    return (await readIfPresent(join(this.dir, guestFiles.qemuLog)))?.trim().split('\n') ?? [];
+  }
+
+  /** Whether it went because its lease, or its watchdog, did. */
+  async #wasFenced(): Promise<boolean> {
+    const { watchdog } = this.record;
+    if (!watchdog) return false;
+    await pollUntil(() => !isAlive(watchdog), 5000, this.#watching.signal);
+    return !(await this.#qemuLog()).includes(ENDED_BY_ITSELF);
+  }
+
   /** The kernel's own words, or QEMU's, come before `likelyCause`. */
   async #failure(what: string, likelyCause?: string): Promise<GuestState> {
     const { lines, panic } = await consoleTail(this.dir, this.record.consoleOffset);
-    const qemuSaid = (await readIfPresent(join(this.dir, guestFiles.qemuLog)))
-      ?.trim()
-      .split('\n')
-      .at(-1)
-      ?.slice(0, 500);
+    const qemuSaid = (await this.#qemuLog()).findLast((line) => line.startsWith('qemu'))?.slice(0, 500);
     const cause = panic ? `kernel panic: ${panic}` : qemuSaid || likelyCause;
     return { phase: 'failed', reason: cause ? `${what}: ${cause}` : what, console: lines };
   }

@@ -49,7 +49,7 @@ export async function startAppliance(scope, settings?) {
   let agent;
   const start = async () => {
     agent = await startAgent(config, await programs(), quietLog);
-    const ready = async () => (await call('GET', '/readyz').catch(() => ({}))).status === 200;
+    const ready = async () => (await call('GET', '/cluster').catch(() => ({}))).body?.leader === 'a';
     if (!(await pollUntil(ready, 60_000))) throw new Error('the appliance did not become ready');
   };
   const stop = () => agent?.stop();

@@ -1,7 +1,10 @@
+import { expect } from 'vitest';
 import { sessionMethod } from '../../src/rpc/contract.js';
 import { dialRpc } from '../../src/rpc/transport.js';
 import { createKey, publicKeyOf } from '../../src/runtime/certificates.js';
 import { pollUntil } from '../../src/runtime/waiting.js';
+import { startAppliance } from './appliance.js';
+import { testScope } from './scope.js';
 
 export async function joinHost({ client, call }, name) {
   await client.hosts.put(name, { spec: { az: 'a' } });
@@ -19,9 +22,12 @@ export function connectHost(scope, { address, config, ca }, credential, inventor
     sessionMethod.requestSerialize,
     sessionMethod.responseDeserialize,
   );
-  const heartbeat = setInterval(() => stream.write({}), 300);
+  const heartbeat = setInterval(() => host.beating && stream.write({ sentAtMs: Math.floor(performance.now()) }), 300);
   const host = {
     obedient: true,
+    beating: true,
+    /** When the latest granted heartbeat of each instance was sent. */
+    granted: {},
     assignments: [],
     error: undefined,
     report: (guests) => stream.write({ report: { guests } }),
@@ -47,7 +53,8 @@ export function connectHost(scope, { address, config, ca }, credential, inventor
     host.error = error;
     clearInterval(heartbeat);
   });
-  stream.on('data', ({ desired }) => {
+  stream.on('data', ({ desired, grant }) => {
+    for (const id of grant?.instances ?? []) host.granted[id] = Math.max(host.granted[id] ?? 0, grant.sentAtMs);
     if (!desired) return;
     host.assignments = desired.assignments;
     if (host.obedient) host.obey();
@@ -76,4 +83,20 @@ export async function addHost(scope, appliance, name, inventory?) {
   const ready = async () => (await appliance.client.hosts.get(name)).status.phase === 'Ready';
   if (!(await pollUntil(ready, 30_000))) throw host.error ?? new Error('the host did not become ready');
   return Object.assign(host, { credential });
+}
+
+/** An appliance with the scripted `host-a`, for the current test. */
+export async function withOneHost(inventory?, settings?) {
+  const scope = testScope();
+  const appliance = await startAppliance(scope, settings);
+  const host = await addHost(scope, appliance, 'host-a', inventory);
+  const microvms = appliance.client.microvms('acme');
+  const put = (name, spec?, labels?) =>
+    microvms.put(name, { spec: { image: 'busybox', flavor: 'tiny', ...spec }, labels });
+  const statusOf = async (name) => (await microvms.get(name)).status;
+  const reaches = async (name, phase) => {
+    await expect.poll(async () => (await statusOf(name)).phase).toBe(phase);
+    return statusOf(name);
+  };
+  return { scope, appliance, host, microvms, put, statusOf, reaches, ...appliance };
 }

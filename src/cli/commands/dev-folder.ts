@@ -1,5 +1,7 @@
 // The `weft dev` commands that act on a folder, from outside the running process.
+
 import { resolve } from 'node:path';
+import { kill, revive } from '../../dev/drills.js';
 import { signDevToken } from '../../dev/issuer-key.js';
 import { defaultDevDir } from '../../dev/layout.js';
 import { resetDev } from '../../dev/reset.js';
@@ -17,4 +19,13 @@ export async function token(options: { dir?: string; sub: string; group?: string
 export async function reset(options: { dir?: string }): Promise<void> {
   const dir = devDirOf(options);
   tell((await resetDev(dir)) ? `Deleted the dev cluster in ${dir}` : `There is no dev cluster in ${dir}`);
+}
+
+export async function drill(
+  what: 'kill' | 'revive',
+  options: { dir?: string; node?: boolean },
+  dc: string,
+): Promise<void> {
+  await { kill, revive }[what](devDirOf(options), dc, options.node ? 'node' : 'agent');
+  tell(`${what === 'kill' ? 'Killed' : 'Revived'} the ${options.node ? 'node daemon' : 'appliance'} of DC ${dc}`);
 }

@@ -34,6 +34,9 @@ function banner(dir: string, { dcs, issuer, hosts }: DevCluster): string {
     ...(foundByDefault ? [] : [`  export WEFT_CONFIG=${shellWord(paths.clientConfig)}`]),
     `  ${weft} microvm run web --image busybox --flavor tiny --port 80 --wait -- sh -c ${page}`,
     `  dig @${dcs[0]?.address} -p ${DEV_DNS_PORT} SRV ${serviceName(DEFAULT_ZONE)}`,
+    ...(dcs.length > 1
+      ? [`  ${weft} dev kill a${dir === defaultDevDir() ? '' : ` --dir ${shellWord(dir)}`} && ${weft} status`]
+      : []),
     '',
   ].join('\n');
 }

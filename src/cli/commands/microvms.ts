@@ -46,7 +46,9 @@ async function settle(microvms: MicroVms, first: MicroVM, timeout: string): Prom
   if (!giveUp.signal.aborted) throw new WeftError('not_found', `microvm ${vm.name} was deleted`);
   if (vm.status.phase !== 'Running')
     throw new WeftError('unavailable', `gave up after ${timeout}; the microVM is kept. ${describe(vm)}`);
-  tell(`warning: ${vm.name} does not listen on all its published ports yet: see "weft microvm logs ${vm.name}"`);
+  tell(
+    `warning: ${vm.name} does not listen on all its published ports yet (127.0.0.1 does not count): see "weft microvm logs ${vm.name}"`,
+  );
   return vm;
 }
 
@@ -74,11 +76,19 @@ interface RunOptions extends WaitOptions {
   env?: Record<string, string>;
   label?: Record<string, string>;
   replace?: boolean;
+  onHostLoss?: string;
 }
 
 export async function run(options: RunOptions, name: string, command: string[]): Promise<void> {
-  const { image, flavor, port: ports, env, label: labels = {} } = options;
-  const wanted = JSON.stringify({ image, flavor, ports, env, command: command.length > 0 ? command : undefined });
+  const { image, flavor, port: ports, env, onHostLoss, label: labels = {} } = options;
+  const wanted = JSON.stringify({
+    image,
+    flavor,
+    ports,
+    env,
+    onHostLoss,
+    command: command.length > 0 ? command : undefined,
+  });
   const spec = validate(microVmKind.spec, JSON.parse(wanted));
   const microvms = await openMicroVms(options);
   const vm = await microvms.put(name, { spec, labels }, { createOnly: true }).catch(async (error) => {

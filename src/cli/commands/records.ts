@@ -47,12 +47,16 @@ export async function get(plural: Plural, options: Globals, name: string): Promi
   if (Array.isArray(lines) && lines.length > 0) tell(`\nLast console lines:\n  ${lines.join('\n  ')}`);
 }
 
-export async function remove(plural: Plural, options: WaitOptions, names: string[]): Promise<void> {
+export async function remove(
+  plural: Plural,
+  options: WaitOptions & { force?: boolean },
+  names: string[],
+): Promise<void> {
   const { noun } = kinds[plural];
-  const collection = collectionOf(await openContext(options), plural);
-  const removed = [];
+  const context = await openContext(options);
+  const collection = collectionOf(context, plural);
   for (const name of names) {
-    removed.push(await collection.delete(name));
+    await (options.force ? context.client.hosts.delete(name, { force: true }) : collection.delete(name));
     tell(`${plural === 'microvms' ? 'Deleting' : 'Deleted'} ${noun} ${name}`);
   }
   const signal = AbortSignal.timeout(parseDuration(options.timeout));
@@ -65,5 +69,5 @@ export async function remove(plural: Plural, options: WaitOptions, names: string
         `${noun} ${name} is still there after ${options.timeout}: see "weft ${noun} get ${name}"`,
       );
   }
-  print(options.output, removed, () => {});
+  print(options.output, { deleted: names }, () => {});
 }

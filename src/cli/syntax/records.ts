@@ -1,4 +1,5 @@
 import { type Command, Option } from 'commander';
+import { hostActions } from '../../resources/host.js';
 import { roles } from '../../resources/kind.js';
 import { kinds, type Plural } from '../../resources/kinds.js';
 import { microVmActionNames, microVmActions } from '../../resources/microvm.js';
@@ -50,6 +51,10 @@ function addMicroVm(microvm: Command): void {
       '-p, --port <port>',
       'publish a TCP port of the guest on its host (repeatable)',
       repeated(wholeNumber(1, 65535)),
+    )
+
+    .addOption(
+      new Option('--on-host-loss <what>', 'stay, or move to another host with an empty disk').choices(['stay', 'move']),
     )
     .option('-e, --env <key=value>', 'set an environment variable (repeatable)', keyValue)
     .addOption(labelOption())
@@ -116,6 +121,21 @@ function addProject(project: Command): void {
 }
 
 function addHost(host: Command): void {
+  const hosts = () => import('../commands/hosts.js');
+  host.commands
+    .find((command) => command.name() === 'rm')
+    ?.description('Delete a host, and revoke its certificate')
+    .option('--force', 'even if it has microVMs, because the machine is gone for good');
+  for (const action of ['cordon', 'uncordon'] as const) {
+    withExamples(host.command(`${action} <name>`), `weft host ${action} gpu-a1`)
+      .description(hostActions[action])
+      .action(lazily(async () => (await hosts()).setCordon.bind(undefined, action)));
+  }
+  withExamples(host.command('drain <name>'), 'weft host drain gpu-a1 --deadline 10m --force')
+    .description(`${hostActions.drain}; then wait until nothing runs there`)
+    .option('--deadline <duration>', 'how long to wait', parsedBy(duration('0s', '7d')), '5m')
+    .option('--force', 'at the deadline, stop the microVMs that block it; their disks are kept')
+    .action(lazily(async () => (await hosts()).drain));
   withExamples(host.command('set <name>'), 'weft host set gpu-a1 --az a --rack r1')
     .description('Create a host, or change the fields given')
     .option('--az <az>', 'its availability zone; a new host needs it')

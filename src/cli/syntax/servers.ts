@@ -15,10 +15,20 @@ const loopback = parsedBy(
 const DIR_HELP = 'where the data is kept (default: ~/.local/state/weft/dev)';
 
 function addDev(program: Command): void {
-  const command = withExamples(program.command('dev'), 'weft dev', 'weft dev --dir /tmp/second --address 127.0.1.1')
+  const command = withExamples(
+    program.command('dev'),
+    'weft dev',
+    'weft dev --dcs 3',
+    'weft dev --dir /tmp/second --address 127.0.1.1',
+  )
     .description('Run a whole cluster on this machine, until Ctrl-C')
     .option('--dir <dir>', DIR_HELP, nonEmpty)
     .option('--address <address>', 'a loopback address to listen on (default: as last time, or 127.0.0.1)', loopback)
+    .option(
+      '--dcs <count>',
+      '1 or 3 DCs, on consecutive addresses (default: as last time, or 1)',
+      parsedBy(z.enum(['1', '3'], 'must be 1 or 3').transform(Number)),
+    )
     .option('--oidc-issuer <url>', 'trust this issuer instead of the embedded one', parsedBy(issuerSchema))
     .action(lazily(async () => (await dev()).runDev));
   withExamples(
@@ -30,6 +40,13 @@ function addDev(program: Command): void {
     .option('--group <group>', 'a group that they are in (repeatable)', repeated(nonEmpty))
     .option('--ttl <duration>', 'how long it is good for', parsedBy(duration('1s', '365d')), '12h')
     .action(lazily(async () => (await devFolder()).token));
+  const drills = { kill: "SIGKILL a DC's appliance, and keep it down", revive: 'Start again what "kill" stopped' };
+  for (const drill of ['kill', 'revive'] as const) {
+    withExamples(command.command(`${drill} <dc>`), `weft dev ${drill} a`, `weft dev ${drill} b --node`)
+      .description(drills[drill])
+      .option('--node', "the DC's node daemon instead")
+      .action(lazily(async () => (await devFolder()).drill.bind(undefined, drill)));
+  }
   command
     .command('reset')
     .description("Delete the dev cluster's data, guests' disks included")
@@ -38,6 +55,10 @@ function addDev(program: Command): void {
 
 export function addServerCommands(program: Command): void {
   addDev(program);
+  program
+    .command('status')
+    .description('Show each DC, the leader, lag and hosts')
+    .action(lazily(async () => (await import('../commands/status.js')).status));
   program
     .command('doctor')
     .description('Check this machine, and say how to mend what is wrong')

@@ -1,0 +1,87 @@
+import type { Draft } from '../raft-view/draft.js';
+import type { GroupCommit } from '../raft-view/group-commit.js';
+import type { State } from '../raft-view/state.js';
+import type { StoredMicroVm } from '../resources/stored.js';
+import { drainOf } from './drain.js';
+import { afterHostRemoval, afterLease, evict, keep } from './lifecycle.js';
+import { Tenures } from './tenures.js';
+
+/** Covers the watchdog's own delay in killing, and a host's clock that runs slower than the leader's. */
+export function marginFor(leaseMs: number): number {
+  return 1000 + leaseMs / 20;
+}
+
+/** The leases of `move` microVMs, and all that takes microVMs off a host, for one term of office. */
+export class Moves {
+  readonly #tenures = new Tenures();
+
+  constructor(
+    private readonly view: State,
+    private readonly term: GroupCommit,
+  ) {}
+
+  /**
+   * The instances on `host` that may run for another lease. The decision takes its turn among the writes, so it sees
+   * every move admitted before it; and it waits for the guard, so a leader that is cut off grants nothing.
+   */
+  async grant(host: string, keyHash: string): Promise<string[]> {
+    const leased = (state: State): string[] => {
+      if (state.get('hosts', host)?.row.internal.keyHash !== keyHash) return [];
+      return state.find('microvms', 'host', host).flatMap(({ row }) => {
+        const instance = row.internal.claim?.instance;
+        return instance?.leaseMs && !instance.stop ? [instance.id] : [];
+      });
+    };
+    if (leased(this.view).length === 0) return [];
+    const { value } = await this.term.submit((draft) => {
+      const ids = leased(draft);
+      for (const id of ids) this.#tenures.renew(id);
+      return ids;
+    });
+    return value;
+  }
+
+  /** Moves what has outlived its lease, and empties hosts that are draining or removed. */
+  async pass(): Promise<void> {
+    const { view, term } = this;
+    const leased = view.find('microvms', 'leased', 'yes');
+    this.#tenures.keepOnly(new Set(leased.flatMap(({ row }) => row.internal.claim?.instance?.id ?? [])));
+    const removed = view.all('removedHosts').map(({ id }) => id);
+    const stranded = removed.flatMap((host) => view.find('microvms', 'host', host));
+    const due = new Set([...leased.filter(({ row }) => this.#hasLapsed(row)), ...stranded].map(({ id }) => id));
+    await Promise.all([
+      ...[...due].map((id) => term.reconcile((draft) => this.#takeOff(draft, id))),
+      ...removed.map((host) => term.reconcile((draft) => forgetHost(draft, host))),
+      ...view.find('hosts', 'draining', 'yes').map(({ id }) => term.reconcile((draft) => drainNext(draft, id))),
+    ]);
+  }
+
+  #hasLapsed({ internal: { claim } }: StoredMicroVm): boolean {
+    const { id = '', leaseMs } = claim?.instance ?? {};
+    return leaseMs !== undefined && this.#tenures.hasLapsed(id, leaseMs + marginFor(leaseMs));
+  }
+
+  #takeOff(draft: Draft, id: string): void {
+    const vm = draft.get('microvms', id)?.row;
+    const claim = vm?.internal.claim;
+    if (!vm || !claim || (claim.instance?.leaseMs && !this.#hasLapsed(vm))) return;
+    if (!draft.get('hosts', claim.host)) keep(draft, id, afterHostRemoval(draft, vm));
+    else if (claim.instance?.leaseMs) keep(draft, id, afterLease(draft, vm));
+  }
+}
+
+/** One at a time, so that two do not stop for the same free place. */
+function drainNext(draft: Draft, host: string): void {
+  const row = draft.get('hosts', host)?.row;
+  if (!row?.status.draining) return;
+  const moving = drainOf(draft, row).moving.flatMap((id) => draft.get('microvms', id) ?? []);
+  const [next] = moving;
+  if (next && !moving.some(({ row: vm }) => vm.internal.claim?.instance?.stop))
+    keep(draft, next.id, evict(draft, next.row));
+}
+
+function forgetHost(draft: Draft, host: string): void {
+  const remnants = draft.find('remnants', 'host', host);
+  for (const { id } of remnants.slice(0, 500)) draft.delete('remnants', id);
+  if (remnants.length === 0 && draft.find('microvms', 'host', host).length === 0) draft.delete('removedHosts', host);
+}

@@ -1,0 +1,43 @@
+import type { IncomingMessage } from 'node:http';
+import { createServer } from 'node:https';
+import { json } from 'node:stream/consumers';
+import { z } from 'zod';
+import type { WriteRequest } from '../control/commands.js';
+import { NotApplied } from '../raft-view/group-commit.js';
+import { messageOf } from '../resources/errors.js';
+import { type Endpoint, listen } from '../runtime/listen.js';
+import type { MutualTls } from '../runtime/pki.js';
+import type { Running } from '../runtime/teardown.js';
+import { PEER_ROUTES, type Peers } from './peers.js';
+import { NOT_APPLIED_STATUS, type WritePath } from './write-path.js';
+
+/** Only agents get through TLS here, and they have validated the request, so its identity is believed. */
+const requestSchema = z.custom<WriteRequest>(
+  (value) => typeof value === 'object' && value !== null && 'command' in value,
+);
+
+/** Where agents probe each other, and forward writes to the leader. A write that arrives here is never forwarded again. */
+export function servePeers(endpoint: Endpoint, tls: MutualTls, peers: Peers, writeHere: WritePath): Promise<Running> {
+  const answer = async (request: IncomingMessage): Promise<[status: number, body: object]> => {
+    if (request.url === PEER_ROUTES.health) return [200, peers.ownHealth()];
+    if (request.url !== PEER_ROUTES.write) return [404, {}];
+    try {
+      return [200, await writeHere(requestSchema.parse(await json(request)))];
+    } catch (error) {
+      return [error instanceof NotApplied ? NOT_APPLIED_STATUS : 503, { cause: messageOf(error) }];
+    }
+  };
+  const options = {
+    ...tls,
+    requestCert: true,
+    rejectUnauthorized: true,
+    keepAliveTimeout: 60_000,
+    requestTimeout: 30_000,
+    headersTimeout: 30_000,
+  };
+  const server = createServer(options, async (request, response) => {
+    const [status, body] = await answer(request);
+    response.writeHead(status, { 'content-type': 'application/json' }).end(JSON.stringify(body));
+  });
+  return listen(server, 'forwarding', endpoint);
+}

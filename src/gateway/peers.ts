@@ -1,0 +1,119 @@
+import { Pool } from 'undici';
+import { z } from 'zod';
+import type { Office } from '../raft-view/office.js';
+import type { View } from '../raft-view/view.js';
+import type { AgentConfig } from '../resources/config.js';
+import type { Cluster } from '../resources/messages.js';
+import { applianceName, hostPort } from '../resources/names.js';
+import type { MutualTls } from '../runtime/pki.js';
+import type { Running } from '../runtime/teardown.js';
+
+export const PEER_ROUTES = { health: '/v1/health', write: '/v1/write' };
+
+const PROBE_EVERY_MS = 400;
+const SILENT_AFTER_MS = 2000;
+
+const healthSchema = z.object({
+  /** In touch with a quorum. */
+  ready: z.boolean(),
+  leading: z.boolean(),
+  revision: z.int(),
+  /** The DCs whose agents it hears. */
+  hears: z.array(z.string()),
+});
+
+type Health = z.output<typeof healthSchema>;
+
+interface Peer {
+  pool: Pool;
+  last?: Health & { at: number; lag: number };
+}
+
+/** What this agent knows of the others, by asking each directly. None of it goes through etcd. */
+export class Peers implements Running {
+  readonly #peers = new Map<string, Peer>();
+  readonly #timer: NodeJS.Timeout;
+
+  constructor(
+    private readonly config: AgentConfig,
+    tls: MutualTls,
+    private readonly view: View,
+    private readonly office: Office,
+  ) {
+    for (const { name, address } of config.dcs.filter((each) => each.name !== config.dc)) {
+      const servername = applianceName(name, config.zone);
+      const connect = { ...tls, servername, timeout: SILENT_AFTER_MS };
+      this.#peers.set(name, {
+        pool: new Pool(`https://${hostPort(address, config.ports.peer)}`, { connect, keepAliveTimeout: 30_000 }),
+      });
+    }
+    // Probes overlap on purpose: one that hangs must not delay the next.
+    this.#timer = setInterval(() => {
+      for (const peer of this.#peers.values()) this.#probe(peer).catch(() => {});
+    }, PROBE_EVERY_MS);
+  }
+
+  ownHealth(): Health {
+    const hears = [...this.#peers.keys()].filter((dc) => this.healthOf(dc));
+    return { ready: this.view.fresh, leading: this.office.term !== undefined, revision: this.view.revision, hears };
+  }
+
+  /** Undefined for an agent that is dead, frozen or cut off. */
+  healthOf(dc: string): Peer['last'] {
+    const last = this.#peers.get(dc)?.last;
+    return last && performance.now() - last.at < SILENT_AFTER_MS ? last : undefined;
+  }
+
+  isHealthy(dc: string): boolean {
+    return dc === this.config.dc ? this.view.fresh : (this.healthOf(dc)?.ready ?? false);
+  }
+
+  /** Whether any agent within reach, this one included, hears `dc`'s. */
+  anyoneHears(dc: string): boolean {
+    return (
+      this.healthOf(dc) !== undefined ||
+      [...this.#peers.keys()].some((other) => this.healthOf(other)?.hears.includes(dc))
+    );
+  }
+
+  /** The DC that takes writes, if this agent is sure of one that it can reach. */
+  get leader(): string | undefined {
+    if (this.office.term) return this.config.dc;
+    const { holder } = this.office;
+    return this.view.fresh && holder !== undefined && this.healthOf(holder) ? holder : undefined;
+  }
+
+  poolOf(dc: string): Pool | undefined {
+    return this.#peers.get(dc)?.pool;
+  }
+
+  describe(): Cluster {
+    const heard = [...this.#peers.keys()].flatMap((dc) => this.healthOf(dc) ?? []);
+    const ownLag = Math.max(0, ...heard.map(({ revision }) => revision - this.view.revision));
+    const members = this.config.dcs.map(({ name, address }) => {
+      const lag = name === this.config.dc ? ownLag : this.healthOf(name)?.lag;
+      return { name, address, healthy: this.isHealthy(name), lag };
+    });
+    const { leader = '' } = this;
+    const inOffice = leader === this.config.dc || this.healthOf(leader)?.leading;
+    return { leader: inOffice ? leader : null, members, answeredBy: this.config.dc };
+  }
+
+  async stop(): Promise<void> {
+    clearInterval(this.#timer);
+    await Promise.all([...this.#peers.values()].map(({ pool }) => pool.destroy()));
+  }
+
+  async #probe(peer: Peer): Promise<void> {
+    const at = performance.now();
+    const { revision } = this.view;
+    const { body } = await peer.pool.request({
+      method: 'GET',
+      path: PEER_ROUTES.health,
+      signal: AbortSignal.timeout(SILENT_AFTER_MS),
+    });
+    const health = healthSchema.parse(await body.json());
+    const lag = health.revision > 0 ? Math.max(0, revision - health.revision) : 0;
+    if (at > (peer.last?.at ?? 0)) peer.last = { ...health, at, lag };
+  }
+}

@@ -1,0 +1,45 @@
+import { messageOf } from '../resources/errors.js';
+import type { Log } from '../runtime/log.js';
+import { startLoop } from '../runtime/waiting.js';
+import type { Etcd } from './etcd.js';
+
+/** So that two agents do not both reach for it, each waits by its rank. */
+const PATIENCE_MS = 300;
+
+export interface RescueOptions {
+  dc: string;
+  rank: number;
+  etcd: Etcd;
+  /** Whether that DC's agent is silent to every agent that this one can ask. */
+  isSilent(dc: string): boolean;
+  connectTo(dc: string): Etcd;
+  log: Log;
+  signal: AbortSignal;
+}
+
+/** Takes Raft leadership from an etcd member that lives while its agent does not answer. Nobody could write otherwise. */
+export function startRescue({ dc, rank, etcd, isSilent, connectTo, log, signal }: RescueOptions): void {
+  const names = new Map<string, string>();
+  let suspect: { dc: string; since: number } | undefined;
+  const pass = async (): Promise<void> => {
+    const { id, leader } = await etcd.status(1000);
+    if (leader !== '0' && !names.has(leader))
+      for (const member of await etcd.members()) names.set(member.id, member.name);
+    const leading = names.get(leader);
+    if (!leading || leading === dc || !isSilent(leading)) {
+      suspect = undefined;
+      return;
+    }
+    if (suspect?.dc !== leading) suspect = { dc: leading, since: performance.now() };
+    if (performance.now() - suspect.since < (rank + 1) * PATIENCE_MS) return;
+    suspect = undefined;
+    const theirs = connectTo(leading);
+    await theirs.moveLeadershipTo(id).finally(() => theirs.close());
+    log.warn({ from: leading }, 'took Raft leadership from a member whose agent is silent');
+  };
+  startLoop(pass, {
+    everyMs: 200,
+    signal,
+    onError: (error) => log.debug({ cause: messageOf(error) }, 'cannot move Raft leadership'),
+  });
+}

@@ -1,0 +1,55 @@
+import { MiB } from '../resources/quantity.js';
+import type { Log } from '../runtime/log.js';
+import { startLoop } from '../runtime/waiting.js';
+import type { Etcd, MemberStatus } from './etcd.js';
+
+const EVERY_MS = 500;
+const TURN_MS = 2000;
+
+/** The size that etcd's file may reach: room for `quota` of records, and for their history and the file's own waste. */
+export function fileLimitFor(quotaBytes: number): number {
+  return 4 * quotaBytes + 16 * MiB;
+}
+
+/** What a member needs now. etcd drops history by age on its own; this is for when writes outrun that. */
+export function planUpkeep(
+  { fileBytes, usedBytes, outOfSpace }: MemberStatus,
+  fileLimit: number,
+): { compact: boolean; defragment: boolean } {
+  const waste = fileBytes - usedBytes;
+  return {
+    compact: outOfSpace || usedBytes > fileLimit / 2,
+    // Defragmenting stops the member for a moment, so it has to be worth it.
+    defragment: outOfSpace || (waste > usedBytes && waste > Math.min(64 * MiB, fileLimit / 4)),
+  };
+}
+
+export interface UpkeepOptions {
+  etcd: Etcd;
+  quotaBytes: number;
+  /** This member's place among all, so that they take turns at defragmenting and a quorum is always free. */
+  rank: number;
+  members: number;
+  log: Log;
+  signal: AbortSignal;
+}
+
+/** Keeps this appliance's etcd member from running out of space, and brings it back if it has. */
+export function startUpkeep({ etcd, quotaBytes, rank, members, log, signal }: UpkeepOptions): void {
+  const fileLimit = fileLimitFor(quotaBytes);
+  const pass = async (): Promise<void> => {
+    let status = await etcd.status(2000);
+    if (planUpkeep(status, fileLimit).compact) {
+      await etcd.compact(status.revision);
+      status = await etcd.status(2000);
+    }
+    const myTurn = Math.floor(Date.now() / TURN_MS) % members === rank;
+    // With the alarm on, nothing can be written anyway.
+    if (!planUpkeep(status, fileLimit).defragment || !(myTurn || status.outOfSpace)) return;
+    await etcd.defragment();
+    const { fileBytes } = await etcd.status(2000);
+    log.info({ before: status.fileBytes, after: fileBytes }, "reclaimed space in etcd's file");
+    if (status.outOfSpace && fileBytes < fileLimit * 0.9) await etcd.clearSpaceAlarm(status.id);
+  };
+  startLoop(pass, { everyMs: EVERY_MS, signal, onError: (error) => log.debug({ err: error }, 'no upkeep of etcd') });
+}

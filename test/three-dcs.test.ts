@@ -1,0 +1,194 @@
+import { Resolver } from 'node:dns/promises';
+import { beforeAll, describe, expect, it } from 'vitest';
+import { identify } from '../src/runtime/processes.js';
+import { fetchText, HELLO, newUser, startDev } from './support/cli.js';
+import { httpClient } from './support/http.js';
+import { suiteScope, testScope } from './support/scope.js';
+
+const DCS = ['a', 'b', 'c'];
+const flavor = (vcpu = 1) => ({ spec: { vcpu, ram: '1Gi' } });
+
+describe('weft dev --dcs 3', () => {
+  const scope = suiteScope();
+  const gateway = {};
+  let user;
+  let dev;
+
+  beforeAll(async () => {
+    user = newUser(scope);
+    dev = await startDev(scope, user, { args: ['--dcs', '3'] });
+    for (const dc of dev.ready.dcs) gateway[dc.name] = httpClient(scope, dc.gateway, dev.ca, dev.token);
+  });
+
+  const addressOf = (dc) => dev.ready.dcs.find(({ name }) => name === dc).address;
+  async function listedBy(dc) {
+    const resolver = new Resolver({ timeout: 1000, tries: 1 });
+    resolver.setServers([`${addressOf(dc)}:7053`]);
+    const bySrv = (await resolver.resolveSrv('_weft._tcp.weft.internal')).map(({ name }) => name[5]).sort();
+    const api = await resolver.resolve4('api.weft.internal');
+    return [bySrv, DCS.filter((each) => api.includes(addressOf(each)))];
+  }
+  const lists = (dc, expected) => expect.poll(() => listedBy(dc)).toEqual([expected, expected]);
+
+  /** Waits until all three agree and are healthy. Gives the leader first. */
+  async function settled() {
+    let leader;
+    const agree = async () => {
+      const views = await Promise.all(DCS.map(async (dc) => (await gateway[dc]('GET', '/cluster')).body));
+      leader = views[0].leader;
+      return (
+        leader !== null && views.every((view) => view.leader === leader && view.members.every(({ healthy }) => healthy))
+      );
+    };
+    await expect.poll(agree).toBe(true);
+    return [leader, ...DCS.filter((dc) => dc !== leader)];
+  }
+
+  function freeze(name, dc) {
+    const pid = dev.pid(name, dc);
+    const thaw = () => process.kill(pid, 'SIGCONT');
+    process.kill(pid, 'SIGSTOP');
+    testScope().defer(thaw);
+    return thaw;
+  }
+
+  it('takes a write in any DC, and reads it back in every other', async () => {
+    await settled();
+    for (const [n, dc] of DCS.entries()) {
+      const headers = { 'idempotency-key': dc };
+      const written = await gateway[dc]('PUT', '/flavors/shared', { body: flavor(n + 1), headers });
+      expect((await gateway[dc]('GET', '/flavors/shared')).body).toEqual(written.body);
+      for (const other of DCS) {
+        const after = { headers: { 'weft-min-revision': written.headers['weft-revision'] } };
+        expect((await gateway[other]('GET', '/flavors/shared', after)).body).toEqual(written.body);
+        expect((await gateway[other]('GET', '/flavors/shared?consistency=linearizable')).body).toEqual(written.body);
+        expect(await gateway[other]('PUT', '/flavors/shared', { body: flavor(n + 1), headers })).toMatchObject({
+          status: written.status,
+          body: written.body,
+        });
+      }
+    }
+  });
+
+  it('forwards only for agents', async () => {
+    const outsider = httpClient(testScope(), `https://${addressOf('a')}:7445`, dev.ca);
+    await expect(outsider('GET', '/healthz')).rejects.toThrow();
+  });
+
+  it("loses the leader's DC with no failed call and no gap in a watch, and takes it back", async () => {
+    const [leader, ...rest] = await settled();
+    const { revision } = await dev.client.projects.list();
+    const watched = [];
+    const watching = new AbortController();
+    const watch = (async () => {
+      for await (const { record } of dev.client.projects.watch({ after: revision, signal: watching.signal }))
+        watched.push(record.name);
+    })();
+    const written = [];
+    const write = async () =>
+      written.push((await dev.client.projects.put(`p${written.length}`, { spec: {} }, { createOnly: true })).name);
+    const kill = user.start(['dev', 'kill', leader]);
+    while (kill.code === undefined) await write();
+    await write();
+    for (const dc of rest) await lists(dc, rest);
+    expect((await user.weft('status')).stdout).toMatch(new RegExp(`^${leader} +\\S+ +unreachable`, 'm'));
+    expect(rest).toContain((await user.json('status')).leader);
+
+    expect((await user.weft('dev', 'revive', leader)).code).toBe(0);
+    for (const dc of DCS) await lists(dc, DCS);
+    await write();
+    const { items } = (await gateway[leader]('GET', '/projects?consistency=linearizable&limit=10000')).body;
+    expect(items.map(({ name }) => name)).toEqual(['default', ...written].sort());
+    await expect.poll(() => watched).toEqual(written);
+    watching.abort();
+    await watch;
+  });
+
+  it.each(['agent', 'etcd'])("goes on when the leader's %s freezes while the other lives", async (name) => {
+    const [leader, follower] = await settled();
+    const thaw = freeze(name, leader);
+    await dev.client.flavors.put(`frozen-${name}`, flavor(), { createOnly: true });
+    await lists(
+      follower,
+      DCS.filter((dc) => dc !== leader),
+    );
+    thaw();
+    await settled();
+    expect((await gateway[leader]('PUT', `/flavors/frozen-${name}`, { body: flavor(2) })).body.generation).toBe(2);
+  });
+
+  it('without a quorum serves reads marked stale, checks tokens, refuses writes, and lists every appliance', async () => {
+    const [leader, ...rest] = await settled();
+    const thaws = rest.flatMap((dc) => [freeze('agent', dc), freeze('etcd', dc)]);
+    const call = gateway[leader];
+    expect(await call('PUT', '/flavors/doubtful', { body: flavor() })).toMatchObject({
+      status: 503,
+      headers: { 'retry-after': '1' },
+    });
+    await expect.poll(async () => (await call('GET', '/flavors/tiny')).headers['weft-stale']).toMatch(/^\d+$/);
+    const token = (await user.weft('dev', 'token', '--sub', 'newcomer')).stdout.trim();
+    const statusOf = async (...request) => (await call(...request)).status;
+    expect(await statusOf('GET', '/flavors', { token })).toBe(200);
+    expect(await statusOf('GET', '/flavors', { token: `${token}x` })).toBe(401);
+    expect(await statusOf('GET', '/flavors?consistency=linearizable')).toBe(503);
+    expect(await statusOf('GET', '/readyz')).toBe(503);
+    expect((await call('PUT', '/flavors/refused', { body: flavor() })).body.detail).toContain('nothing was changed');
+    await lists(leader, DCS);
+    for (const thaw of thaws) thaw();
+    await settled();
+    expect(await statusOf('GET', '/flavors/refused?consistency=linearizable')).toBe(404);
+  });
+
+  it('moves a move microVM off a dead host after its watchdog has killed it, leaves a stay one, and drains', async () => {
+    await settled();
+    const microvms = dev.client.microvms('default');
+    await expect
+      .poll(async () => (await dev.client.hosts.list()).items.map(({ status }) => status.phase))
+      .toEqual(Array(3).fill('Ready'));
+    const run = (name, ...flags) =>
+      user.json(
+        'microvm',
+        'run',
+        name,
+        '--image',
+        'busybox',
+        '--flavor',
+        'tiny',
+        '--port',
+        '80',
+        '--wait',
+        ...flags,
+        '--',
+        ...HELLO,
+      );
+    const [{ status: before }, stayer] = await Promise.all([run('mover', '--on-host-loss', 'move'), run('stayer')]);
+    const dc = before.az;
+    expect(stayer.status.az).toBe(dc);
+    const qemus = dev.qemus(dc);
+
+    // A daemon that is back within the lease disturbs nothing.
+    const daemon = dev.pid('node', dc);
+    const { startedAt } = (await dev.client.hosts.get(before.host)).status;
+    process.kill(daemon, 'SIGKILL');
+    await expect.poll(async () => (await dev.client.hosts.get(before.host)).status.startedAt).not.toBe(startedAt);
+    expect(dev.qemus(dc)).toEqual(qemus);
+
+    await user.weft('dev', 'kill', dc, '--node');
+    await expect.poll(async () => (await microvms.get('mover')).status.host).not.toBe(before.host);
+    expect(identify(qemus.mover)).toBeUndefined();
+    await expect.poll(async () => fetchText((await microvms.get('mover')).status.endpoints[80])).toBe('hello\n');
+    expect((await microvms.get('stayer')).status.phase).toBe('Unknown');
+    expect(await fetchText(stayer.status.endpoints[80])).toBe('hello\n');
+    await user.weft('dev', 'revive', dc, '--node');
+    await expect.poll(async () => (await microvms.get('stayer')).status.phase).toBe('Running');
+    expect(dev.qemus(dc)).toEqual({ stayer: qemus.stayer });
+
+    const blocked = await user.weft('host', 'drain', before.host, '--deadline', '1s');
+    expect(blocked).toMatchObject({ code: 1, stderr: expect.stringContaining('default/stayer blocks') });
+    expect((await user.weft('host', 'drain', before.host, '--deadline', '0s', '--force')).code).toBe(0);
+    const second = (await microvms.get('mover')).status;
+    expect((await user.weft('host', 'drain', second.host)).code).toBe(0);
+    expect([dev.qemus(dc), dev.qemus(second.az)]).toEqual([{}, {}]);
+    await expect.poll(async () => fetchText((await microvms.get('mover')).status.endpoints[80])).toBe('hello\n');
+  });
+});
