@@ -10,8 +10,8 @@ export default defineConfig({
     projects: [
       { test: { ...common, name: 'main', include: ['test/*.test.ts'] } },
       { test: { ...common, name: 'lab', include: ['test/lab/*.test.ts'], testTimeout: 600_000 } },
- // Run in a network namespace of its own: see `npm run test:faults`.
- { test: { ...common, name: 'faults', include: ['test/faults/*.test.ts'], testTimeout: 900_000 } },
+      // Run in a network namespace of its own: see `npm run test:faults`.
+      { test: { ...common, name: 'faults', include: ['test/faults/*.test.ts'], testTimeout: 900_000 } },
     ],
   },
 });
