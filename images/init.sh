@@ -11,7 +11,11 @@ mount -t sysfs sysfs /sys
 mount -t devtmpfs devtmpfs /dev
 stty -opost
 
-while read -r module; do insmod "/modules/$module"; done </modules/order
+while read -r module; do
+  # Only a guest with GPUs has a PCI bus.
+  case $module in virtio_pci*) [ -e /sys/bus/pci/devices/0000:00:00.0 ] || continue ;; esac
+  insmod "/modules/$module"
+done </modules/order
 rm -rf /modules
 
 # The port appears a moment after its driver has loaded.

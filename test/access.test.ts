@@ -66,6 +66,13 @@ const table = {
   stopMicroVM: members,
   restartMicroVM: members,
   getMicroVMLogs: viewers,
+  listRules: viewers,
+  getRule: viewers,
+  putRule: members,
+  deleteRule: members,
+  apply: members,
+  plan: members,
+  getCapacity: viewers,
   listLocks: viewers,
   acquireLock: members,
   renewLock: members,
@@ -90,6 +97,7 @@ const bodies = {
   User: { spec: {} },
   Flavor: { spec: { vcpu: 1, ram: '1Gi' } },
   Host: { spec: { az: 'a' } },
+  Rule: { spec: { host: 'different' } },
   MicroVM: { spec: { image: 'busybox', flavor: 'tiny' } },
 };
 
@@ -125,6 +133,8 @@ describe('every route, as every role', () => {
     let body = { put: bodies[tag], post: id === 'joinHost' ? { publicKey: publicKeyOf(createKey()) } : undefined }[
       method
     ];
+    if (tag === 'Manifest')
+      body = { records: [{ kind: 'MicroVM', project: 'acme', name: 'listed', ...bodies.MicroVM }] };
     for (const caller of Object.keys(callers)) {
       const url = path
         .replace('{project}', 'acme')

@@ -2,7 +2,8 @@ import { readdirSync, readFileSync, statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { beforeAll, describe, expect, it } from 'vitest';
 import { parse } from 'yaml';
-import { launch, newUser, startDev } from './support/cli.js';
+import { packageFile } from '../src/runtime/files.js';
+import { launch, newUser, startDev, WEFT } from './support/cli.js';
 import { freshAddress, suiteScope } from './support/scope.js';
 
 const scope = suiteScope();
@@ -93,6 +94,25 @@ describe('the CLI', () => {
     expect(await listAsBo()).toMatchObject({ code: 0, stdout: '', stderr: 'No microvms in the project acme.\n' });
     await admin.json('project', 'revoke', 'acme', '--group', 'ml');
     expect(await listAsBo()).toMatchObject({ code: 1, stderr: 'error: there is no project "acme"\n' });
+  });
+
+  it('applies a manifest with a diff, takes back what it printed, and runs a counted group', async () => {
+    const inAcme = (...args) => admin.weft('--project', 'acme', ...args);
+    await dev.client.hosts.cordon('host-a');
+    expect((await inAcme('apply', '-f', packageFile('examples/spread.yaml'))).stdout).toMatch(
+      /rule acme\/spread created\nmicrovm acme\/web-1 created \(Pending: .*cordoned/,
+    );
+    const pipeline =
+      '"$0" "$1" microvm ls -o yaml | sed "s/GREETING: hello/GREETING: bye/" | "$0" "$1" apply --dry-run -f -';
+    const { stdout } = await launch(scope, ['sh', '-c', pipeline, ...WEFT], {
+      env: { ...admin.env, WEFT_PROJECT: 'acme' },
+    }).done;
+    expect(stdout).toContain('spec.env.GREETING: "hello" -> "bye"');
+    expect((await admin.weft('project', 'quota', 'acme', '--vcpu', '4')).stdout).toContain('2/4');
+    const run = (count) => inAcme('microvm', 'run', 'n', '--image', 'busybox', '--flavor', 'tiny', '--count', count);
+    expect(await run('3')).toMatchObject({ code: 1, stderr: expect.stringContaining('quota') });
+    expect((await run('2')).stdout).toMatch(/n-1 +Pending.*n-2 +Pending/s);
+    expect((await inAcme('capacity')).stdout).toMatch(/vcpu +4 +4.*tiny +0/s);
   });
 
   it('prints changes as they come', async () => {

@@ -81,6 +81,25 @@ describe('the client', () => {
     });
   });
 
+  it('remembers that a write may have been applied, whatever later attempts say', async () => {
+    const { connect, handlers, seen } = await gateways((_, response) => {
+      handlers[0] = busy;
+      response.destroy();
+    });
+    const error = await connect({ timeoutMs: 1500 })
+      .projects.put('x', { spec: {} })
+      .catch((failure) => failure);
+    expect(error).toMatchObject({
+      code: 'maybe_applied',
+      message: expect.stringContaining(seen[0]['idempotency-key']),
+    });
+  });
+
+  it('does not hand over a lock whose time was used up in getting it', async () => {
+    const slow = (_, response) => setTimeout(() => response.end('{"lease":"x","fencingToken":"1","ttl":"1s"}'), 450);
+    await expect((await gateways(slow)).connect().locks('p').hold('x')).rejects.toMatchObject({ code: 'lease_lost' });
+  });
+
   it('sends its highest revision, and takes a stale answer only when there is no other', async () => {
     const { connect, seen, handlers } = await gateways(
       ok({ 'weft-stale': '9', 'weft-revision': '5' }),

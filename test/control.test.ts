@@ -11,7 +11,7 @@ describe('placement', () => {
     [{ vcpu: 3 }, '1 vCPU'],
     [{ ram: '400Mi' }, '128Mi of RAM'],
     [{ scratch: '3Gi' }, '1Gi of scratch'],
-    [{ publishedPorts: { from: 20000, to: 20002 } }, '1 ports'],
+    [{ publishedPorts: { from: 20000, to: 20002 } }, '1 port'],
   ])('never overfills a host with %j, and places the oldest when room appears', async (inventory, lacking) => {
     const { put, microvms, reaches } = await setUp(inventory);
     const created = await Promise.all(Array.from({ length: 8 }, (_, n) => put(`vm-${n}`, { ports: [80] })));

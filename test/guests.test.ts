@@ -171,6 +171,14 @@ describe('real guests, through the CLI', () => {
       .toMatchObject({ phase: 'Failed', reason: expect.stringContaining('killed') });
   });
 
+  it('boots again after its QEMU was ended as a host that shuts down ends it', async () => {
+    const { instance } = await statusOf('bystander');
+    process.kill(dev.qemus().bystander, 'SIGTERM');
+    await expect
+      .poll(() => statusOf('bystander'))
+      .toSatisfy((status) => status.phase === 'Running' && status.instance !== instance);
+  });
+
   it('fails clearly when its published port has been taken', async () => {
     const [address, port] = (await statusOf('steady')).endpoints[80].split(':');
     testScope().add(await listen(createServer(), 'the squatter', { address, port: Number(port) }));

@@ -68,8 +68,8 @@ describe('files', () => {
   });
 
   it.each([
-    ['name: a\nadress: 127.0.0.1', 'adress: unknown field'],
-    ['name: a\nname: b', 'must be unique at line 2'],
+    ['name: a\nadress: 127.0.0.1', 'file.yaml:2: adress: unknown field; did you mean "address"?'],
+    ['name: a\nname: b', 'file.yaml:2: the key name is given twice'],
     ['version: 2', 'version: this release reads version 1 only'],
     ['capacity: { ram: 12 parsecs }', 'capacity.ram: "12 parsecs" is not a size'],
     ['capacity: { ram: 4096 }', 'capacity.ram: needs a unit'],

@@ -1,9 +1,11 @@
 import { Resolver } from 'node:dns/promises';
 import { beforeAll, describe, expect, it } from 'vitest';
+import { WeftClient } from '../src/client/index.js';
 import { identify } from '../src/runtime/processes.js';
 import { fetchText, HELLO, newUser, startDev } from './support/cli.js';
 import { httpClient } from './support/http.js';
 import { suiteScope, testScope } from './support/scope.js';
+import { connectHost, joinHost } from './support/scripted-host.js';
 
 const DCS = ['a', 'b', 'c'];
 const flavor = (vcpu = 1) => ({ spec: { vcpu, ram: '1Gi' } });
@@ -102,6 +104,57 @@ describe('weft dev --dcs 3', () => {
     await expect.poll(() => watched).toEqual(written);
     watching.abort();
     await watch;
+  });
+
+  it('passes no quota, overfills no host and gives no GPU twice, through all gateways and a leader kill', async () => {
+    const own = testScope();
+    const [leader] = await settled();
+    const { client, ca } = dev;
+    const gpus = Array.from({ length: 8 }, (_, n) => ({ type: 'card', address: `0000:1${n}:00.0` }));
+    const at = { address: addressOf(leader), ca, dc: leader, config: { ports: { node: 7444 }, zone: 'weft.internal' } };
+    // One runs out of cards and the other of vCPU. They report once, and stay Ready for hostTimeout.
+    for (const [name, vcpu] of [
+      ['cards', 64],
+      ['cores', 5],
+    ])
+      connectHost(own, at, await joinHost({ client, call: gateway[leader] }, name), { gpus, vcpu });
+    await client.apply([
+      { kind: 'Flavor', name: 'card', spec: { vcpu: 1, ram: '1Gi', gpu: 1, gpuType: 'card' } },
+      { kind: 'Project', name: 'race', spec: { quota: { gpus: { card: 20 } } } },
+    ]);
+    await expect.poll(async () => (await client.capacity('race')).flavors[0].onHosts).toBe(13);
+
+    const accepted = [];
+    let killed;
+    const writer = async (dc, id) => {
+      const order = [dc, ...DCS.filter((other) => other !== dc)];
+      const through = new WeftClient({
+        servers: order.map((each) => `https://${addressOf(each)}:7443`),
+        ca,
+        token: dev.token,
+      });
+      own.defer(() => through.close());
+      for (let n = 0; n < 5; n++) {
+        const refusal = (error) => void expect(error.code).toBe('quota_exceeded');
+        const vm = await through
+          .microvms('race')
+          .put(`${dc}${id}-${n}`, { spec: { image: 'busybox', flavor: 'card' } }, { createOnly: true })
+          .catch(refusal);
+        if (vm && accepted.push(vm) === 4)
+          killed = ['agent', 'etcd'].map((name) => process.kill(dev.pid(name, leader), 'SIGKILL'));
+      }
+    };
+    await Promise.all(DCS.flatMap((dc) => [0, 1, 2].map((id) => writer(dc, id))));
+    const { items } = await client.microvms('race').list({ linearizable: true });
+    expect(killed).toBeDefined();
+    expect(items.map(({ name }) => name)).toEqual(accepted.map(({ name }) => name).sort());
+    expect(items).toHaveLength(20);
+    const held = items.flatMap(({ status }) => status.gpus?.map((address) => `${status.host} ${address}`) ?? []);
+    expect(new Set(held).size).toBe(held.length);
+    expect(held.length).toBeGreaterThanOrEqual(4);
+    expect(held.filter((card) => card.startsWith('cores')).length).toBeLessThanOrEqual(5);
+    for (const { name } of items) await client.microvms('race').delete(name);
+    for (const name of ['cards', 'cores']) await client.hosts.delete(name, { force: true });
   });
 
   it.each(['agent', 'etcd'])("goes on when the leader's %s freezes while the other lives", async (name) => {

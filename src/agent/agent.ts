@@ -74,7 +74,7 @@ export function startAgent(config: AgentConfig, tools: { etcd: string }, log: Lo
         rank,
         etcd,
         connectTo,
-        isSilent: (name) => view.fresh && !peers.anyoneHears(name),
+        troubleOf: (name) => peers.troubleOf(name),
         log,
         signal,
       });

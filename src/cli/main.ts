@@ -4,6 +4,7 @@ import { version } from '../runtime/version.js';
 import { withExamples } from './arguments.js';
 import { addAccountCommands } from './syntax/account.js';
 import { addLockCommands } from './syntax/locks.js';
+import { addPlacementCommands } from './syntax/placement.js';
 import { addRecordCommands } from './syntax/records.js';
 import { addServerCommands } from './syntax/servers.js';
 import { paint, plain } from './terminal.js';
@@ -22,6 +23,7 @@ export function buildProgram(): Command {
     .exitOverride();
   addRecordCommands(program.commandsGroup('Records:'));
   addLockCommands(program);
+  addPlacementCommands(program);
   addAccountCommands(program.commandsGroup('Your account:'));
   addServerCommands(program.commandsGroup('Running Weft:'));
   return withExamples(

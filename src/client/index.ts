@@ -5,6 +5,7 @@ export type { Host } from '../resources/host.js';
 export type { Caller, Cluster } from '../resources/messages.js';
 export type { MicroVM } from '../resources/microvm.js';
 export type { Project } from '../resources/project.js';
+export type { Rule } from '../resources/rule.js';
 export type { User } from '../resources/user.js';
 export type { HeldLock } from './locks.js';
 export type { ClientOptions } from './transport.js';

@@ -64,7 +64,14 @@ export class Locks {
     };
     const remainingMs = (): number => Math.max(0, sentAt + ttlMs - performance.now());
     // An acquire that rode out a failover has used up time that is better had back before the work starts.
-    if (remainingMs() < ttlMs * 0.8) await renew(options.signal);
+    for (let tries = 0; remainingMs() < ttlMs * 0.6; tries++) {
+      if (tries === 3)
+        throw new WeftError(
+          'lease_lost',
+          `the cluster answers too slowly to hold the lock ${name} with a TTL of ${ttl}`,
+        );
+      await renew(options.signal);
+    }
 
     const lost = new AbortController();
     const over = new AbortController();

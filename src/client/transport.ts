@@ -33,6 +33,8 @@ export interface Request extends CallOptions {
   repeatable?: boolean;
   /** How long one gateway gets to answer. */
   silenceMs?: number;
+  /** Added to every wait, for a call that is much work. */
+  extraMs?: number;
   /** Hand over the body unread, and give up on it after this much silence (0: never). */
   streamSilenceMs?: number;
 }
@@ -52,6 +54,15 @@ const CONNECT_TIMEOUT_MS = 2000;
 /** A gateway answers within these, if only with a 503. One that does not is silent. */
 const SILENCE_MS = { read: 3000, write: 6000 };
 
+const NEVER_SENT = /REFUSED|NOTFOUND|UNREACH|CERT|SIGNATURE|SSL/;
+
+interface Failures {
+  /** The latest, for each gateway. */
+  causes: Map<string, string>;
+  /** Whether any attempt may have taken effect. */
+  doubt: boolean;
+}
+
 /** Sends each call to one gateway after another until one answers. */
 export class Transport {
   readonly discovery: Discovery;
@@ -70,7 +81,7 @@ export class Transport {
   /** A write keeps one idempotency key through all its attempts. Any status from 400 up is thrown. */
   async send(request: Request): Promise<Answer> {
     const { signal, method, headers } = request;
-    const { timeoutMs = 30_000 } = this.options;
+    const timeoutMs = (this.options.timeoutMs ?? 30_000) + (request.extraMs ?? 0);
     const needsKey = method !== 'GET' && !request.repeatable && headers?.['idempotency-key'] === undefined;
     const ownKey = needsKey && {
       'idempotency-key': randomUUID(),
@@ -78,13 +89,18 @@ export class Transport {
     };
     const keyed = { ...request, headers: { ...headers, ...ownKey } };
     const deadline = performance.now() + timeoutMs;
-    const failures = new Map<string, string>();
+    const failures: Failures = { causes: new Map(), doubt: false };
     for (let backoffMs = 50; ; backoffMs = Math.min(backoffMs * 2, 500)) {
       const { answer, worthRetrying } = await this.#tryEach(keyed, failures, deadline);
       if (answer) return this.#accept(answer);
       if (!worthRetrying || performance.now() + backoffMs > deadline) {
-        const causes = [...failures].map(([target, cause]) => `${target}: ${cause}`).join('; ');
-        throw new WeftError('unavailable', `no gateway could answer (${causes})`);
+        const causes = [...failures.causes].map(([target, cause]) => `${target}: ${cause}`).join('; ');
+        const key = keyed.headers['idempotency-key'];
+        if (!key || !failures.doubt) throw new WeftError('unavailable', `no gateway could answer (${causes})`);
+        throw new WeftError(
+          'maybe_applied',
+          `the write may or may not have been applied; its idempotency key is ${key}. The last attempts: ${causes}`,
+        );
       }
       await delay(backoffMs * (0.5 + Math.random() / 2), undefined, { signal });
     }
@@ -97,7 +113,7 @@ export class Transport {
 
   async #tryEach(
     request: Request,
-    failures: Map<string, string>,
+    failures: Failures,
     deadline: number,
   ): Promise<{ answer?: Answer; worthRetrying?: boolean }> {
     const { token: source } = this.options;
@@ -105,12 +121,19 @@ export class Transport {
     // A client that has never had an answer, and is only refused, has the wrong address or CA: say so at once.
     let worthRetrying = this.#everAnswered;
     let stale: Answer | undefined;
-    for (const target of await this.discovery.targets()) {
+    const targets = await this.discovery.targets().catch((error) => {
+      failures.causes.set('DNS', messageOf(error));
+      worthRetrying ||= /TIMEOUT|SERVFAIL/.test(messageOf(error));
+      return [];
+    });
+    for (const target of targets) {
       if (performance.now() >= deadline) break;
       try {
         const answer = await this.#attempt(target, request, token, deadline);
         this.#everAnswered = worthRetrying = true;
-        if (answer.status === 503) throw problemOf(answer);
+        // A write that a stale view refuses might pass in a fresh one.
+        const staleRefusal = request.method !== 'GET' && answer.status >= 400 && answer.header('weft-stale');
+        if (answer.status === 503 || staleRefusal) throw problemOf(answer);
         stale?.body.on('error', () => {}).destroy();
         stale = answer;
         if (!answer.header('weft-stale')) {
@@ -122,8 +145,12 @@ export class Transport {
         const code = String(codeOf(error));
         if (code === 'UND_ERR_INVALID_ARG')
           throw new WeftError('invalid', `the request cannot be sent: ${messageOf(error)}`);
-        worthRetrying ||= !/REFUSED|NOTFOUND|UNREACH|CERT|SIGNATURE|SSL/.test(code);
-        failures.set(describeTarget(target), messageOf(error));
+        worthRetrying ||= !NEVER_SENT.test(code);
+        failures.doubt ||=
+          error instanceof WeftError
+            ? code === 'maybe_applied'
+            : !NEVER_SENT.test(code) && code !== 'UND_ERR_CONNECT_TIMEOUT';
+        failures.causes.set(describeTarget(target), messageOf(error));
       }
       this.discovery.failed(target);
     }
@@ -142,7 +169,7 @@ export class Transport {
       'weft-min-revision': this.#revision > 0n ? String(this.#revision) : undefined,
     };
     const silenceMs = Math.min(
-      method === 'GET' && streamSilenceMs !== 0 ? SILENCE_MS.read : SILENCE_MS.write,
+      method === 'GET' && streamSilenceMs !== 0 ? SILENCE_MS.read : SILENCE_MS.write + (request.extraMs ?? 0),
       request.silenceMs ?? Number.POSITIVE_INFINITY,
       deadline - performance.now(),
     );

@@ -1,12 +1,16 @@
 import { flavorKind } from '../resources/flavor.js';
-import type { Caller, Cluster, WellKnown } from '../resources/messages.js';
+import type { Applied, ManifestInput, Plan } from '../resources/manifest.js';
+import type { Caller, Capacity, Cluster, WellKnown } from '../resources/messages.js';
 import { projectKind } from '../resources/project.js';
+import { ruleKind } from '../resources/rule.js';
 import { userKind } from '../resources/user.js';
-import { Collection } from './collection.js';
+import { Collection, segment } from './collection.js';
 import { Hosts } from './hosts.js';
 import { Locks } from './locks.js';
 import { MicroVms } from './microvms.js';
 import { type CallOptions, type ClientOptions, Transport } from './transport.js';
+
+const MS_PER_RECORD = 10;
 
 /** A typed client for one cluster. It finds the gateways, moves on when one fails, and reads its own writes. */
 export class WeftClient {
@@ -26,6 +30,44 @@ export class WeftClient {
 
   microvms(project: string): MicroVms {
     return new MicroVms(this.#transport, project);
+  }
+
+  rules(project: string): Collection<typeof ruleKind> {
+    return new Collection(this.#transport, ruleKind, project);
+  }
+
+  /** Creates or replaces many records. MicroVMs that name one rule, or with `together` all, are placed all or none. */
+  apply(
+    records: readonly ManifestInput[],
+    { dryRun, together, signal }: CallOptions & { dryRun?: boolean; together?: boolean } = {},
+  ): Promise<Applied> {
+    return this.#transport.json({
+      method: 'POST',
+      path: '/api/v1/apply',
+      body: { records, dryRun, together },
+      signal,
+      extraMs: records.length * MS_PER_RECORD,
+    });
+  }
+
+  /** Where the microVMs among `records` would go now. */
+  plan(records: readonly ManifestInput[], { signal }: CallOptions = {}): Promise<Plan> {
+    return this.#transport.json({
+      method: 'POST',
+      path: '/api/v1/plan',
+      body: { records },
+      signal,
+      repeatable: true,
+      extraMs: records.length * MS_PER_RECORD,
+    });
+  }
+
+  async capacity(project: string, { signal }: CallOptions = {}): Promise<Capacity> {
+    return this.#transport.json({
+      method: 'GET',
+      path: `/api/v1/projects/${segment('project', project)}/capacity`,
+      signal,
+    });
   }
 
   locks(project: string): Locks {

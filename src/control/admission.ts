@@ -1,16 +1,18 @@
 import { Draft } from '../raft-view/draft.js';
 import type { GroupCommit } from '../raft-view/group-commit.js';
 import type { View } from '../raft-view/view.js';
+import type { AgentConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
 import { formatSize } from '../resources/quantity.js';
 import type { Keyring } from '../runtime/secrets.js';
-import { type Answer, type Outcome, type WriteRequest, withRevision } from './commands.js';
+import { applyBatch, authorizeRecords } from './apply.js';
+import { type Answer, type Outcome, policyOf, type WriteRequest, withRevision } from './commands.js';
 import { authorize } from './grants.js';
 import { actOnHost } from './host-actions.js';
 import { once } from './idempotency.js';
 import { issueJoinToken, join } from './joining.js';
-import { act } from './lifecycle.js';
 import type { Locks } from './locks.js';
+import { actOn } from './microvm-admission.js';
 import { checkPrecondition, deleteRecord, putRecord, requireRecord, store } from './records.js';
 import { recordUser } from './users.js';
 
@@ -18,25 +20,27 @@ export interface Admission {
   term: GroupCommit;
   locks: Locks;
   keyring: Keyring;
-  /** The lease that `move` microVMs get from now on. */
-  moveLeaseMs: number;
+  config: AgentConfig;
   quotaBytes: number;
   view: View;
 }
 
-function run(draft: Draft, { command, identity }: WriteRequest, { locks, moveLeaseMs }: Admission): Outcome {
+function run(draft: Draft, { command, identity }: WriteRequest, { locks, config }: Admission): Outcome {
+  const policy = policyOf(config, identity);
   switch (command.op) {
     case 'put':
-      return putRecord(draft, command.plural, command, { moveLeaseMs });
+      return putRecord(draft, command.plural, command, policy);
+    case 'apply':
+      return { status: 200, body: applyBatch(draft, command.records, command.together, policy) };
     case 'delete':
       return deleteRecord(draft, command.plural, command);
     case 'act': {
       const vm = requireRecord(draft, 'microvms', command).row;
       checkPrecondition(command, vm);
-      return store(draft, 'microvms', act(draft, vm, command.action), 200);
+      return store(draft, 'microvms', actOn(draft, vm, command.action), 200, policy);
     }
     case 'act-on-host':
-      return store(draft, 'hosts', actOnHost(requireRecord(draft, 'hosts', command).row, command.action), 200);
+      return store(draft, 'hosts', actOnHost(requireRecord(draft, 'hosts', command).row, command.action), 200, policy);
     case 'record-user':
       recordUser(draft, identity);
       return { status: 200, body: {} };
@@ -70,16 +74,19 @@ function refusing(draft: Draft, work: (draft: Draft) => Outcome): Outcome {
 
 /** etcd's own limit would stop deletes too, and even elections. So this one comes well before it. */
 function checkRoom({ command, identity, idempotency }: WriteRequest, { quotaBytes, view }: Admission): void {
-  if (idempotency && !identity.admin && view.bytesOf('replies', 'user', identity.user) > quotaBytes / 8) {
+  const frees =
+    command.op === 'delete' || command.op === 'release' || (command.op === 'act' && command.action === 'stop');
+  // What frees something goes on for longer.
+  if (idempotency && !identity.admin && view.bytesOf('replies', 'user', identity.user) > quotaBytes / (frees ? 4 : 8)) {
     throw new WeftError(
       'too_many_requests',
       `the answers kept for your idempotency keys exceed ${formatSize(Math.floor(quotaBytes / 8))}: wait until some expire`,
     );
   }
-  if (!['put', 'acquire', 'record-user'].includes(command.op) || view.bytes < quotaBytes) return;
+  if (!['put', 'apply', 'acquire', 'record-user'].includes(command.op) || view.bytes < quotaBytes) return;
   throw new WeftError(
     'store_full',
-    `the cluster's store is full (${formatSize(quotaBytes)}): delete records, or raise etcd.quota on every appliance`,
+    `the cluster's store is full (${formatSize(quotaBytes)}): delete records, wait for the answers kept for idempotency keys to expire, or raise etcd.quota on every appliance`,
   );
 }
 
@@ -97,6 +104,8 @@ export async function admit(
     (batch) =>
       refusing(batch, (draft) => {
         authorize(draft, request.identity, request.need);
+        // Here, and not only record by record, so that a repeat is authorized again.
+        if (request.command.op === 'apply') authorizeRecords(draft, request.identity, request.command.records);
         return once(draft, request, admission.keyring, () => refusing(draft, decide));
       }),
     signal,

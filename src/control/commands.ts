@@ -2,9 +2,12 @@
 
 import { UNCOMMITTED } from '../raft-view/draft.js';
 import type { Entry } from '../raft-view/state.js';
+import type { AgentConfig } from '../resources/config.js';
 import type { HostAction } from '../resources/host.js';
 import type { Plural } from '../resources/kinds.js';
+import type { Manifest } from '../resources/manifest.js';
 import type { MicroVmAction } from '../resources/microvm.js';
+import { parseDuration } from '../resources/quantity.js';
 import { etagOf, publicRecord, type Tables } from '../resources/stored.js';
 import type { Identity, Need } from './grants.js';
 
@@ -39,6 +42,7 @@ export type Command =
   | { op: 'act-on-host'; action: HostAction; name: string }
   | ({ op: 'acquire'; ttl: string } & Target)
   | ({ op: 'renew' | 'release'; lease: string } & Target)
+  | { op: 'apply'; records: Manifest[]; together: boolean; parts: number }
   | { op: 'record-user' }
   | { op: 'issue-join-token'; name: string; ttlMs: number }
   | { op: 'join'; name: string; tokenHash: string; keyHash: string };
@@ -49,6 +53,17 @@ export interface WriteRequest {
   need: Need;
   command: Command;
   idempotency?: { key: string; keptMs: number } | undefined;
+}
+
+/** Who is writing, and the settings that end up in records. */
+export interface Policy {
+  identity: Identity;
+  moveLeaseMs: number;
+  reserveAfterMs: number;
+}
+
+export function policyOf({ moveLease, reserveAfter }: AgentConfig, identity: Identity): Policy {
+  return { identity, moveLeaseMs: parseDuration(moveLease), reserveAfterMs: parseDuration(reserveAfter) };
 }
 
 export interface Outcome {

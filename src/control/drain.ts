@@ -1,7 +1,7 @@
 import type { State } from '../raft-view/state.js';
 import type { Drain } from '../resources/messages.js';
 import type { StoredHost } from '../resources/stored.js';
-import { decide } from './scheduling.js';
+import { chooseElsewhere } from './scheduling.js';
 
 /** What still runs on a host: what is on its way off, and what will not go by itself. */
 export function drainOf(state: State, { name, status }: StoredHost): Drain {
@@ -11,12 +11,15 @@ export function drainOf(state: State, { name, status }: StoredHost): Drain {
     if (!instance) continue;
     let reason: string | undefined;
     if (instance.stop) {
-      if (!instance.leaseMs && status.phase !== 'Ready') reason = 'it is stopping, but its host does not answer';
+      const willMove =
+        instance.leaseMs &&
+        (vm.internal.goal === 'delete' || (vm.internal.goal === 'run' && chooseElsewhere(state, vm).spots));
+      if (!willMove && status.phase !== 'Ready') reason = 'it is stopping, but its host does not answer';
     } else if (vm.spec.onHostLoss === 'stay') {
       reason = 'its onHostLoss is "stay": stop it or delete it';
     } else {
-      const decision = decide(state, vm, 'elsewhere');
-      if (decision.host === undefined) reason = `it has nowhere to go: ${decision.reason}`;
+      const decision = chooseElsewhere(state, vm);
+      if (!decision.spots) reason = `it has nowhere to go: ${decision.reasons.join('; ')}`;
     }
     if (reason) drain.blocking.push({ microvm: id, reason, stopping: instance.stop });
     else drain.moving.push(id);

@@ -1,22 +1,23 @@
+import { isDeepStrictEqual } from 'node:util';
+import { domainOf } from '../placement/fleet.js';
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
-import { invalidField, listSome, quote, WeftError } from '../resources/errors.js';
+import { listSome, WeftError } from '../resources/errors.js';
 import { kinds, type Plural } from '../resources/kinds.js';
-import { builtInImages } from '../resources/microvm.js';
-import { recordId, type StoredMicroVm, type Tables } from '../resources/stored.js';
+import { constraintOf, type Level } from '../resources/rule.js';
+import { recordId, type Tables } from '../resources/stored.js';
+import type { Policy } from './commands.js';
 import { namesUser } from './grants.js';
-import { advance, requirePlaceable, withNewSpec } from './lifecycle.js';
+import { advance, withInternal } from './lifecycle.js';
+import { admitMicroVm, writeMicroVm } from './microvm-admission.js';
 import { type Incoming, revise } from './revise.js';
-
-/** The leader's settings that end up in records. */
-export interface Policy {
-  moveLeaseMs: number;
-}
 
 /** What is special about writing one kind. */
 interface KindRules<Row> {
   /** The row that a PUT stores. Throws to refuse. */
   admit(draft: Draft, incoming: Incoming, old: Row | undefined, policy: Policy): Row;
+  /** Stores the row, where there is more to that than a put. */
+  write?(draft: Draft, row: Row, policy: Policy): void;
   /** What uses the row, and so forbids deleting it. */
   usedBy(state: State, row: Row): string[];
   /** What stays listed after a DELETE until the work is done. Undefined if the row can go at once. */
@@ -29,39 +30,44 @@ function microVmsBy(index: 'project' | 'flavor' | 'host'): (state: State, row: {
   return (state, { name }) => state.find('microvms', index, name).map(({ id }) => `microvm ${id}`);
 }
 
-function admitMicroVm(state: Draft, incoming: Incoming, old: StoredMicroVm | undefined, policy: Policy): StoredMicroVm {
-  if (old?.internal.goal === 'delete') {
-    throw new WeftError('conflict', `microvm ${recordId(old)} is being deleted: wait until it is gone`);
-  }
-  const common = revise(kinds.microvms, incoming, old);
-  const vm: StoredMicroVm = {
-    ...common,
-    status: { phase: 'Pending', ...common.status },
-    internal: { goal: 'run', ...common.internal },
-  };
-  if (vm.generation === old?.generation) return vm;
+/** A project's own admin may leave the quota out, or repeat it. */
+function admitProject(
+  _state: State,
+  incoming: Incoming,
+  old: Tables['projects'] | undefined,
+  { identity }: Policy,
+): Tables['projects'] {
+  const project = revise(kinds.projects, incoming, old);
+  const quota = old?.spec.quota;
+  if (identity.admin || isDeepStrictEqual(project.spec.quota, quota)) return project;
+  if (project.spec.quota) throw new WeftError('forbidden', 'spec.quota: only a cluster admin may change a quota');
+  return revise(kinds.projects, { ...incoming, spec: { ...project.spec, quota } }, old);
+}
 
-  vm.internal.leaseMs = vm.spec.onHostLoss === 'move' ? policy.moveLeaseMs : undefined;
-  const { image, flavor: flavorName } = vm.spec;
-  if (!builtInImages.includes(image)) {
-    throw invalidField('spec.image', `there is no image ${quote(image)}; the images are: ${listSome(builtInImages)}`);
-  }
-  if (!state.get('flavors', flavorName)) {
-    const names = state.all('flavors').map(({ id }) => id);
-    throw invalidField(
-      'spec.flavor',
-      `there is no flavor ${quote(flavorName)}; the flavors are: ${listSome(names.sort(), 10)}`,
+/** A rule never moves a microVM, so a hard one must already hold for those that are placed. */
+function admitRule(state: State, incoming: Incoming, old: Tables['rules'] | undefined): Tables['rules'] {
+  const rule = revise(kinds.rules, incoming, old);
+  if (rule.spec.preferred || rule.generation === old?.generation) return rule;
+  const members = state.find('microvms', 'rule', recordId(rule));
+  const hosts = members.flatMap(({ row }) => state.get('hosts', row.internal.claim?.host ?? '')?.row ?? []);
+  const domains = (level: Level): number =>
+    new Set(hosts.map(({ name, spec }) => domainOf({ info: { name, az: spec.az, rack: spec.rack } }, level))).size;
+  const { same, different } = constraintOf(rule.spec);
+  if ((same && domains(same) > 1) || (different && domains(different) < hosts.length)) {
+    throw new WeftError(
+      'conflict',
+      `the microVMs under rule ${rule.name} are placed in a way that this would forbid: ${listSome(members.map(({ id }) => id))}`,
     );
   }
-  requirePlaceable(state, vm);
-  return advance(state, old ? withNewSpec(vm, old.spec) : vm);
+  return rule;
 }
 
 export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
   projects: {
-    admit: (_state, incoming, old) => revise(kinds.projects, incoming, old),
+    admit: admitProject,
     usedBy: (state, project) => [
       ...microVmsBy('project')(state, project),
+      ...state.find('rules', 'project', project.name).map(({ id }) => `rule ${id}`),
       ...state.find('locks', 'project', project.name).map(({ id }) => `lock ${id}`),
     ],
   },
@@ -86,9 +92,19 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
           `host ${incoming.name} is still being removed: try again when its leases have run out`,
         );
       const host = revise(kinds.hosts, incoming, old);
-      const guests = old && host.spec.az !== old.spec.az ? microVmsBy('host')(state, old) : [];
+      // A pin or a rule that held for the old place might not hold for the new.
+      const newAz = old && host.spec.az !== old.spec.az;
+      const moved = old && (newAz || host.spec.rack !== old.spec.rack);
+      const guests = moved
+        ? state
+            .find('microvms', 'host', host.name)
+            .flatMap(({ id, row }) => (newAz || row.spec.rule ? [`microvm ${id}`] : []))
+        : [];
       if (guests.length > 0)
-        throw new WeftError('in_use', `the AZ of host ${host.name} cannot change while it holds ${listSome(guests)}`);
+        throw new WeftError(
+          'in_use',
+          `the ${newAz ? 'AZ' : 'rack'} of host ${host.name} cannot change while it holds ${listSome(guests)}`,
+        );
       return {
         ...host,
         status: {
@@ -106,10 +122,15 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
       return undefined;
     },
   },
+  rules: {
+    admit: admitRule,
+    usedBy: (state, rule) => state.find('microvms', 'rule', recordId(rule)).map(({ id }) => `microvm ${id}`),
+  },
   microvms: {
     admit: admitMicroVm,
+    write: writeMicroVm,
     usedBy: () => [],
     beginDelete: (state, vm) =>
-      vm.internal.claim && advance(state, { ...vm, internal: { ...vm.internal, goal: 'delete' } }),
+      vm.internal.claim && advance(state, withInternal(vm, { goal: 'delete', waiting: undefined })),
   },
 };

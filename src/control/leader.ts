@@ -15,6 +15,7 @@ import { expireReplies } from './idempotency.js';
 import { advance } from './lifecycle.js';
 import { Locks } from './locks.js';
 import { Moves } from './moves.js';
+import { placeWaiting } from './starting.js';
 import { Tenures } from './tenures.js';
 
 export interface LeaderOptions {
@@ -39,8 +40,8 @@ export class Leader {
     const { config, pki, view, log } = options;
     const { signal } = term;
     const locks = new Locks();
-    const limits = { moveLeaseMs: parseDuration(config.moveLease), quotaBytes: parseSize(config.etcd.quota) };
-    const admission = { term, locks, keyring: pki.keyring, view, ...limits };
+
+    const admission = { term, locks, keyring: pki.keyring, view, config, quotaBytes: parseSize(config.etcd.quota) };
     this.write = (request, giveUp) => admit(admission, request, giveUp);
     this.#moves = new Moves(view, term);
 
@@ -80,9 +81,12 @@ export class Leader {
       after?.row.internal.claim?.host,
     ]);
     for (const host of new Set([...hosts, ...holders, ...remnants])) this.#sessions.get(host ?? '')?.sendDesired();
-    const freed = vms.some(({ before, after }) => before?.row.internal.claim && !after?.row.internal.claim?.instance);
-    const resized = commit && changesTo('flavors', commit).length > 0;
-    if (freed || resized || hosts.length > 0 || remnants.length > 0) this.#pending.wake();
+    const freed = vms.some(
+      ({ before, after }) =>
+        (before?.row.internal.claim && !after?.row.internal.claim?.instance) || before?.row.internal.waiting,
+    );
+    const relaxed = commit && changesTo('rules', commit).length > 0;
+    if (freed || relaxed || hosts.length > 0 || remnants.length > 0) this.#pending.wake();
   }
 
   #advance(id: string): Promise<void> {
@@ -93,9 +97,11 @@ export class Leader {
   }
 
   async #placePending(): Promise<void> {
-    const waiting = this.options.view.find('microvms', 'phase', 'Pending');
-    waiting.sort((a, b) => a.row.status.createdAt.localeCompare(b.row.status.createdAt));
-    await Promise.all(waiting.map(({ id }) => this.#advance(id)));
+    let more = false;
+    await this.term.reconcile((draft) => {
+      more = placeWaiting(draft);
+    });
+    if (more) this.#pending.wake();
   }
 
   async #markSilentHosts(): Promise<void> {

@@ -1,24 +1,23 @@
 // A microVM's life cycle, as steps from one stored row to the next. Admission, reports and controllers all use these.
 
-import { isDeepStrictEqual } from 'node:util';
+import type { Spot } from '../placement/model.js';
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
-import { quote, WeftError } from '../resources/errors.js';
 import { type Assignment, type GuestReport, hasEnded } from '../resources/guest.js';
-import type { MicroVM, MicroVmAction } from '../resources/microvm.js';
+import type { MicroVM } from '../resources/microvm.js';
 import { hostPort } from '../resources/names.js';
-import { recordId, type StoredMicroVm } from '../resources/stored.js';
-import { claimOn, decide, type Spot } from './scheduling.js';
+import type { StoredMicroVm } from '../resources/stored.js';
+import { choose, chooseElsewhere, claimOn, openScheduler } from './scheduling.js';
 
 type Vm = StoredMicroVm;
 type Condition = Pick<MicroVM['status'], 'phase' | 'reason' | 'ready' | 'exitCode' | 'console'>;
 
-function withInternal(vm: Vm, internal: Partial<Vm['internal']>): Vm {
+export function withInternal(vm: Vm, internal: Partial<Vm['internal']>): Vm {
   return { ...vm, internal: { ...vm.internal, ...internal } };
 }
 
 /** The whole status: `condition`, and what follows from the claim. */
-function withStatus(state: State, vm: Vm, condition: Condition): Vm {
+export function withStatus(state: State, vm: Vm, condition: Condition): Vm {
   const { claim } = vm.internal;
   const host = claim && state.get('hosts', claim.host)?.row;
   const address = host?.status.address;
@@ -30,6 +29,7 @@ function withStatus(state: State, vm: Vm, condition: Condition): Vm {
     az: host?.spec.az,
     hypervisor: host?.status.hypervisor,
     instance: claim?.instance?.id,
+    gpus: claim?.instance?.launch.gpus.length ? claim.instance.launch.gpus : undefined,
     endpoints: endpoints && Object.fromEntries(endpoints),
     observedGeneration: vm.generation,
     createdAt: vm.status.createdAt,
@@ -38,7 +38,7 @@ function withStatus(state: State, vm: Vm, condition: Condition): Vm {
 }
 
 /** Asks the host to end the current instance. Its vCPU and RAM stay claimed until the host confirms. */
-function retire(vm: Vm): Vm {
+export function retire(vm: Vm): Vm {
   const { claim } = vm.internal;
   return claim?.instance ? withInternal(vm, { claim: { ...claim, instance: { ...claim.instance, stop: true } } }) : vm;
 }
@@ -54,22 +54,18 @@ export function advance(state: Draft, vm: Vm): Vm {
   if (claim?.instance) return silent ? withStatus(state, vm, { phase: 'Unknown', reason }) : vm;
   if (goal === 'stop') return withStatus(state, vm, { phase: 'Stopped' });
   if (goal === 'ended') return vm;
-  // The name of a removed host may not be claimed on, and its microVMs are about to be taken off it.
-  if (claim && !state.get('hosts', claim.host)) return withStatus(state, vm, { phase: 'Pending', reason });
-  const decision = choose(state, vm);
-  return decision.host === undefined
-    ? withStatus(state, vm, { phase: 'Pending', reason: decision.reason })
-    : startOn(state, vm, decision);
-}
-
-/** A microVM starts where its disk is. One that may move leaves if that host is draining or cannot take it. */
-function choose(state: State, vm: Vm): ReturnType<typeof decide> {
-  const { claim } = vm.internal;
-  const atHome = decide(state, vm, 'home');
-  if (!claim || vm.spec.onHostLoss === 'stay' || (atHome.host && !state.get('hosts', claim.host)?.row.status.draining))
-    return atHome;
-  const elsewhere = decide(state, vm, 'elsewhere');
-  return elsewhere.host === undefined ? atHome : elsewhere;
+  if (vm.internal.waiting) return vm;
+  // It was running a moment ago, so it does not queue for the room that it has just left.
+  const decision =
+    claim && !state.get('hosts', claim.host)
+      ? { reasons: ['its host was removed'] }
+      : choose(openScheduler(state, vm), state, [vm]);
+  if (decision.spots?.[0]) return startOn(state, vm, decision.spots[0]);
+  const waiting = { since: Date.parse(vm.status.createdAt), reserveAt: Date.now() };
+  return withStatus(state, withInternal(vm, { waiting }), {
+    phase: 'Pending',
+    reason: decision.spots ? undefined : decision.reasons.join('; '),
+  });
 }
 
 /** Lets go of the claim. The host is still charged for it, until it confirms that the process and the disk are gone. */
@@ -79,9 +75,11 @@ function leave(draft: Draft, vm: Vm): Vm {
   return withInternal(vm, { claim: undefined });
 }
 
-function startOn(draft: Draft, vm: Vm, spot: Spot): Vm {
+export function startOn(draft: Draft, vm: Vm, spot: Spot): Vm {
   const free = vm.internal.claim?.host === spot.host ? vm : leave(draft, vm);
-  return withStatus(draft, withInternal(free, { claim: claimOn(draft, free, spot) }), { phase: 'Starting' });
+  return withStatus(draft, withInternal(free, { claim: claimOn(draft, free, spot), waiting: undefined }), {
+    phase: 'Starting',
+  });
 }
 
 /** Stops it, so that it starts again on another host. */
@@ -100,20 +98,20 @@ export function afterLease(draft: Draft, vm: Vm): Vm | undefined {
     return undefined;
   }
   if (goal !== 'run') return vm;
-  const decision = decide(draft, vm, 'elsewhere');
-  if (decision.host !== undefined) return startOn(draft, vm, decision);
+  const decision = chooseElsewhere(draft, vm);
+  if (decision.spots) return decision.spots[0] ? startOn(draft, vm, decision.spots[0]) : vm;
   const silent = draft.get('hosts', claim?.host ?? '')?.row.status.phase !== 'Ready';
   if (!silent || claim?.instance?.stop) return vm;
   return withStatus(draft, vm, {
     phase: 'Unknown',
-    reason: `host ${claim?.host} does not answer, and it cannot move: ${decision.reason}`,
+    reason: `host ${claim?.host} does not answer, and it cannot move: ${decision.reasons.join('; ')}`,
   });
 }
 
 /** The row once an operator has removed its host, and any lease has run out. A `stay` microVM is not started again. */
 export function afterHostRemoval(draft: Draft, vm: Vm): Vm | undefined {
   const { goal, claim } = vm.internal;
-  const free = leave(draft, vm);
+  const free = withInternal(leave(draft, vm), { waiting: undefined });
   if (goal === 'delete') return undefined;
   if (goal === 'ended') return withStatus(draft, free, vm.status);
   // An unleased guest may live on, whatever its spec says by now.
@@ -129,36 +127,6 @@ export function afterHostRemoval(draft: Draft, vm: Vm): Vm | undefined {
 export function keep(draft: Draft, id: string, next: Vm | undefined): void {
   if (next) draft.put('microvms', id, next);
   else draft.delete('microvms', id);
-}
-
-/** A change to what the guest runs restarts it, and runs again one that has ended. A stopped one stays stopped. */
-export function withNewSpec(vm: Vm, before: Vm['spec']): Vm {
-  const launched = ({ image, flavor, command, env = {}, ports = [], onHostLoss }: Vm['spec']): unknown => [
-    onHostLoss,
-    image,
-    flavor,
-    command,
-    env,
-    ports.toSorted(),
-  ];
-  if (isDeepStrictEqual(launched(vm.spec), launched(before))) return vm;
-  return retire(vm.internal.goal === 'ended' ? withInternal(vm, { goal: 'run' }) : vm);
-}
-
-/** Refuses what no host could run even when empty, before anything is stopped for it. */
-export function requirePlaceable(state: State, vm: Vm): void {
-  const decision = decide(state, vm, vm.spec.onHostLoss === 'move' ? 'anywhere' : 'home');
-  if (decision.host !== undefined || !decision.never) return;
-  const message = `cannot place ${quote(vm.name)} (flavor ${vm.spec.flavor}): ${decision.reason}`;
-  throw new WeftError('unplaceable', message, [{ field: 'spec.flavor', message: decision.reason }]);
-}
-
-export function act(state: Draft, vm: Vm, action: MicroVmAction): Vm {
-  const { goal } = vm.internal;
-  if (goal === 'delete') throw new WeftError('conflict', `microvm ${recordId(vm)} is being deleted`);
-  if (action === 'stop') return goal === 'ended' ? vm : advance(state, withInternal(vm, { goal: 'stop' }));
-  if (action === 'restart' || !vm.internal.claim?.instance) requirePlaceable(state, vm);
-  return advance(state, withInternal(action === 'restart' ? retire(vm) : vm, { goal: 'run' }));
 }
 
 /** The row after its host's report, or undefined once the host has removed it. Reports on other instances are ignored. */

@@ -6,13 +6,14 @@ import { etagOf, recordId, type Tables } from '../resources/stored.js';
 import {
   type DeleteCommand,
   type Outcome,
+  type Policy,
   type Precondition,
   type PutCommand,
   recordOutcome,
   type Target,
 } from './commands.js';
 import { noSuch, requireProject } from './grants.js';
-import { kindRules, type Policy } from './kind-rules.js';
+import { kindRules } from './kind-rules.js';
 
 export function requireRecord<P extends Plural>(state: State, plural: P, target: Target): Entry<Tables[P]> {
   requireProject(state, target.project);
@@ -42,8 +43,16 @@ export function checkPrecondition(
 }
 
 /** Stores `row`, and answers with the record. */
-export function store<P extends Plural>(draft: Draft, plural: P, row: Tables[P], status: number): Outcome {
-  draft.put(plural, recordId(row), row);
+export function store<P extends Plural>(
+  draft: Draft,
+  plural: P,
+  row: Tables[P],
+  status: number,
+  policy: Policy,
+): Outcome {
+  const { write } = kindRules[plural];
+  if (write) write(draft, row, policy);
+  else draft.put(plural, recordId(row), row);
   return recordOutcome(status, requireRecord(draft, plural, row));
 }
 
@@ -51,7 +60,7 @@ export function putRecord<P extends Plural>(draft: Draft, plural: P, command: Pu
   requireProject(draft, command.project);
   const old = draft.get(plural, recordId(command))?.row;
   checkPrecondition(command, old);
-  return store(draft, plural, kindRules[plural].admit(draft, command, old, policy), old ? 200 : 201);
+  return store(draft, plural, kindRules[plural].admit(draft, command, old, policy), old ? 200 : 201, policy);
 }
 
 export function deleteRecord<P extends Plural>(draft: Draft, plural: P, command: DeleteCommand): Outcome {

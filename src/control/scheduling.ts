@@ -1,81 +1,140 @@
-// Turns the cluster's state into placement's input, and its decision into a claim.
-import { type Amounts, type Candidate, type Decision, place } from '../placement/place.js';
+// Turns the cluster's state into placement's input, and a decision into a claim.
+import { Fleet } from '../placement/fleet.js';
+import { type Group, hostInfoOf, type Request, requestOf, type Spot } from '../placement/model.js';
 import { assignPorts } from '../placement/ports.js';
+import { type Decision, Scheduler } from '../placement/scheduler.js';
 import type { State } from '../raft-view/state.js';
-import { parseSize } from '../resources/quantity.js';
-import type { Claim, StoredMicroVm } from '../resources/stored.js';
+import { type Claim, recordId, type StoredMicroVm } from '../resources/stored.js';
 import { randomId } from '../runtime/secrets.js';
 
-function otherClaims(state: State, host: string, vm: StoredMicroVm): Claim[] {
-  const current = state
+type Vm = StoredMicroVm;
+
+/** Its home is the host of its disk. One that has no disk yet may go anywhere. */
+export type Where = 'home' | 'elsewhere' | 'anywhere';
+
+/** How many waiting groups a newcomer is made to queue behind. The pass over all that wait has no such limit. */
+const QUEUE_DEPTH = 32;
+
+function claimsOn(state: State, host: string, own: Vm | undefined): Claim[] {
+  const rows = state
     .find('microvms', 'host', host)
-    .flatMap(({ row }) => (row.internal.uid === vm.internal.uid ? [] : (row.internal.claim ?? [])));
-  return [...current, ...state.find('remnants', 'host', host).map(({ row }) => row)];
+    .map(({ row }) => (row.internal.uid === own?.internal.uid ? own : row));
+  return [
+    ...rows.flatMap(({ internal }) => (internal.claim?.host === host ? [internal.claim] : [])),
+    ...state.find('remnants', 'host', host).map(({ row }) => row),
+  ];
 }
 
-function candidates(state: State, vm: StoredMicroVm): Candidate[] {
-  return state.all('hosts').flatMap(({ row: { name, spec, status } }) => {
-    const { vcpu, ram, scratch, publishedPorts } = status;
-    if (vcpu === undefined || !ram || !scratch || !publishedPorts) return [];
-    const used: Amounts = { vcpu: 0, ramBytes: 0, scratchBytes: 0, ports: 0 };
-    for (const { instance, scratchBytes, ports } of otherClaims(state, name, vm)) {
-      used.vcpu += instance?.launch.vcpu ?? 0;
-      used.ramBytes += instance?.launch.ramBytes ?? 0;
-      used.scratchBytes += scratchBytes;
-      used.ports += ports.length;
+/** A scheduler over all hosts, charged with every claim. `own` is a row that is newer than the state's. */
+export function openScheduler(state: State, own?: Vm): Scheduler {
+  const hosts = state.all('hosts').flatMap(({ row }) => hostInfoOf(row) ?? []);
+  const fleet = new Fleet(hosts);
+  for (const { name } of hosts) {
+    for (const { instance, scratchBytes, ports } of claimsOn(state, name, own)) {
+      const { vcpu = 0, ramBytes = 0, gpus = [] } = instance?.launch ?? {};
+      fleet.charge(name, { vcpu, ramBytes, scratchBytes, ports: ports.length }, gpus);
     }
-    const ports = publishedPorts.to - publishedPorts.from + 1;
-    const capacity = { vcpu, ramBytes: parseSize(ram), scratchBytes: parseSize(scratch), ports };
-    return { name, ready: status.phase === 'Ready', cordoned: spec.cordoned, capacity, used };
+  }
+  return new Scheduler(fleet);
+}
+
+function requestFor(vm: Vm, where: Where): Request {
+  const request = requestOf(recordId(vm), vm.spec, vm.internal.size);
+  const { claim } = vm.internal;
+  if (!claim || where === 'anywhere') return request;
+  if (where === 'elsewhere') return { ...request, leaving: claim.host };
+  return { ...request, home: { host: claim.host, scratchBytes: claim.scratchBytes, ports: claim.ports.length } };
+}
+
+/** `vms` share their project and rule. */
+export function groupOf(state: State, vms: readonly Vm[], where: Where): Group {
+  const members = vms.map((vm) => requestFor(vm, where));
+  const [first] = vms;
+  const ruleId = `${first?.project}/${first?.spec.rule}`;
+  const rule = first?.spec.rule === undefined ? undefined : state.get('rules', ruleId)?.row;
+  const own = new Set(members.map(({ id }) => id));
+  const peers = (rule ? state.find('microvms', 'rule', ruleId) : []).flatMap(({ id, row: { spec, internal } }) => {
+    const { claim, goal } = internal;
+    // Those that are leaving the same host will follow, and must not tie it to that host.
+    const follows = spec.onHostLoss === 'move' && claim?.host === members[0]?.leaving;
+    return claim && goal !== 'delete' && !own.has(id) && !follows ? [claim.host] : [];
   });
+  return { members, rule: rule && { name: rule.name, spec: rule.spec }, peers };
 }
 
-export interface Spot {
-  host: string;
-  demand: Amounts;
+/** A microVM starts where its disk is. One that may move leaves if that host is draining or cannot take it. */
+export function choose(scheduler: Scheduler, state: State, vms: readonly Vm[]): Decision {
+  const claim = vms[0]?.spec.onHostLoss === 'move' ? vms[0].internal.claim : undefined;
+  const place = (where: Where): Decision => scheduler.place(groupOf(state, vms, where));
+  if (!claim) return place('home');
+  const draining = state.get('hosts', claim.host)?.row.status.draining;
+  const first = place(draining ? 'elsewhere' : 'home');
+  const second = first.spots ? first : place(draining ? 'home' : 'elsewhere');
+  return second.spots ? second : first;
 }
 
-/**
- * Where `vm` would go now. What it holds itself counts as free. Its home is the host of its disk; one that has none yet
- * may go anywhere.
- */
-export function decide(
-  state: State,
-  vm: StoredMicroVm,
-  where: 'home' | 'elsewhere' | 'anywhere',
-): Exclude<Decision, { host: string }> | Spot {
-  const flavor = state.get('flavors', vm.spec.flavor)?.row.spec;
-  if (!flavor) return { never: true, reason: `there is no flavor ${vm.spec.flavor}` };
-  if (flavor.gpu) return { never: true, reason: `no host offers a GPU of type ${flavor.gpuType}` };
-  const claim = where === 'home' ? vm.internal.claim : undefined;
-  const demand = {
-    vcpu: flavor.vcpu,
-    ramBytes: parseSize(flavor.ram),
-    // A scratch disk never shrinks.
-    scratchBytes: Math.max(parseSize(flavor.scratch), claim?.scratchBytes ?? 0),
-    ports: vm.spec.ports?.length ?? 0,
-  };
-  const decision = place(
-    { demand, home: claim?.host, leaving: where === 'elsewhere' ? vm.internal.claim?.host : undefined },
-    candidates(state, vm),
-  );
-  return decision.host === undefined ? decision : { ...decision, demand };
+export function chooseElsewhere(state: State, vm: Vm): Decision {
+  return openScheduler(state, vm).place(groupOf(state, [vm], 'elsewhere'));
 }
 
-/** A claim with a new instance, on the host that `decide` chose. */
-export function claimOn(state: State, vm: StoredMicroVm, { host, demand }: Spot): Claim {
-  const held = vm.internal.claim?.host === host ? vm.internal.claim : undefined;
+/** The groups that wait for room, oldest first. */
+export function waitingGroups(state: State): Vm[][] {
+  const groups = new Map<string, Vm[]>();
+  for (const { row: vm } of state.find('microvms', 'phase', 'Pending')) {
+    const { claim, waiting, uid } = vm.internal;
+    // The microVMs of a removed host are about to be taken off it.
+    if (!waiting || (claim && !state.get('hosts', claim.host))) continue;
+    groups.get(waiting.group ?? uid)?.push(vm) ?? groups.set(waiting.group ?? uid, [vm]);
+  }
+  const since = ([first]: Vm[]): number => first?.internal.waiting?.since ?? 0;
+  return [...groups.values()].sort((a, b) => since(a) - since(b));
+}
+
+/** Gives a waiting group its turn. If it does not fit and has waited long, what it needs is kept from those behind it. */
+export function takeTurn(scheduler: Scheduler, state: State, vms: readonly Vm[], position: number): Decision {
+  const decision = choose(scheduler, state, vms);
+  const overdue = (vms[0]?.internal.waiting?.reserveAt ?? Number.POSITIVE_INFINITY) <= Date.now();
+  if (!decision.spots && overdue && position < QUEUE_DEPTH) scheduler.reserve(groupOf(state, vms, 'home'));
+  return decision;
+}
+
+/** A scheduler for newcomers, on which those that wait have had their turns. */
+export function openQueue(state: State, newcomers: readonly Vm[]): Scheduler {
+  const scheduler = openScheduler(state);
+  const own = new Set(newcomers.map(({ internal }) => internal.uid));
+  const ahead = waitingGroups(state).filter((vms) => !vms.some(({ internal }) => own.has(internal.uid)));
+  for (const [position, vms] of ahead.slice(0, QUEUE_DEPTH).entries()) takeTurn(scheduler, state, vms, position);
+  return scheduler;
+}
+
+/** A claim with a new instance. */
+export function claimOn(state: State, vm: Vm, { host, gpus }: Spot): Claim {
+  const { claim, size, uid, leaseMs } = vm.internal;
+  const held = claim?.host === host ? claim : undefined;
   const { image, command = [], env = {}, ports: wanted = [] } = vm.spec;
-  const taken = new Set(otherClaims(state, host, vm).flatMap((claim) => claim.ports.map((port) => port.host)));
+  const others = wanted.length > 0 ? claimsOn(state, host, vm).filter((other) => other !== held) : [];
+  const taken = new Set(others.flatMap((other) => other.ports.map((port) => port.host)));
   const range = state.get('hosts', host)?.row.status.publishedPorts ?? { from: 1, to: 0 };
-  const ports = assignPorts(wanted, held?.ports ?? [], taken, range, Number.parseInt(vm.internal.uid.slice(0, 8), 16));
-  const { vcpu, ramBytes, scratchBytes } = demand;
-  const launch = { hostname: vm.name, image, command, env, vcpu, ramBytes, scratchBytes, ports };
+  const ports = assignPorts(wanted, held?.ports ?? [], taken, range, Number.parseInt(uid.slice(0, 8), 16));
+  // A scratch disk never shrinks.
+  const scratchBytes = Math.max(size.scratchBytes, held?.scratchBytes ?? 0);
+  const launch = {
+    hostname: vm.name,
+    image,
+    command,
+    env,
+    vcpu: size.vcpu,
+    ramBytes: size.ramBytes,
+    scratchBytes,
+    ports,
+    gpus,
+    gpuType: size.gpuType,
+  };
   return {
     uid: held?.uid ?? randomId(),
     host,
     scratchBytes,
     ports,
-    instance: { id: randomId(), stop: false, launch, leaseMs: vm.internal.leaseMs },
+    instance: { id: randomId(), stop: false, launch, leaseMs },
   };
 }

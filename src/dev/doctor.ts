@@ -1,17 +1,21 @@
 import { readdir } from 'node:fs/promises';
+import { join } from 'node:path';
 import { messageOf } from '../resources/errors.js';
+import { type GpuConfig, gpuConfigSchema } from '../resources/gpu.js';
 import { checkPort } from '../runtime/port-check.js';
 import { isAlive, runProgram } from '../runtime/processes.js';
 import { supervisedProcess } from '../runtime/supervisor.js';
 import { canFetch, findOnPath } from '../toolchain/cache.js';
 import { agentTools, hostTools, type Tool } from '../toolchain/tools.js';
 import { chooseAccelerator } from '../vmm/accelerator.js';
+import { listGpus, NO_IOMMU, nvidiaCards } from '../vmm/gpu-inventory.js';
+import { Pci } from '../vmm/pci.js';
 import { type DevSettings, dcsOf, readSettings } from './layout.js';
 import { devPorts } from './ports.js';
 
 export interface Finding {
   check: string;
-  /** "fail" stops dev mode from running. "warn" does not. */
+  /** "fail" stops something from working. "warn" does not. */
   state: 'ok' | 'warn' | 'fail';
   detail: string;
   fix?: string;
@@ -87,11 +91,25 @@ async function checkKvm(): Promise<Finding> {
   };
 }
 
-async function checkIommu(): Promise<Finding> {
-  const groups = await readdir('/sys/kernel/iommu_groups').catch(() => []);
-  if (groups.length > 0) return { check: 'IOMMU', state: 'ok', detail: `${groups.length} groups` };
-  const fix = 'turn on VT-d or AMD-Vi in the firmware, and boot with "intel_iommu=on iommu=pt"';
-  return { check: 'IOMMU', state: 'warn', detail: 'off; only GPU passthrough needs it', fix };
+/** A card that the config hands to Weft must work. Without a config, every NVIDIA card is looked at. */
+export async function checkGpus(pci: Pci, config: GpuConfig, handed: boolean): Promise<Finding[]> {
+  const advise = (check: string, state: Finding['state'], what: string, problem: string): Finding => {
+    const [cause, ...fix] = problem.split(': ');
+    return { check, state, detail: `${what}: ${cause}`, fix: fix.join(': ') || undefined };
+  };
+  const groups = await readdir(join(pci.sysfs, 'kernel/iommu_groups')).catch(() => []);
+  const iommu: Finding =
+    groups.length > 0
+      ? { check: 'IOMMU', state: 'ok', detail: `${groups.length} groups` }
+      : advise('IOMMU', 'warn', 'GPUs cannot be passed through', NO_IOMMU);
+  const gpus = listGpus(pci, handed ? config : { ...config, cards: nvidiaCards(pci) });
+  const cards = gpus.map(
+    ({ address, type, problem }): Finding =>
+      problem
+        ? advise('GPU', handed ? 'fail' : 'warn', `${address} (${type})`, problem)
+        : { check: 'GPU', state: 'ok', detail: `${address} (${type})` },
+  );
+  return [iommu, ...cards];
 }
 
 async function checkClock(): Promise<Finding> {
@@ -113,13 +131,24 @@ async function checkClock(): Promise<Finding> {
   return { check: 'clock', state: 'warn', detail, fix: 'run an NTP client, such as chrony or systemd-timesyncd' };
 }
 
-/** Looks at this machine, and changes nothing. */
-export async function examine(dir: string, address: string | undefined): Promise<Finding[]> {
+/** Looks at this machine, and changes nothing. With `gpus` it is looked at as a host, and otherwise for dev mode. */
+export async function examine(
+  dir: string,
+  address: string | undefined,
+  gpus: GpuConfig | undefined,
+): Promise<Finding[]> {
   const tools = await Promise.all(
     Object.entries<Tool>({ ...agentTools, ...hostTools }).map(([name, tool]) => checkTool(name, tool)),
   );
   const kvm = await checkKvm().catch(
     (error): Finding => ({ check: 'KVM', state: 'warn', detail: `not checked: ${messageOf(error)}` }),
   );
-  return [...tools, checkUtilLinux(), ...(await checkPorts(dir, address)), kvm, await checkIommu(), await checkClock()];
+  return [
+    ...tools,
+    checkUtilLinux(),
+    ...(gpus ? [] : await checkPorts(dir, address)),
+    kvm,
+    ...(await checkGpus(new Pci(), gpus ?? gpuConfigSchema.parse({}), gpus !== undefined)),
+    await checkClock(),
+  ];
 }

@@ -74,8 +74,9 @@ export function createApp(services: Services, audit: AuditLog, log: Log, metrics
       outgoing,
       header: (field) => c.req.header(field),
       query: (schema) => parseQuery(incoming, schema),
-      body: async (schema) => validate(schema, await readJsonBody(incoming, config.limits)),
-      write: async (command) => {
+      body: async (schema, limit = config.limits.body) =>
+        validate(schema, await readJsonBody(incoming, { ...config.limits, body: limit })),
+      write: async (command, part) => {
         const key = checkedHeader(incoming, 'Idempotency-Key');
         const keptMs =
           Math.min(Number(checkedHeader(incoming, 'Weft-Idempotency-Seconds') ?? Number.POSITIVE_INFINITY), 86_400) *
@@ -84,7 +85,7 @@ export function createApp(services: Services, audit: AuditLog, log: Log, metrics
           identity: call.identity,
           need,
           command,
-          idempotency: key === undefined ? undefined : { key, keptMs },
+          idempotency: key === undefined ? undefined : { key: part ? `${key}\n${part}` : key, keptMs },
         });
         headers['weft-revision'] = String(answer.revision);
         return answer;

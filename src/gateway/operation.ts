@@ -43,8 +43,10 @@ export interface Call {
   outgoing: ServerResponse;
   header(name: string): string | undefined;
   query<Schema extends z.ZodObject>(schema: Schema): z.output<Schema>;
-  body<Schema extends z.ZodType>(schema: Schema): Promise<z.output<Schema>>;
-  write(command: Command): Promise<Outcome>;
+  /** `limit` is a size. Default: the limit for every body. */
+  body<Schema extends z.ZodType>(schema: Schema, limit?: string): Promise<z.output<Schema>>;
+  /** A request that takes several transactions numbers them, and each gets its own idempotency record. */
+  write(command: Command, part?: number): Promise<Outcome>;
 }
 
 /** One route. The router, the access check and the OpenAPI file all come from this. */

@@ -2,6 +2,7 @@ import { kinds } from '../resources/kinds.js';
 import { clusterRoutes } from './cluster-routes.js';
 import { hostRoutes } from './host-routes.js';
 import { lockRoutes } from './lock-routes.js';
+import { manifestRoutes } from './manifest-routes.js';
 import { microVmRoutes } from './microvm-routes.js';
 import { describeApi } from './openapi.js';
 import type { Operation } from './operation.js';
@@ -20,6 +21,7 @@ export function allOperations(): Operation[] {
     ...hostRoutes(),
     ...microVmRoutes(),
     ...lockRoutes(),
+    ...manifestRoutes(),
   ];
   return operations;
 }

@@ -68,12 +68,12 @@ export class Peers implements Running {
     return dc === this.config.dc ? this.view.fresh : (this.healthOf(dc)?.ready ?? false);
   }
 
-  /** Whether any agent within reach, this one included, hears `dc`'s. */
-  anyoneHears(dc: string): boolean {
-    return (
-      this.healthOf(dc) !== undefined ||
-      [...this.#peers.keys()].some((other) => this.healthOf(other)?.hears.includes(dc))
-    );
+  /** Silence counts only if no other agent hears `dc` either: otherwise the fault may be this agent's own. */
+  troubleOf(dc: string): 'silent' | 'idle' | undefined {
+    if (!this.view.fresh) return undefined;
+    const health = this.healthOf(dc);
+    if (health) return health.leading ? undefined : 'idle';
+    return [...this.#peers.keys()].some((other) => this.healthOf(other)?.hears.includes(dc)) ? undefined : 'silent';
   }
 
   /** The DC that takes writes, if this agent is sure of one that it can reach. */

@@ -1,8 +1,11 @@
 // The routes that every kind has.
+
 import { z } from 'zod';
 import { type Precondition, recordOutcome } from '../control/commands.js';
 import { requireProject, roleIn } from '../control/grants.js';
+import { withUsage } from '../control/quotas.js';
 import { requireRecord } from '../control/records.js';
+import type { State } from '../raft-view/state.js';
 import { invalidField } from '../resources/errors.js';
 import { collectionPath, type Kind, putSchema, recordSchema, revisionSchema } from '../resources/kind.js';
 import type { Plural } from '../resources/kinds.js';
@@ -33,6 +36,10 @@ export function preconditionOf({ header }: Call): Precondition {
   return { ifMatch: header('if-match'), ifNoneMatch: header('if-none-match') };
 }
 
+function asRead(state: State, row: Tables[Plural]): Tables[Plural] {
+  return row.kind === 'Project' ? withUsage(state, row) : row;
+}
+
 function list(call: Call, plural: Plural): Reply | Promise<Reply> {
   const { services, project, identity, incoming } = call;
   const { view } = services;
@@ -55,7 +62,7 @@ function list(call: Call, plural: Plural): Reply | Promise<Reply> {
       next = items.at(-1)?.name;
       break;
     }
-    items.push(publicRecord(row, String(revision)));
+    items.push(publicRecord(asRead(view, row), String(revision)));
   }
   return { status: 200, body: { items, revision: String(view.revision), next } };
 }
@@ -94,7 +101,11 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
       access: access.read,
       query: readQuerySchema,
       answers: { 200: { description: 'The record', schema: record } },
-      handle: (call) => recordOutcome(200, requireRecord(call.services.view, plural, call)),
+      handle: (call) => {
+        const { view } = call.services;
+        const entry = requireRecord(view, plural, call);
+        return recordOutcome(200, { ...entry, row: asRead(view, entry.row) });
+      },
     },
     {
       ...one,

@@ -1,7 +1,7 @@
 import { join } from 'node:path';
 import { Transport } from '../client/transport.js';
 import type { NodeConfig } from '../resources/config.js';
-import { codeOf, messageOf } from '../resources/errors.js';
+import { messageOf, WeftError } from '../resources/errors.js';
 import { parseDuration } from '../resources/quantity.js';
 import type { Credential } from '../runtime/certificates.js';
 import { lockFolder } from '../runtime/file-lock.js';
@@ -12,6 +12,8 @@ import { assemble, type Running } from '../runtime/teardown.js';
 import { pause } from '../runtime/waiting.js';
 import { chooseAccelerator } from '../vmm/accelerator.js';
 import { prepareBootFiles } from '../vmm/boot-files.js';
+import { Passthrough } from '../vmm/passthrough.js';
+import { Pci } from '../vmm/pci.js';
 import type { VmmTools } from '../vmm/tools.js';
 import { Guests } from './guests.js';
 import { serveHost } from './host-service.js';
@@ -41,7 +43,16 @@ export function startNodeDaemon(
       { accelerator: accelerator.kind, why: accelerator.note },
       `guests run under ${accelerator.kind.toUpperCase()}`,
     );
-    const machine = { tools, accelerator, address, boot: await prepareBootFiles(join(dir, 'boot'), tools) };
+    const passthrough = await Passthrough.open(dir, new Pci(), config.gpus);
+    for (const { address: gpu, problem } of passthrough.inventory().gpus)
+      if (problem) log.warn({ gpu, problem }, 'a GPU cannot be used');
+    const machine = {
+      tools,
+      accelerator,
+      passthrough,
+      address,
+      boot: await prepareBootFiles(join(dir, 'boot'), tools),
+    };
     const guests = teardown.add(
       await Guests.open({ dir, machine, bootTimeoutMs: parseDuration(config.bootTimeout), log }),
     );
@@ -51,7 +62,7 @@ export function startNodeDaemon(
         try {
           return await joinCluster(dir, config, connection, signal);
         } catch (error) {
-          if (codeOf(error) !== 'unavailable' || signal.aborted) throw error;
+          if (!(error instanceof WeftError && error.status === 503) || signal.aborted) throw error;
           log.warn({ cause: messageOf(error) }, 'cannot join yet');
           await pause(REJOIN_EVERY_MS, signal);
         }
@@ -71,7 +82,8 @@ export function startNodeDaemon(
     };
     const transport = new Transport(connection);
     teardown.defer(() => transport.close());
-    const inventory = await takeInventory(config, dir, accelerator);
+    const fixed = await takeInventory(config, dir, accelerator);
+    const inventory = () => ({ ...fixed, ...passthrough.inventory() });
     const uplink = new Uplink({ transport, tls, inventory, guests, log, signal: teardown.signal, onRefused });
     teardown.defer(() => uplink.done);
 

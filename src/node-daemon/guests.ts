@@ -58,6 +58,7 @@ export class Guests implements Running {
         (record.outcome ||
           (record.process && isAlive(record.process)) ||
           (await endedByItself(guests.folderOf(uid), record.consoleOffset)));
+      if (!known) await options.machine.passthrough.release(guests.folderOf(uid));
       guests.#slots.set(uid, known ? { guest: guests.#follow(uid, record, true) } : {});
     }
     const onError = (error: unknown): void => options.log.error({ err: error }, 'cannot apply the desired state');
@@ -173,18 +174,22 @@ export class Guests implements Running {
   }
 
   async #remove(uid: string): Promise<void> {
+    await this.options.machine.passthrough.release(this.folderOf(uid));
     await rm(this.folderOf(uid), { recursive: true, force: true });
     this.#slots.delete(uid);
     this.options.log.info({ uid }, 'removed a guest');
   }
 
   #follow(uid: string, record: GuestRecord, adopted: boolean): Guest {
-    const { bootTimeoutMs } = this.options;
+    // Pinning and clearing the RAM of a guest with GPUs takes minutes.
+    const bootTimeoutMs = this.options.bootTimeoutMs * (record.launch.gpus.length > 0 ? 10 : 1);
+    const release = (): Promise<void> => this.options.machine.passthrough.release(this.folderOf(uid));
     const log = this.options.log.child({ uid, instance: record.instance });
     const onError = (error: unknown): void => log.error({ cause: messageOf(error) }, 'trouble with a guest');
     const guest = new Guest(this.folderOf(uid), record, {
       adopted,
       bootTimeoutMs,
+      release,
       onError,
       onChange: () => this.#loop?.wake(),
     });

@@ -11,7 +11,11 @@ function wholeMebibytes(bytes: number): string {
 }
 
 /** What this host offers. Unless the config says otherwise, it keeps back RAM and disk for itself. */
-export async function takeInventory(config: NodeConfig, dir: string, accelerator: Accelerator): Promise<Inventory> {
+export async function takeInventory(
+  config: NodeConfig,
+  dir: string,
+  accelerator: Accelerator,
+): Promise<Omit<Inventory, 'gpus'>> {
   const { blocks, bsize } = await statfs(dir);
   const { vcpu = availableParallelism(), ram, scratch } = config.capacity;
   return {

@@ -18,7 +18,8 @@ const SILENCE_MS = 3000;
 export interface UplinkOptions {
   transport: Transport;
   tls: MutualTls;
-  inventory: Inventory;
+  /** Read anew with each report, so that a card that failed its reset is out before its claim is freed. */
+  inventory(): Inventory;
   guests: Guests;
   log: Log;
   signal: AbortSignal;
@@ -105,7 +106,7 @@ export class Uplink {
         const report = { guests: guests.report() };
         const json = JSON.stringify(report);
         const sentAtMs = uptimeMs();
-        if (json !== lastReport) call.write({ sentAtMs, report, inventory: lastReport ? undefined : inventory });
+        if (json !== lastReport) call.write({ sentAtMs, report, inventory: inventory() });
         else if (even === 'if-unchanged') call.write({ sentAtMs });
         lastReport = json;
       };

@@ -1,6 +1,6 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { IndexOf, Table, Tables } from '../resources/stored.js';
-import { type Entry, indexValues, type State, typed } from './state.js';
+import { type Entry, Rows, type State, typed } from './state.js';
 
 /** The revision of a row whose batch has not been committed yet. */
 export const UNCOMMITTED = -1;
@@ -18,6 +18,8 @@ export class Draft implements State {
   /** By `table/id`. */
   readonly writes = new Map<string, Write>();
 
+  readonly #own = new Rows();
+
   constructor(private readonly base: State) {}
 
   get<T extends Table>(table: T, id: string): Entry<Tables[T]> | undefined {
@@ -26,43 +28,44 @@ export class Draft implements State {
     return write.entry && typed<T>([write.entry])[0];
   }
 
+  /** The size of the rows that it writes. */
+  get bytes(): number {
+    return this.#own.bytes;
+  }
+
   all<T extends Table>(table: T): Entry<Tables[T]>[] {
-    return this.#overlay(table, this.base.all(table), () => true);
+    return this.#overlay(table, this.base.all(table), this.#own.all(table));
   }
 
   find<T extends Table>(table: T, index: IndexOf<T>, value: string): Entry<Tables[T]>[] {
-    const matches = (row: unknown): boolean =>
-      indexValues(table, row).some(([name, filed]) => name === index && filed === value);
-    return this.#overlay(table, this.base.find(table, index, value), matches);
+    return this.#overlay(table, this.base.find(table, index, value), this.#own.find(table, index, value));
   }
 
   /** Writing what is already there writes nothing. */
   put<T extends Table>(table: T, id: string, row: Tables[T]): void {
     const json = JSON.stringify(row);
     const entry: Entry = { id, row: JSON.parse(json), revision: UNCOMMITTED, bytes: Buffer.byteLength(json) };
-    if (isDeepStrictEqual(entry.row, this.base.get(table, id)?.row)) this.writes.delete(`${table}/${id}`);
-    else this.writes.set(`${table}/${id}`, { table, id, entry, json });
+    const same = isDeepStrictEqual(entry.row, this.base.get(table, id)?.row);
+    this.#note({ table, id, entry, json }, same);
   }
 
   delete(table: Table, id: string): void {
-    if (this.base.get(table, id)) this.writes.set(`${table}/${id}`, { table, id });
-    else this.writes.delete(`${table}/${id}`);
+    this.#note({ table, id }, !this.base.get(table, id));
   }
 
   /** Takes over the changes of a draft that was made on top of this one. */
   absorb(child: Draft): void {
-    for (const [key, write] of child.writes) this.writes.set(key, write);
+    for (const write of child.writes.values()) this.#note(write, false);
   }
 
-  #overlay<T extends Table>(
-    table: T,
-    entries: Entry<Tables[T]>[],
-    matches: (row: unknown) => boolean,
-  ): Entry<Tables[T]>[] {
-    const own = [...this.writes.values()].filter((write) => write.table === table);
-    if (own.length === 0) return entries;
-    const replaced = new Set(own.map(({ id }) => id));
-    const added = own.flatMap(({ entry }) => (entry && matches(entry.row) ? [entry] : []));
-    return [...entries.filter(({ id }) => !replaced.has(id)), ...typed<T>(added)];
+  #note(write: Write, changesNothing: boolean): void {
+    const { table, id, entry } = write;
+    this.#own.set(table, id, changesNothing ? undefined : entry);
+    if (changesNothing) this.writes.delete(`${table}/${id}`);
+    else this.writes.set(`${table}/${id}`, write);
+  }
+
+  #overlay<Row>(table: Table, below: Entry<Row>[], own: Entry<Row>[]): Entry<Row>[] {
+    return this.writes.size === 0 ? below : [...below.filter(({ id }) => !this.writes.has(`${table}/${id}`)), ...own];
   }
 }

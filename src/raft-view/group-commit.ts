@@ -33,7 +33,7 @@ export class NotApplied extends WeftError {
 export class MaybeApplied extends WeftError {
   constructor(why: string) {
     super(
-      'no_quorum',
+      'maybe_applied',
       `${why}, so the write may or may not have been applied; repeat it with the same Idempotency-Key`,
     );
   }

@@ -21,7 +21,7 @@ export interface State {
 type Indexer = (row: never) => string | undefined;
 
 /** The value that `row` is filed under in each index of its table. */
-export function indexValues(table: string, row: unknown): [index: string, value: string | undefined][] {
+function indexValues(table: string, row: unknown): [index: string, value: string | undefined][] {
   const byTable: Record<string, Record<string, Indexer> | undefined> = indexes;
   return Object.entries(byTable[table] ?? {}).map(([index, read]) => [index, read(row as never)]);
 }

@@ -4,7 +4,8 @@ import { startLoop } from '../runtime/waiting.js';
 import type { Etcd, MemberStatus } from './etcd.js';
 
 const EVERY_MS = 500;
-const TURN_MS = 2000;
+/** A member starts only in the first tenth of its turn, so that it is done before the next one's. */
+const TURN_MS = 60_000;
 
 /** The size that etcd's file may reach: room for `quota` of records, and for their history and the file's own waste. */
 export function fileLimitFor(quotaBytes: number): number {
@@ -43,7 +44,7 @@ export function startUpkeep({ etcd, quotaBytes, rank, members, log, signal }: Up
       await etcd.compact(status.revision);
       status = await etcd.status(2000);
     }
-    const myTurn = Math.floor(Date.now() / TURN_MS) % members === rank;
+    const myTurn = members === 1 || Math.floor((Date.now() / TURN_MS) * 10) % (members * 10) === rank * 10;
     // With the alarm on, nothing can be written anyway.
     if (!planUpkeep(status, fileLimit).defragment || !(myTurn || status.outOfSpace)) return;
     await etcd.defragment();

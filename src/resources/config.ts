@@ -1,5 +1,7 @@
 // The config files. Relative paths in them are read from the file's own folder.
+
 import { z } from 'zod';
+import { gpuConfigSchema } from './gpu.js';
 import { portRangeSchema } from './host.js';
 import { addressSchema, DEFAULT_ZONE, isLoopback, nameSchema, portSchema, zoneSchema } from './names.js';
 import { duration, size } from './quantity.js';
@@ -65,6 +67,7 @@ export const agentConfigSchema = z
     limits: z
       .strictObject({
         body: size('1Ki', '64Mi').default('1Mi'),
+        apply: size('1Ki', '256Mi').default('16Mi'),
         token: size('1Ki', '1Mi').default('32Ki'),
         nesting: z.int().min(8).max(1000).default(64),
         requestTime: duration('1s', '1h').default('30s'),
@@ -79,6 +82,7 @@ export const agentConfigSchema = z
       })
       .prefault({}),
     hostTimeout: duration('2s', '10m').default('10s'),
+    reserveAfter: duration('0s', '30d').default('30s'),
     moveLease: duration('3s', '10m').default('10s'),
     logLevel,
   })
@@ -124,6 +128,7 @@ export const nodeConfigSchema = z.strictObject({
     .strictObject({ vcpu: z.int().min(0), ram: size(), scratch: size() })
     .partial()
     .default({}),
+  gpus: gpuConfigSchema.prefault({}),
   accelerator: z.enum(['auto', 'kvm', 'tcg']).default('auto'),
   bootTimeout: duration('1s', '1h').default('60s'),
   logLevel,

@@ -15,6 +15,7 @@ export const errorStatuses = {
   too_large: 413,
   invalid: 422,
   unplaceable: 422,
+  quota_exceeded: 422,
   idempotency_key_reused: 422,
   too_many_requests: 429,
   internal: 500,
@@ -23,6 +24,8 @@ export const errorStatuses = {
   host_unreachable: 502,
   unavailable: 503,
   no_quorum: 503,
+  /** A write whose fate is not known. */
+  maybe_applied: 503,
   store_full: 507,
 } as const;
 

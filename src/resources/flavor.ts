@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { gpuTypeSchema } from './gpu.js';
 import { commonStatus, declareKind, type RecordOf } from './kind.js';
 import { size } from './quantity.js';
 
@@ -14,10 +15,7 @@ export const flavorKind = declareKind({
       vcpu: z.int().min(1).max(255),
       ram: size('1Mi', '64Ti'),
       gpu: z.int().min(0).max(64).optional(),
-      gpuType: z
-        .string()
-        .regex(/^[a-z0-9][a-z0-9.-]{0,62}$/, 'must be a GPU type such as nvidia-h200')
-        .optional(),
+      gpuType: gpuTypeSchema.optional(),
       scratch: size('16Mi').default('1Gi'),
     })
     .refine(({ gpu, gpuType }) => !gpu || gpuType, { path: ['gpuType'], error: 'is required when gpu is 1 or more' })

@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { pciAddressSchema } from './gpu.js';
 import { nameSchema, portSchema } from './names.js';
 
 /** A random id. Hosts use these as folder names. */
@@ -14,6 +15,8 @@ export const launchSchema = z.object({
   ramBytes: z.int(),
   scratchBytes: z.int(),
   ports: z.array(z.object({ guest: portSchema, host: portSchema })),
+  gpus: z.array(pciAddressSchema).default([]),
+  gpuType: z.string().optional(),
 });
 
 export type Launch = z.output<typeof launchSchema>;

@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { gpuSchema, pciAddressSchema } from './gpu.js';
 import { commonStatus, declareKind, type RecordOf } from './kind.js';
 import { lineSchema, nameSchema, portSchema } from './names.js';
 import { size } from './quantity.js';
@@ -16,6 +17,8 @@ export const inventorySchema = z.object({
   vcpu: z.int().min(0).describe('What can be allocated, as are ram and scratch.'),
   ram: size(),
   scratch: size(),
+  gpus: z.array(gpuSchema).max(256),
+  nvSwitches: z.int().optional().describe('How many its HGX board has.'),
   publishedPorts: portRangeSchema,
   version: lineSchema(64),
   startedAt: z.iso.datetime().describe('When the node daemon started.'),
@@ -34,6 +37,7 @@ export const hostKind = declareKind({
     az: nameSchema,
     rack: nameSchema.optional(),
     cordoned: z.boolean().default(false).describe('A cordoned host takes no new microVMs.'),
+    disabledGpus: z.array(pciAddressSchema).max(256).optional().describe('Cards that are out of service.'),
   }),
   status: z.object({
     ...commonStatus,
@@ -50,6 +54,9 @@ export const hostKind = declareKind({
     VCPU: status.vcpu,
     RAM: status.ram,
     SCRATCH: status.scratch,
+    GPUS: [...new Set(status.gpus?.map(({ type }) => type))]
+      .map((type) => `${status.gpus?.filter((gpu) => gpu.type === type).length} x ${type}`)
+      .join(', '),
   }),
 });
 

@@ -1,6 +1,8 @@
 // Bodies of the API that are not records.
+
 import { z } from 'zod';
 import { roles } from './kind.js';
+import { quotaSchema, usageSchema } from './project.js';
 import { duration } from './quantity.js';
 
 export const problemSchema = z
@@ -65,3 +67,17 @@ export const drainSchema = z.object({
   blocking: z.array(z.object({ microvm: z.string(), reason: z.string(), stopping: z.boolean() })),
 });
 export type Drain = z.output<typeof drainSchema>;
+
+export const capacitySchema = z.object({
+  quota: quotaSchema,
+  used: usageSchema,
+  flavors: z.array(
+    z.object({
+      name: z.string(),
+      fits: z.int().describe('How many more would be placed now: the lesser of the other two.'),
+      onHosts: z.int(),
+      inQuota: z.int().optional(),
+    }),
+  ),
+});
+export type Capacity = z.output<typeof capacitySchema>;

@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import { commonStatus, declareKind, type RecordOf } from './kind.js';
-import { lineSchema, nameSchema, portSchema } from './names.js';
+import { labelsSchema, lineSchema, nameSchema, portSchema } from './names.js';
 
 export const builtInImages: readonly string[] = ['busybox'];
 
@@ -27,6 +27,9 @@ const spec = z
       .refine((ports) => new Set(ports).size === ports.length, 'lists a port twice')
       .optional()
       .describe('TCP ports of the guest to publish on its host.'),
+    az: nameSchema.optional().describe('Only hosts of this AZ.'),
+    hostSelector: labelsSchema.optional().describe('Only hosts that have all of these labels.'),
+    rule: nameSchema.optional().describe('A Rule of the same project.'),
     onHostLoss: z
       .enum(['stay', 'move'])
       .default('stay')
@@ -55,6 +58,7 @@ export const microVmKind = declareKind({
     az: z.string().optional(),
     hypervisor: z.string().optional(),
     instance: z.string().optional().describe('New at each start, restart or move. A reboot of the host keeps it.'),
+    gpus: z.array(z.string()).optional().describe('The PCI addresses, on its host, of the GPUs that it holds.'),
     endpoints: z.record(z.string(), z.string()).optional().describe('ADDRESS:PORT for each published port.'),
     ready: z.boolean().optional().describe('The command has started, and has listened on every published port.'),
     exitCode: z.int().optional(),

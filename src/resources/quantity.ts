@@ -47,7 +47,10 @@ function quantity(parse: (text: string) => number, what: string, min: string, ma
     .check(({ value, issues }) => {
       const amount = value.length > 40 ? Number.NaN : parse(value);
       if (amount >= parse(min) && amount <= parse(max)) return;
-      const message = `${quote(value)} is not ${Number.isNaN(amount) ? what : `between ${min} and ${max}`}`;
+      const bare = /^\s*[\d.]+\s*$/.test(value);
+      const message = bare
+        ? `needs a unit: give ${what}`
+        : `${quote(value)} is not ${Number.isNaN(amount) ? what : `between ${min} and ${max}`}`;
       issues.push({ code: 'custom', input: value, message });
     });
 }

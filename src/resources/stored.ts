@@ -25,10 +25,30 @@ export interface Claim {
   instance?: Instance;
 }
 
+/** A flavor as it was when a microVM was last started. Editing the flavor must not take a project past its quota. */
+export interface Size {
+  vcpu: number;
+  ramBytes: number;
+  scratchBytes: number;
+  gpu: number;
+  gpuType?: string | undefined;
+}
+
+/** A place in the queue for room. Times are milliseconds since 1970. */
+interface Waiting {
+  since: number;
+  /** From then on, room is kept for it. */
+  reserveAt: number;
+  /** Shared by those that are placed all or none. */
+  group?: string | undefined;
+}
+
 export type StoredMicroVm = Stored<
   Kinds['microvms'],
   {
     goal: 'run' | 'stop' | 'ended' | 'delete';
+    size: Size;
+    waiting?: Waiting;
     claim?: Claim;
     /** The lease of its next instance, if it may move. */
     leaseMs?: number;
@@ -71,6 +91,7 @@ export interface Tables {
   users: Stored<Kinds['users']>;
   flavors: Stored<Kinds['flavors']>;
   hosts: StoredHost;
+  rules: Stored<Kinds['rules']>;
   microvms: StoredMicroVm;
   replies: StoredReply;
   locks: StoredLock;
@@ -95,6 +116,7 @@ export const indexes = {
     project: (vm) => vm.project,
     flavor: (vm) => vm.spec.flavor,
     host: (vm) => vm.internal.claim?.host,
+    rule: (vm) => vm.spec.rule && `${vm.project}/${vm.spec.rule}`,
     phase: (vm) => vm.status.phase,
     named: (vm) => (hasDnsName(vm) ? vm.project : undefined),
     leased: (vm) => (vm.internal.claim?.instance?.leaseMs ? 'yes' : undefined),
@@ -102,6 +124,7 @@ export const indexes = {
   hosts: { draining: (host) => (host.status.draining ? 'yes' : undefined) },
   replies: { user: (reply) => reply.user },
   remnants: { host: (claim) => claim.host },
+  rules: { project: (rule) => rule.project },
   locks: { project: (lock) => lock.project },
 } satisfies { [T in Table]?: Record<string, (row: Tables[T]) => string | undefined> };
 

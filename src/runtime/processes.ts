@@ -12,6 +12,10 @@ import { pollUntil } from './waiting.js';
 export const processIdSchema = z.object({ pid: z.int().min(1), startTicks: z.string(), bootId: z.string() });
 export type ProcessId = z.output<typeof processIdSchema>;
 
+export function bootId(): string {
+  return readFileSync('/proc/sys/kernel/random/boot_id', 'latin1').trim();
+}
+
 export function identify(pid: number): ProcessId | undefined {
   let stat: string;
   try {
@@ -27,7 +31,7 @@ export function identify(pid: number): ProcessId | undefined {
   return {
     pid,
     startTicks: fields[19] ?? '',
-    bootId: readFileSync('/proc/sys/kernel/random/boot_id', 'latin1').trim(),
+    bootId: bootId(),
   };
 }
 

@@ -16,6 +16,7 @@ export interface BootFiles {
 
 const WANTED_MODULES = [
   'virtio_mmio',
+  'virtio_pci',
   'virtio_blk',
   'virtio_net',
   'virtio_console',

@@ -19,6 +19,8 @@ export interface GuestOptions {
   bootTimeoutMs: number;
   /** Whether an earlier daemon launched it. */
   adopted: boolean;
+  /** Called when the process is gone, and before that is shown. */
+  release(): Promise<void>;
   onChange(): void;
   onError(error: unknown): void;
 }
@@ -92,6 +94,7 @@ export class Guest {
     }
     if (process) await this.#powerOff(process);
     if (signal.aborted) return;
+    await this.options.release().catch(this.options.onError);
     this.#ended = outcome;
     this.#changed.notify();
   }
@@ -121,7 +124,9 @@ export class Guest {
       return { phase: 'exited', exitCode, console };
     }
     if (this.#init?.say === 'failed') return this.#failure('the guest could not boot', this.#init.reason);
-    if (await this.#wasFenced()) return { phase: 'stopped' };
+    // SIGTERM from outside is how a host that shuts down ends its guests.
+    if ((await this.#wasFenced()) || (await this.#qemuLog()).some((line) => line.includes('terminating on signal 15')))
+      return { phase: 'stopped' };
     if (this.#init || adopted) return this.#failure('the guest crashed, powered off or was killed');
     return this.#failure(
       'the guest could not boot',
@@ -144,7 +149,7 @@ export class Guest {
   /** The kernel's own words, or QEMU's, come before `likelyCause`. */
   async #failure(what: string, likelyCause?: string): Promise<GuestState> {
     const { lines, panic } = await consoleTail(this.dir, this.record.consoleOffset);
-    const qemuSaid = (await this.#qemuLog()).findLast((line) => line.startsWith('qemu'))?.slice(0, 500);
+    const qemuSaid = (await this.#qemuLog()).findLast((line) => /^(qemu|prlimit)/.test(line))?.slice(0, 500);
     const cause = panic ? `kernel panic: ${panic}` : qemuSaid || likelyCause;
     return { phase: 'failed', reason: cause ? `${what}: ${cause}` : what, console: lines };
   }

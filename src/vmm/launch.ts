@@ -8,7 +8,8 @@ import type { Accelerator } from './accelerator.js';
 import type { BootFiles } from './boot-files.js';
 import { consoleSize } from './console-log.js';
 import { type GuestRecord, writeGuestRecord } from './guest-record.js';
-import { guestFiles, qemuArgs } from './qemu-args.js';
+import type { Passthrough } from './passthrough.js';
+import { guestFiles, qemuCommand } from './qemu-args.js';
 import { prepareScratch } from './scratch-disk.js';
 import type { VmmTools } from './tools.js';
 import { uptimeMs, watchdogCommand } from './watchdog.js';
@@ -18,6 +19,7 @@ export interface Machine {
   tools: VmmTools;
   boot: BootFiles;
   accelerator: Accelerator;
+  passthrough: Passthrough;
   address: string;
 }
 
@@ -31,7 +33,7 @@ export async function launchGuest(
   machine: Machine,
   leaseEndsAt: () => number,
 ): Promise<GuestRecord> {
-  const { tools, boot, accelerator, address } = machine;
+  const { tools, boot, accelerator, passthrough, address } = machine;
   const record: GuestRecord = { instance, launch, consoleOffset: await consoleSize(dir) };
   let launchedUntil: number | undefined;
   try {
@@ -50,10 +52,11 @@ export async function launchGuest(
     await prepareScratch(join(dir, guestFiles.scratch), launch.scratchBytes, tools);
     const logFile = join(dir, guestFiles.qemuLog);
     await rm(logFile, { force: true });
+    const devices = launch.gpus.length > 0 ? await passthrough.attach(dir, launch.gpus) : undefined;
     launchedUntil = leaseMs === undefined ? undefined : leaseEndsAt();
     const child = await spawnRecorded({
       keeper: launchedUntil === undefined ? undefined : watchdogCommand(launchedUntil),
-      command: [tools.qemu, ...qemuArgs({ instance, launch, address, rootDisk }, boot, accelerator)],
+      command: qemuCommand(tools.qemu, { instance, launch, address, rootDisk, devices }, boot, accelerator),
       cwd: dir,
       env: { PATH: process.env.PATH },
       logFile,

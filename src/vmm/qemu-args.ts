@@ -1,17 +1,29 @@
 import type { Launch } from '../resources/guest.js';
-import { MiB } from '../resources/quantity.js';
+import { GiB, MiB } from '../resources/quantity.js';
 import type { Accelerator } from './accelerator.js';
 import type { BootFiles } from './boot-files.js';
 
 /** Files in a guest's folder. QEMU runs there, so that long folder names cannot overflow a socket's path. */
 export const guestFiles = {
   record: 'guest.json',
+  devices: 'devices.json',
   scratch: 'scratch.img',
   console: 'console.log',
   qemuLog: 'qemu.log',
   monitor: 'qmp.sock',
   channel: 'channel.sock',
 };
+
+/** What a guest gets of the host's PCI devices. */
+export interface Devices {
+  /** The functions of each card. */
+  cards: ({ host: string } | { sysfsdev: string })[][];
+  barBytes: number;
+  /** OVMF, where the BARs need it. */
+  firmware: string | undefined;
+  /** NVIDIA's vGPU manager refuses a guest that has none. */
+  uuid: string;
+}
 
 /** In a QEMU option, a comma ends the value unless it is doubled. */
 function optionValue(text: string): string {
@@ -22,17 +34,42 @@ export function machineArgs(
   { kind, tscKhz }: Pick<Accelerator, 'kind' | 'tscKhz'>,
   kernel: string,
   bootWords: string,
+  withPci = false,
 ): string[] {
   // Under emulation the kernel's own timing of the TSC hangs about four boots in ten.
   const clock = kind === 'tcg' ? ` tsc_early_khz=${tscKhz} tsc=reliable` : '';
+  // Big BARs lie above what a guest's default 40 address bits reach.
+  const cpu = kind === 'kvm' ? `host${withPci ? ',host-phys-bits=on' : ''}` : 'qemu64';
   return [
     ...['-nodefaults', '-no-user-config', '-no-reboot', '-display', 'none'],
     ...['-sandbox', 'on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny'],
-    // Without ACPI the guest finds no virtio device.
-    ...['-machine', 'microvm,acpi=on,rtc=on'],
-    ...(kind === 'kvm' ? ['-accel', 'kvm', '-cpu', 'host'] : ['-accel', 'tcg,tb-size=64', '-cpu', 'qemu64']),
+    // Without ACPI a microvm guest finds no virtio device.
+    ...['-machine', withPci ? 'q35,sata=off,smbus=off,usb=off' : 'microvm,acpi=on,rtc=on'],
+    ...['-accel', kind === 'kvm' ? 'kvm' : 'tcg,tb-size=64', '-cpu', cpu],
     ...['-kernel', kernel, '-append', `console=ttyS0 panic=-1 reboot=t${clock} ${bootWords}`],
   ];
+}
+
+/** CUDA wants each card behind a root port of its own. */
+function deviceArgs({ cards, barBytes, firmware, uuid }: Devices): string[] {
+  // Twice the BARs, since each must be aligned to its own size.
+  const windowMiB = 2 ** Math.ceil(Math.log2(Math.max(2 * barBytes, 32 * GiB) / MiB));
+  const window = [
+    '-fw_cfg',
+    `name=opt/ovmf/X-PciMmio64Mb,string=${windowMiB}`,
+    '-global',
+    `q35-pcihost.pci-hole64-size=${windowMiB}M`,
+  ];
+  const ports = cards.flatMap((functions, card) => {
+    // Eight ports share a slot, and none takes I/O space: there is only enough for about ten.
+    const port = `pcie-root-port,id=port${card},chassis=${card + 1},addr=${(16 + (card >> 3)).toString(16)}.${card & 7},multifunction=on,io-reserve=0`;
+    const devices = functions.map((each, index) => {
+      const source = 'host' in each ? `host=${each.host}` : `sysfsdev=${optionValue(each.sysfsdev)}`;
+      return `vfio-pci,${source},bus=port${card},addr=0.${index},rombar=0${index === 0 && functions.length > 1 ? ',multifunction=on' : ''}`;
+    });
+    return [port, ...devices].flatMap((device) => ['-device', device]);
+  });
+  return ['-uuid', uuid, ...(firmware ? ['-bios', firmware, ...window] : []), ...ports];
 }
 
 export interface GuestPlan {
@@ -41,30 +78,49 @@ export interface GuestPlan {
   /** Where ports are published. */
   address: string;
   rootDisk: string;
+  devices?: Devices | undefined;
 }
 
 /** Of what a tenant chose, only numbers get here. The command and environment travel over the channel. */
-export function qemuArgs(
-  { instance, launch, address, rootDisk }: GuestPlan,
+export function qemuCommand(
+  qemu: string,
+  { instance, launch, address, rootDisk, devices }: GuestPlan,
   boot: BootFiles,
   accelerator: Accelerator,
 ): string[] {
   const forwards = launch.ports.map(({ guest, host }) => `,hostfwd=tcp:${address}:${host}-:${guest}`).join('');
+  const virtio = (kind: string, options = ''): string[] => [
+    '-device',
+    `virtio-${kind}-${devices ? 'pci' : 'device'}${options}`,
+  ];
   return [
-    ...['-name', `weft-${instance}`],
-    ...machineArgs(accelerator, boot.kernel, 'quiet loglevel=2'),
+    // VFIO pins all of a guest's RAM.
+    ...(devices ? ['prlimit', `--memlock=${launch.ramBytes + GiB}`] : []),
+    ...[qemu, '-name', `weft-${instance}`],
+    ...machineArgs(accelerator, boot.kernel, 'quiet loglevel=2', devices !== undefined),
     ...['-initrd', boot.initrd],
     ...['-smp', String(launch.vcpu), '-m', `${Math.ceil(launch.ramBytes / MiB)}M`],
     ...['-chardev', `file,id=console,path=${guestFiles.console},append=on`, '-serial', 'chardev:console'],
     ...['-qmp', `unix:${guestFiles.monitor},server=on,wait=off`],
-    ...['-drive', `id=root,if=none,format=raw,readonly=on,file=${optionValue(rootDisk)}`],
-    ...['-device', 'virtio-blk-device,drive=root'],
-    ...['-drive', `id=scratch,if=none,format=raw,cache=writeback,werror=report,file=${guestFiles.scratch}`],
-    ...['-device', 'virtio-blk-device,drive=scratch'],
+    ...[
+      '-drive',
+      `id=root,if=none,format=raw,readonly=on,file=${optionValue(rootDisk)}`,
+      ...virtio('blk', ',drive=root'),
+    ],
+    ...[
+      '-drive',
+      `id=scratch,if=none,format=raw,cache=writeback,werror=report,file=${guestFiles.scratch}`,
+      ...virtio('blk', ',drive=scratch'),
+    ],
     // restrict=on keeps the guest off the host's loopback and every other address. Forwarded ports still work.
-    ...['-netdev', `user,id=net,restrict=on,ipv6=off${forwards}`, '-device', 'virtio-net-device,netdev=net'],
-    ...['-device', 'virtio-rng-device'],
+    ...[
+      '-netdev',
+      `user,id=net,restrict=on,ipv6=off${forwards}`,
+      ...virtio('net', `,netdev=net${devices ? ',romfile=' : ''}`),
+    ],
+    ...virtio('rng'),
     ...['-chardev', `socket,id=channel,path=${guestFiles.channel},server=on,wait=off`],
-    ...['-device', 'virtio-serial-device,max_ports=2', '-device', 'virtserialport,chardev=channel,name=weft'],
+    ...[...virtio('serial', ',max_ports=2'), '-device', 'virtserialport,chardev=channel,name=weft'],
+    ...(devices ? deviceArgs(devices) : []),
   ];
 }

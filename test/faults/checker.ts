@@ -57,11 +57,15 @@ function checkRegister(name, calls) {
   return [];
 }
 
-function checkLocks({ holds }) {
+function checkLock(holds) {
   const problems = [];
   const byToken = holds.toSorted((a, b) => Number(BigInt(a.token) - BigInt(b.token)));
   if (new Set(holds.map(({ token }) => token)).size < holds.length)
     problems.push('lock: two holders got one fencing token');
+  for (const [index, earlier] of byToken.entries()) {
+    if (byToken.slice(index + 1).some(({ from }) => from < earlier.asked))
+      problems.push(`lock: token ${earlier.token} was asked for after a greater one was given`);
+  }
   // An answer that came after its own TTL gave its holder nothing.
   const real = byToken.filter(({ from, until }) => until > from);
   for (const [index, later] of real.slice(1).entries()) {
@@ -112,7 +116,9 @@ export function check(history) {
         history.calls.filter(({ name }) => name === register),
       ),
     ),
-    ...checkLocks(history),
+    ...[...new Set(history.holds.map(({ lock }) => lock))].flatMap((name) =>
+      checkLock(history.holds.filter(({ lock }) => lock === name)),
+    ),
     ...checkGuests(history),
     ...checkAvailability(history),
   ];

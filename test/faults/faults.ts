@@ -37,6 +37,7 @@ async function leavesDns({ cluster }, lost) {
     await expect
       .poll(() => resolver.resolve4('api.weft.internal'), { interval: 200 })
       .not.toContain(lost.appliance.address);
+    expect(JSON.stringify(await resolver.resolveSrv('_weft._tcp.weft.internal'))).not.toContain(`weft-${lost.name}.`);
   }
 }
 
@@ -110,9 +111,15 @@ export const faults = {
     await network.heal();
     await expect.poll(() => network.unsentBytes(leader.appliance, 7479)).toBe(0);
   },
-  async 'kill all three appliances at once'({ cluster, fault }) {
+  async "cut the leader's agent off from its own etcd"({ cluster, leader, others }) {
+    await cluster.network.cut(leader.appliance, leader.appliance, { port: 7479 });
+    await expect
+      .poll(async () => (await others[0].call('GET', '/cluster')).body.leader)
+      .toBeOneOf(others.map(({ name }) => name));
+  },
+  async 'kill all three appliances and node daemons at once'({ cluster, fault }) {
     fault.losesQuorum = true;
-    await Promise.all(cluster.dcs.map((dc) => cluster.kill(dc, 'agent', 'etcd')));
+    await Promise.all(cluster.dcs.map((dc) => cluster.kill(dc, 'agent', 'etcd', 'node')));
   },
   async 'cut all three DCs apart, for longer than a lease'({ cluster, fault }) {
     fault.losesQuorum = true;

@@ -5,7 +5,8 @@ import { identify } from '../../src/runtime/processes.js';
 import { pause } from '../../src/runtime/waiting.js';
 import { seededRandom } from '../support/random.js';
 
-const LOCK_TTL_MS = 2000;
+/** One that a failover outlasts, and one that a new leader inherits. */
+const LOCK_TTLS_MS = { short: 2000, long: 8000 };
 const REGISTERS = ['r1', 'r2'];
 const now = () => performance.now();
 
@@ -49,23 +50,24 @@ export async function startWorkload(scope, cluster, seed, { onlyLedger = false }
     const swap = async () => void (await client.flavors.put(name, bodyOf(value), { ifMatch: read.etag }));
     await record({ op: 'cas', name, expected: read.value, value }, swap, ['precondition_failed']);
   };
-  const locker = (client, _, random) => async () => {
+  const locker = (lock) => (client, _, random) => async () => {
+    const ttlMs = LOCK_TTLS_MS[lock];
     const locks = client.locks('lab');
-    const got = await record({ op: 'acquire' }, () => locks.acquire('one', { ttl: `${LOCK_TTL_MS}ms` }), ['lock_held']);
+    const got = await record({ op: 'acquire' }, () => locks.acquire(lock, { ttl: `${ttlMs}ms` }), ['lock_held']);
     if (got.result !== 'ok') return pause(200);
     // What the holder may rely on: from the answer, until a TTL after it sent its last successful request.
-    const hold = { token: got.fencingToken, from: got.end, until: got.start + LOCK_TTL_MS };
+    const hold = { lock, token: got.fencingToken, asked: got.start, from: got.end, until: got.start + ttlMs };
     history.holds.push(hold);
     while (random() < 0.6 && !signal.aborted) {
       await pause(300);
-      const renewed = await record({ op: 'renew' }, () => locks.renew('one', got.lease), ['lease_lost']);
+      const renewed = await record({ op: 'renew' }, () => locks.renew(lock, got.lease), ['lease_lost']);
       if (renewed.result !== 'ok') return;
-      hold.until = renewed.start + LOCK_TTL_MS;
+      hold.until = renewed.start + ttlMs;
     }
     // Some holders just vanish.
     if (random() < 0.3) return;
     hold.until = Math.min(hold.until, now());
-    await record({ op: 'release' }, () => locks.release('one', got.lease), ['lease_lost']);
+    await record({ op: 'release' }, () => locks.release(lock, got.lease), ['lease_lost']);
   };
 
   for (const name of REGISTERS) await cluster.admin.flavors.put(name, bodyOf('initial'));
@@ -76,7 +78,9 @@ export async function startWorkload(scope, cluster, seed, { onlyLedger = false }
       history.watched.push(record.name);
   })().catch((error) => history.watched.push(`broke: ${error.message}`));
 
-  const roles = onlyLedger ? [ledger, ledger, ledger] : [ledger, ledger, register, register, register, locker, locker];
+  const roles = onlyLedger
+    ? [ledger, ledger, ledger]
+    : [ledger, ledger, register, register, register, ...['short', 'short', 'long', 'long'].map(locker)];
   const clients = roles.map(async (role, index) => {
     const random = seededRandom(`${seed} client ${index}`);
     const step = role(cluster.connect(), `c${index}`, random);

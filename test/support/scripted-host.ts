@@ -15,8 +15,12 @@ export async function joinHost({ client, call }, name) {
 }
 
 /** A host that speaks the real gRPC and runs nothing. Unless `obedient` is turned off, it reports each wish as done. */
-export function connectHost(scope, { address, config, ca }, credential, inventory = {}) {
-  const rpc = dialRpc({ address, port: config.ports.node }, { ca, ...credential }, { name: `weft-a.${config.zone}` });
+export function connectHost(scope, { address, config, ca, dc = 'a' }, credential, inventory = {}) {
+  const rpc = dialRpc(
+    { address, port: config.ports.node },
+    { ca, ...credential },
+    { name: `weft-${dc}.${config.zone}` },
+  );
   const stream = rpc.makeBidiStreamRequest(
     sessionMethod.path,
     sessionMethod.requestSerialize,

@@ -1,4 +1,4 @@
-// The commands that write flavors, projects and hosts.
+// The commands that write flavors, projects, hosts and rules.
 import type { Collection } from '../../client/collection.js';
 import { codeOf, WeftError } from '../../resources/errors.js';
 import type { Kind, PutBody, RecordOf, Role } from '../../resources/kind.js';
@@ -80,4 +80,31 @@ export async function setMember(
 export async function hostToken(options: Globals & { ttl: string }, name: string): Promise<void> {
   const answer = await (await openContext(options)).client.hosts.createJoinToken(name, { ttl: options.ttl });
   print(options.output, answer, () => console.log(answer.token));
+}
+
+export async function setRule(
+  options: SetOptions<{ az: string; rack: string; host: string; preferred: boolean }>,
+  name: string,
+): Promise<void> {
+  const { az, rack, host, preferred } = options;
+  const { client, project } = await openContext(options);
+  await set(kinds.rules, client.rules(project), name, options, { az, rack, host, preferred });
+}
+
+export async function setQuota(
+  options: SetOptions<{ vcpu: number; ram: string; microvms: number; gpu: Record<string, string>; clear: boolean }>,
+  name: string,
+): Promise<void> {
+  const { vcpu, ram, microvms, gpu, clear } = options;
+  const counts = Object.entries(gpu ?? {}).map(([type, count]) => [type, /^\d+$/.test(count) ? Number(count) : count]);
+  const { projects } = (await openContext(options)).client;
+  await projects.update(name, ({ spec }) => {
+    const old = clear ? {} : spec.quota;
+    const quota = {
+      ...old,
+      ...given({ vcpu, ram, microvms, gpus: gpu && { ...old?.gpus, ...Object.fromEntries(counts) } }),
+    };
+    return { spec: { ...spec, quota: Object.keys(quota).length > 0 ? quota : undefined } };
+  });
+  printRecord(options.output, kinds.projects, await projects.get(name));
 }

@@ -7,6 +7,9 @@ import { type Globals, openContext } from '../context.js';
 import { print, printRecord } from '../output.js';
 import { progressLines, tell } from '../terminal.js';
 
+/** How long the stops that --force begins may take. */
+const FORCE_WAIT_MS = 60_000;
+
 export async function setCordon(action: 'cordon' | 'uncordon', options: Globals, name: string): Promise<void> {
   printRecord(options.output, hostKind, await (await openContext(options)).client.hosts[action](name));
 }
@@ -29,7 +32,7 @@ export async function drain(options: Globals & { deadline: string; force?: boole
     progress(`Draining ${name}:\n${lines.join('\n')}`);
     if (performance.now() > deadline) {
       const stoppable = blocking.filter(({ stopping }) => !stopping);
-      if (!options.force || stoppable.length + moving.length === 0) {
+      if (!options.force || stoppable.length + moving.length === 0 || performance.now() > deadline + FORCE_WAIT_MS) {
         print(options.output, state, () => {});
         const advice = options.force
           ? ''

@@ -42,6 +42,7 @@ async function take(locks: Locks, name: string, { ttl, wait }: { ttl: string; wa
 
 /** Runs the command as a process group of its own, and gives its exit code. */
 async function runWhileHeld(lock: HeldLock, [program = '', ...args]: string[]): Promise<number> {
+  lock.lost.throwIfAborted();
   // Kills the group once its input closes: when the command is over, or when this process is killed.
   const guard = spawn('sh', ['-c', 'read -r group && { read -r _; kill -KILL "-$group"; }'], {
     detached: true,

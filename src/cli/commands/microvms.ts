@@ -6,7 +6,7 @@ import { type MicroVM, type MicroVmAction, microVmKind } from '../../resources/m
 import { parseDuration } from '../../resources/quantity.js';
 import { validate } from '../../resources/validation.js';
 import { type Globals, openContext } from '../context.js';
-import { printRecord } from '../output.js';
+import { print, printRecord, printTable, rowOf } from '../output.js';
 import { plain, progressLines, tell } from '../terminal.js';
 import type { WaitOptions } from './records.js';
 
@@ -60,8 +60,12 @@ async function finish(
 ): Promise<void> {
   const vm = options.wait ? await settle(microvms, written, options.timeout) : written;
   printRecord(options.output, microVmKind, vm);
+  if (options.wait && wantsRunning) throwIfDown(vm);
+}
+
+function throwIfDown(vm: MicroVM): void {
   const { phase, reason, console: lines = [] } = vm.status;
-  if (!options.wait || !wantsRunning || !['Failed', 'Stopped'].includes(phase)) return;
+  if (!['Failed', 'Stopped'].includes(phase)) return;
   const lastWords = lines.length > 0 ? `\nLast console lines:\n  ${lines.join('\n  ')}` : '';
   throw new WeftError(
     'conflict',
@@ -77,28 +81,65 @@ interface RunOptions extends WaitOptions {
   label?: Record<string, string>;
   replace?: boolean;
   onHostLoss?: string;
+  az?: string;
+  hostSelector?: Record<string, string>;
+  rule?: string;
+  count?: number;
+}
+
+function alreadyExists(name: string): WeftError {
+  return new WeftError(
+    'conflict',
+    `microvm ${name} already exists with another spec: add --replace, or use another name`,
+  );
+}
+
+async function runMany(options: RunOptions, names: string[], spec: MicroVM['spec']): Promise<void> {
+  const { client, project } = await openContext(options);
+  const microvms = client.microvms(project);
+  const own = async (): Promise<MicroVM[]> => (await microvms.list()).items.filter(({ name }) => names.includes(name));
+  const existing = await own();
+  const other = existing.find((vm) => !isDeepStrictEqual(vm.spec, spec));
+  if (other && !options.replace) throw alreadyExists(other.name);
+  const labelsOf = (name: string) => ({ ...existing.find((vm) => vm.name === name)?.labels, ...options.label });
+  await client.apply(
+    names.map((name) => ({ kind: 'MicroVM', project, name, spec, labels: labelsOf(name) })),
+    { together: true },
+  );
+  for (const { name } of existing) await microvms.start(name);
+  const items = await Promise.all(
+    (await own()).map((vm) => (options.wait ? settle(microvms, vm, options.timeout) : vm)),
+  );
+  print(options.output, { items }, () => printTable(items.map((vm) => rowOf(microVmKind, vm))));
+  if (options.wait) items.forEach(throwIfDown);
 }
 
 export async function run(options: RunOptions, name: string, command: string[]): Promise<void> {
-  const { image, flavor, port: ports, env, onHostLoss, label: labels = {} } = options;
+  const { image, flavor, port: ports, env, onHostLoss, az, hostSelector, rule, label: labels = {} } = options;
   const wanted = JSON.stringify({
     image,
     flavor,
     ports,
     env,
     onHostLoss,
+    az,
+    hostSelector,
+    rule,
     command: command.length > 0 ? command : undefined,
   });
   const spec = validate(microVmKind.spec, JSON.parse(wanted));
+  if (options.count)
+    return runMany(
+      options,
+      Array.from({ length: options.count }, (_, index) => `${name}-${index + 1}`),
+      spec,
+    );
   const microvms = await openMicroVms(options);
   const vm = await microvms.put(name, { spec, labels }, { createOnly: true }).catch(async (error) => {
     if (codeOf(error) !== 'precondition_failed') throw error;
     await microvms.update(name, (old) => {
       if (options.replace || isDeepStrictEqual(old.spec, spec)) return { spec, labels: { ...old.labels, ...labels } };
-      throw new WeftError(
-        'conflict',
-        `microvm ${name} already exists with another spec: add --replace, or use another name`,
-      );
+      throw alreadyExists(name);
     });
     return microvms.start(name);
   });

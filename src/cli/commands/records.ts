@@ -16,7 +16,7 @@ function collectionOf(
   { client, project }: Context,
   plural: Plural,
 ): Pick<Collection<Kind>, 'list' | 'get' | 'delete' | 'watch' | 'follow'> {
-  return plural === 'microvms' ? client.microvms(project) : client[plural];
+  return plural === 'microvms' || plural === 'rules' ? client[plural](project) : client[plural];
 }
 
 export async function list(

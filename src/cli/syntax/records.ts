@@ -2,8 +2,10 @@ import { type Command, Option } from 'commander';
 import { hostActions } from '../../resources/host.js';
 import { roles } from '../../resources/kind.js';
 import { kinds, type Plural } from '../../resources/kinds.js';
+import { MOST_IN_GROUP } from '../../resources/manifest.js';
 import { microVmActionNames, microVmActions } from '../../resources/microvm.js';
 import { duration, size } from '../../resources/quantity.js';
+import { levels } from '../../resources/rule.js';
 import { keyValue, lazily, parsedBy, repeated, wholeNumber, withExamples } from '../arguments.js';
 
 const records = () => import('../commands/records.js');
@@ -56,6 +58,10 @@ function addMicroVm(microvm: Command): void {
     .addOption(
       new Option('--on-host-loss <what>', 'stay, or move to another host with an empty disk').choices(['stay', 'move']),
     )
+    .option('--az <az>', 'only hosts of this AZ')
+    .option('--host-selector <key=value>', 'only hosts with this label (repeatable)', keyValue)
+    .option('--rule <rule>', 'a rule that keeps it with, or apart from, the others that name it')
+    .option('--count <count>', 'create NAME-1 to NAME-COUNT, and place all or none', wholeNumber(1, MOST_IN_GROUP))
     .option('-e, --env <key=value>', 'set an environment variable (repeatable)', keyValue)
     .addOption(labelOption())
     .option('--replace', 'if it exists with another spec, change it, which restarts it')
@@ -101,6 +107,14 @@ function addProject(project: Command): void {
     .description('Create a project, or change its labels')
     .addOption(labelOption())
     .action(lazily(async () => (await catalogues()).setProject));
+  withExamples(project.command('quota <name>'), 'weft project quota acme --vcpu 256 --ram 2Ti --gpu nvidia-h200=8')
+    .description('Change the limits given')
+    .option('--vcpu <count>', 'virtual CPUs', wholeNumber(0, 1e9))
+    .option('--ram <size>', 'memory', parsedBy(size()))
+    .option('--gpu <type=count>', 'GPUs of one type (repeatable)', keyValue)
+    .option('--microvms <count>', 'microVMs, stopped ones too', wholeNumber(0, 1e9))
+    .option('--clear', 'first remove every limit')
+    .action(lazily(async () => (await catalogues()).setQuota));
   const forMember = (command: Command): Command =>
     command
       .addOption(
@@ -118,6 +132,20 @@ function addProject(project: Command): void {
   forMember(withExamples(project.command('revoke <name>'), 'weft project revoke acme --user ana@example.com'))
     .description('Take a role that "grant" gave')
     .action(lazily(async () => (await catalogues()).setMember));
+}
+
+function addRule(rule: Command): void {
+  const set = withExamples(rule.command('set <name>'), 'weft rule set spread --az same --rack different').description(
+    'Create or replace a rule',
+  );
+  for (const level of levels)
+    set.addOption(
+      new Option(`--${level} <relation>`, `whether its microVMs share one ${level}`).choices(['same', 'different']),
+    );
+  set
+    .option('--preferred', 'place them anyway where it cannot be kept')
+    .addOption(labelOption())
+    .action(lazily(async () => (await catalogues()).setRule));
 }
 
 function addHost(host: Command): void {
@@ -153,5 +181,6 @@ export function addRecordCommands(program: Command): void {
   addFlavor(addNoun(program, 'flavors'));
   addProject(addNoun(program, 'projects'));
   addHost(addNoun(program, 'hosts'));
+  addRule(addNoun(program, 'rules'));
   addNoun(program, 'users');
 }

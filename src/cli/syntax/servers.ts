@@ -63,6 +63,7 @@ export function addServerCommands(program: Command): void {
     .command('doctor')
     .description('Check this machine, and say how to mend what is wrong')
     .option('--dir <dir>', DIR_HELP, nonEmpty)
+    .option('--config <file>', "a node's config file: check the GPUs that it hands to Weft")
     .option('--address <address>', 'where to check the ports of "weft dev"', loopback)
     .action(lazily(async () => (await import('../commands/doctor.js')).doctor));
   withExamples(program.command('agent'), 'weft agent --config /etc/weft/agent.yaml')

@@ -1,0 +1,94 @@
+import { isDeepStrictEqual } from 'node:util';
+import { Draft } from '../raft-view/draft.js';
+import { invalidField, listSome, quote, WeftError } from '../resources/errors.js';
+import { builtInImages, type MicroVmAction, microVmKind } from '../resources/microvm.js';
+import { recordId, type StoredMicroVm } from '../resources/stored.js';
+import type { Policy } from './commands.js';
+import { advance, retire, withInternal } from './lifecycle.js';
+import { checkQuota } from './quotas.js';
+import { type Incoming, revise } from './revise.js';
+import { groupOf, openScheduler } from './scheduling.js';
+import { currentSize, placeWritten, unplaceable } from './starting.js';
+
+type Vm = StoredMicroVm;
+
+function refuseIfDeleting(vm: Vm | undefined): void {
+  if (vm?.internal.goal === 'delete')
+    throw new WeftError('conflict', `microvm ${recordId(vm)} is being deleted: wait until it is gone`);
+}
+
+function whatItRuns({ image, flavor, command, env = {}, ports = [], onHostLoss }: Vm['spec']): unknown {
+  return [image, flavor, command, env, ports.toSorted(), onHostLoss];
+}
+
+function whereItRuns({ az, hostSelector = {}, rule }: Vm['spec']): unknown {
+  return [az, hostSelector, rule];
+}
+
+/** Takes the steps that need no placement. `placeWritten` follows. */
+function unplaced(draft: Draft, vm: Vm): Vm {
+  return vm.internal.goal === 'run' && !vm.internal.claim?.instance ? vm : advance(draft, vm);
+}
+
+/** A change to what the guest runs restarts it, and runs again one that has ended. A stopped one stays stopped. */
+export function admitMicroVm(draft: Draft, incoming: Incoming, old: Vm | undefined, policy: Policy): Vm {
+  refuseIfDeleting(old);
+  const common = revise(microVmKind, incoming, old);
+  const { image, flavor, rule, onHostLoss } = common.spec;
+  const relaunch = !old || !isDeepStrictEqual(whatItRuns(common.spec), whatItRuns(old.spec));
+  const size = old && !relaunch ? old.internal.size : currentSize(draft, flavor);
+  let vm: Vm = {
+    ...common,
+    status: { phase: 'Pending', ...common.status },
+    internal: { goal: 'run', ...common.internal, size },
+  };
+  if (vm.generation === old?.generation) return vm;
+
+  if (!builtInImages.includes(image))
+    throw invalidField('spec.image', `there is no image ${quote(image)}; the images are: ${listSome(builtInImages)}`);
+  if (rule !== undefined && !draft.get('rules', `${vm.project}/${rule}`)) {
+    throw invalidField('spec.rule', `there is no rule ${quote(rule)} in project ${vm.project}`);
+  }
+  if (old?.internal.claim && !isDeepStrictEqual(whereItRuns(vm.spec), whereItRuns(old.spec))) {
+    const broken = openScheduler(draft).whyNever(groupOf(draft, [vm], 'home'));
+    if (broken) throw unplaceable([vm], [...broken, 'remove it and create it again to put it elsewhere']);
+  }
+  // A group has one rule.
+  if (old?.internal.waiting && rule !== old.spec.rule)
+    vm = withInternal(vm, { waiting: { ...old.internal.waiting, group: undefined } });
+  if (relaunch) {
+    const leaseMs = onHostLoss === 'move' ? policy.moveLeaseMs : undefined;
+    vm = retire(withInternal(vm, { leaseMs, goal: vm.internal.goal === 'ended' ? 'run' : vm.internal.goal }));
+  }
+  return unplaced(draft, vm);
+}
+
+/** The row after a start, a stop or a restart. A start takes the flavor's size anew. */
+export function actOn(draft: Draft, vm: Vm, action: MicroVmAction): Vm {
+  refuseIfDeleting(vm);
+  const { goal, claim } = vm.internal;
+  if (action === 'stop')
+    return goal === 'ended' ? vm : advance(draft, withInternal(vm, { goal: 'stop', waiting: undefined }));
+  if (action === 'start' && goal === 'run' && claim?.instance) return vm;
+  return unplaced(draft, withInternal(retire(vm), { goal: 'run', size: currentSize(draft, vm.spec.flavor) }));
+}
+
+/** Stores one microVM that a request has changed, within its project's quota, and places it if it is due. */
+export function writeMicroVm(draft: Draft, vm: Vm, policy: Policy): void {
+  const old = draft.get('microvms', recordId(vm))?.row;
+  const next = new Draft(draft);
+  next.put('microvms', recordId(vm), vm);
+  if (needsPlacing(vm, old)) {
+    placeWritten(next, [[vm]], policy.reserveAfterMs, (vms, reasons) => {
+      throw unplaceable(vms, reasons);
+    });
+    checkQuota(draft, next, vm.project ?? '');
+  }
+  draft.absorb(next);
+}
+
+/** Whether the write asks for more than new labels or a stop. */
+export function needsPlacing({ generation, internal }: Vm, old: Vm | undefined): boolean {
+  if (generation !== old?.generation) return true;
+  return internal.goal === 'run' && !isDeepStrictEqual({ ...internal, tag: '' }, { ...old.internal, tag: '' });
+}

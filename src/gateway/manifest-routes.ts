@@ -1,0 +1,135 @@
+import { setImmediate as nextTurn } from 'node:timers/promises';
+import { applyBatch, authorizeRecords, batchesOf } from '../control/apply.js';
+import { policyOf } from '../control/commands.js';
+import { capacityOf } from '../control/quotas.js';
+import { requireRecord } from '../control/records.js';
+import { Draft } from '../raft-view/draft.js';
+import { invalidField } from '../resources/errors.js';
+import { kinds, pluralOf } from '../resources/kinds.js';
+import {
+  type Applied,
+  appliedSchema,
+  applyRequestSchema,
+  type Manifest,
+  type Plan,
+  planRequestSchema,
+  planSchema,
+} from '../resources/manifest.js';
+import { capacitySchema, problemSchema } from '../resources/messages.js';
+import { recordId } from '../resources/stored.js';
+import type { Call, Operation, Reply } from './operation.js';
+import { readQuerySchema } from './request-input.js';
+
+function checkedBatches(records: readonly Manifest[], together: boolean): Manifest[][] {
+  const seen = new Set<string>();
+  const wanted = records.map(({ status, revision, generation, ...record }, index) => {
+    if (kinds[pluralOf(record.kind)].inProject && !record.project)
+      throw invalidField(`records[${index}].project`, 'is required');
+    const key = `${record.kind} ${recordId(record)}`;
+    if (seen.has(key)) throw invalidField(`records[${index}]`, `${key} is given twice`);
+    seen.add(key);
+    return record;
+  });
+  return batchesOf(wanted, together);
+}
+
+/** Runs the leader's own code on a draft over this appliance's view, which is then thrown away. */
+async function rehearse(
+  { services, identity }: Call,
+  batches: Manifest[][],
+  together: boolean,
+  refuse?: Parameters<typeof applyBatch>[4],
+) {
+  await services.replica.catchUp();
+  authorizeRecords(services.view, identity, batches.flat());
+  const draft = new Draft(services.view);
+  const results: Applied['results'] = [];
+  for (const batch of batches) {
+    results.push(...applyBatch(draft, batch, together, policyOf(services.config, identity), refuse).results);
+    await nextTurn();
+  }
+  return { draft, results };
+}
+
+async function apply(call: Call): Promise<Reply> {
+  const { records, together = false, dryRun } = await call.body(applyRequestSchema, call.services.config.limits.apply);
+  const batches = checkedBatches(records, together);
+  if (dryRun || batches.length > 1) {
+    const { results } = await rehearse(call, batches, together);
+    if (dryRun) return { status: 200, body: { results } };
+  }
+  const results: Applied['results'] = [];
+  for (const [part, batch] of batches.entries()) {
+    const outcome = await call.write({ op: 'apply', records: batch, together, parts: batches.length }, part);
+    if (outcome.status !== 200) {
+      const problem = problemSchema.parse(outcome.body);
+      const detail =
+        part > 0
+          ? `${problem.detail} (the cluster changed meanwhile; ${results.length} records were applied before this)`
+          : problem.detail;
+      return { status: outcome.status, body: { ...problem, detail } };
+    }
+    results.push(...appliedSchema.parse(outcome.body).results);
+  }
+  return { status: 200, body: { results } };
+}
+
+async function plan(call: Call): Promise<Reply> {
+  const { records, together = false } = await call.body(planRequestSchema, call.services.config.limits.apply);
+  const refused = new Map<string, string[]>();
+  const { draft } = await rehearse(call, checkedBatches(records, together), together, (vms, reasons) => {
+    for (const vm of vms) refused.set(recordId(vm), reasons);
+  });
+  const body: Plan = { placed: [], unplaced: [] };
+  for (const { project = '', name } of records.filter(({ kind }) => kind === 'MicroVM')) {
+    const {
+      host,
+      gpus = [],
+      reason = 'it is stopped',
+      phase,
+    } = draft.get('microvms', `${project}/${name}`)?.row.status ?? {};
+    const reasons = refused.get(`${project}/${name}`);
+    if (host && !reasons && phase !== 'Pending') body.placed.push({ project, name, host, gpus });
+    else body.unplaced.push({ project, name, reasons: reasons ?? [reason] });
+  }
+  return { status: 200, body };
+}
+
+export function manifestRoutes(): Operation[] {
+  // Each record needs the grant that a PUT of it would.
+  const common = { tag: 'Manifest', method: 'post', access: 'signed-in' } as const;
+  return [
+    {
+      ...common,
+      id: 'apply',
+      path: '/api/v1/apply',
+      summary: 'Create or replace many records, in any order. All are checked before any is written',
+      body: applyRequestSchema,
+      answers: { 200: { description: 'What became of each record', schema: appliedSchema } },
+      handle: apply,
+    },
+    {
+      ...common,
+      id: 'plan',
+      path: '/api/v1/plan',
+      summary: 'Where the microVMs among these records would go now. Nothing is changed',
+      body: planRequestSchema,
+      answers: { 200: { description: 'Each microVM is in one of the lists', schema: planSchema } },
+      handle: plan,
+    },
+    {
+      id: 'getCapacity',
+      tag: 'Project',
+      method: 'get',
+      path: '/api/v1/projects/{project}/capacity',
+      summary: "A project's quota and use, and how many more of each flavor would fit",
+      access: 'viewer',
+      query: readQuerySchema,
+      answers: { 200: { description: 'Each flavor is counted on its own', schema: capacitySchema } },
+      handle: ({ project: name = '', services: { view } }) => ({
+        status: 200,
+        body: capacityOf(view, requireRecord(view, 'projects', { name }).row),
+      }),
+    },
+  ];
+}

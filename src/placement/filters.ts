@@ -1,0 +1,78 @@
+import { formatSize } from '../resources/quantity.js';
+import type { Amounts, Demand, Request } from './model.js';
+import { amountNames, extraDemand, type Site, shortage } from './room.js';
+
+/** Why a host is ruled out, worded to follow a count of hosts. */
+type Filter = (site: Site, request: Request) => string | undefined;
+
+function amount(name: keyof Amounts, demand: Demand): string {
+  if (name === 'vcpu') return `${demand.vcpu} vCPU`;
+  if (name === 'ports') return `${demand.ports} port${demand.ports === 1 ? '' : 's'}`;
+  return `${formatSize(demand[name])} of ${name === 'ramBytes' ? 'RAM' : 'scratch'}`;
+}
+
+const wrongHardware: Filter = ({ info }, { demand: { gpu, gpuType } }) => {
+  if (gpu === 0) return undefined;
+  if (info.hypervisor === 'apple-vz') return 'running apple-vz, which cannot pass a GPU through';
+  const count = info.cards.filter(({ type }) => type === gpuType).length;
+  if (count < gpu) return count === 0 ? `with no ${gpuType}` : `with fewer than ${gpu} ${gpuType} in all`;
+  // Two or more cards of an HGX board work only with its NVSwitches, which cannot be shared.
+  return info.hasNvSwitches && gpu > 1 && gpu < count
+    ? `whose HGX board is given as one card or as all ${count}`
+    : undefined;
+};
+
+const tooSmall: Filter = ({ info }, { demand }) => {
+  const short = amountNames.find((name) => info.capacity[name] < demand[name]);
+  return short && `with less than ${amount(short, demand)} in all`;
+};
+
+const tooFull: Filter = ({ room, reserved, info }, request) => {
+  const { demand } = request;
+  const short = shortage(room, extraDemand(request));
+  if (!short) return undefined;
+  if (reserved) return 'kept for a microVM that has waited longer';
+  if (short !== 'gpu') return `with less than ${amount(short, demand)} free`;
+  const broken = info.cards.some(({ type, inService }) => type === demand.gpuType && !inService);
+  return `with ${demand.gpu === 1 ? 'no' : `fewer than ${demand.gpu}`} free ${demand.gpuType}${broken ? ' (some are out of service)' : ''}`;
+};
+
+// A host is counted under the first filter that rules it out, so the causes that last longest come first.
+const filters: Filter[] = [
+  ({ info }, { home }) => (home && info.name !== home.host ? 'without its scratch disk' : undefined),
+  ({ info }, { leaving }) => (info.name === leaving ? 'that it is leaving' : undefined),
+  ({ info }, { az }) => (az !== undefined && info.az !== az ? `outside AZ ${az}` : undefined),
+  ({ info }, { hostSelector }) => {
+    const missing = hostSelector && Object.entries(hostSelector).find(([key, value]) => info.labels[key] !== value);
+    return missing && `without the label ${missing.join('=')}`;
+  },
+  wrongHardware,
+  tooSmall,
+  ({ info }, { home }) => (info.cordoned && !home ? 'cordoned' : undefined),
+  ({ info }) => (info.ready ? undefined : 'not ready'),
+  tooFull,
+];
+
+export function whyNot(site: Site, request: Request): string | undefined {
+  for (const filter of filters) {
+    const cause = filter(site, request);
+    if (cause) return cause;
+  }
+  return undefined;
+}
+
+/** Requests of one shape pass and fail the same filters. */
+export function shapeOf({ demand, az, hostSelector, home, leaving }: Request): string {
+  return JSON.stringify([
+    demand.vcpu,
+    demand.ramBytes,
+    demand.scratchBytes,
+    demand.ports,
+    demand.gpu,
+    demand.gpuType,
+    az,
+    hostSelector,
+    home,
+    leaving,
+  ]);
+}

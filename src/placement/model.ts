@@ -1,0 +1,108 @@
+import type { Flavor } from '../resources/flavor.js';
+import type { Host } from '../resources/host.js';
+import type { MicroVM } from '../resources/microvm.js';
+import { parseSize } from '../resources/quantity.js';
+import type { Rule } from '../resources/rule.js';
+import type { Size } from '../resources/stored.js';
+
+export interface Amounts {
+  vcpu: number;
+  ramBytes: number;
+  scratchBytes: number;
+  ports: number;
+}
+
+export type Demand = Size & Amounts;
+
+export interface Card {
+  type: string;
+  address: string;
+  numaNode?: number | undefined;
+  inService: boolean;
+}
+
+export interface HostInfo {
+  name: string;
+  az: string;
+  rack: string | undefined;
+  labels: Record<string, string>;
+  ready: boolean;
+  cordoned: boolean;
+  hypervisor: string | undefined;
+  hasNvSwitches: boolean;
+  capacity: Amounts;
+  cards: Card[];
+}
+
+export interface Request {
+  id: string;
+  demand: Demand;
+  az?: string | undefined;
+  hostSelector?: Record<string, string> | undefined;
+  /** The host that holds its disk, where it must start, and what it holds there already. */
+  home?: { host: string; scratchBytes: number; ports: number } | undefined;
+  /** The host that it is moving away from. */
+  leaving?: string | undefined;
+}
+
+/** MicroVMs that are placed all or none. */
+export interface Group {
+  members: Request[];
+  rule?: { name: string; spec: Rule['spec'] } | undefined;
+  /** The hosts of those that the rule binds and that are placed already. */
+  peers: string[];
+}
+
+export interface Spot {
+  host: string;
+  /** PCI addresses. */
+  gpus: string[];
+}
+
+export function sizeOf({ vcpu, ram, scratch, gpu = 0, gpuType }: Flavor['spec']): Size {
+  return { vcpu, ramBytes: parseSize(ram), scratchBytes: parseSize(scratch), gpu, gpuType };
+}
+
+export function requestOf(id: string, { ports = [], az, hostSelector }: MicroVM['spec'], size: Size): Request {
+  return { id, demand: { ...size, ports: ports.length }, az, hostSelector };
+}
+
+/** Undefined for a host that has never reported. */
+export function hostInfoOf({
+  name,
+  labels,
+  spec,
+  status,
+}: Pick<Host, 'name' | 'labels' | 'spec'> & { status: Partial<Host['status']> }): HostInfo | undefined {
+  const {
+    vcpu,
+    ram,
+    scratch = '1Pi',
+    publishedPorts = { from: 20000, to: 29999 },
+    gpus = [],
+    phase = 'Ready',
+  } = status;
+  if (vcpu === undefined || ram === undefined) return undefined;
+  return {
+    name,
+    az: spec.az,
+    rack: spec.rack,
+    labels,
+    ready: phase === 'Ready',
+    cordoned: spec.cordoned,
+    hypervisor: status.hypervisor,
+    hasNvSwitches: Boolean(status.nvSwitches),
+    capacity: {
+      vcpu,
+      ramBytes: parseSize(ram),
+      scratchBytes: parseSize(scratch),
+      ports: publishedPorts.to - publishedPorts.from + 1,
+    },
+    cards: gpus.map(({ type, address, numaNode, problem, card = address }) => ({
+      type,
+      address,
+      numaNode,
+      inService: !problem && !spec.disabledGpus?.some((disabled) => disabled === address || disabled === card),
+    })),
+  };
+}

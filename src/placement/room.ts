@@ -1,0 +1,79 @@
+import type { Amounts, Card, Demand, HostInfo, Request } from './model.js';
+
+/** What is left on a host. */
+export interface Room extends Amounts {
+  /** Free cards, by type. */
+  gpus: Readonly<Record<string, number>>;
+}
+
+/** A host, as placement fills it. */
+export interface Site {
+  info: HostInfo;
+  room: Room;
+  freeCards: Card[];
+  /** Part of it is set aside for a microVM that has waited long. */
+  reserved: boolean;
+}
+
+export const amountNames = ['vcpu', 'ramBytes', 'scratchBytes', 'ports'] as const;
+
+export function countCards(cards: readonly Card[]): Record<string, number> {
+  const counts: Record<string, number> = Object.create(null);
+  for (const { type } of cards) counts[type] = (counts[type] ?? 0) + 1;
+  return counts;
+}
+
+/** What a request needs beyond what it already holds. */
+export function extraDemand({ demand, home }: Request): Demand {
+  if (!home) return demand;
+  return {
+    ...demand,
+    scratchBytes: Math.max(0, demand.scratchBytes - home.scratchBytes),
+    ports: Math.max(0, demand.ports - home.ports),
+  };
+}
+
+/** The first dimension in which `room` is too small. */
+export function shortage(room: Room, demand: Demand): keyof Amounts | 'gpu' | undefined {
+  if (demand.gpu > (room.gpus[demand.gpuType ?? ''] ?? 0)) return 'gpu';
+  return amountNames.find((name) => demand[name] > 0 && demand[name] > room[name]);
+}
+
+export function minus(room: Room, { vcpu, ramBytes, scratchBytes, ports, gpu, gpuType = '' }: Demand): Room {
+  return {
+    vcpu: room.vcpu - vcpu,
+    ramBytes: room.ramBytes - ramBytes,
+    scratchBytes: room.scratchBytes - scratchBytes,
+    ports: room.ports - ports,
+    gpus: gpu > 0 ? { ...room.gpus, [gpuType]: Math.max(0, (room.gpus[gpuType] ?? 0) - gpu) } : room.gpus,
+  };
+}
+
+/** How many times `demand` fits. */
+export function timesItFits(room: Room, demand: Demand): number {
+  const byGpu = demand.gpu > 0 ? (room.gpus[demand.gpuType ?? ''] ?? 0) / demand.gpu : Number.POSITIVE_INFINITY;
+  return Math.max(
+    0,
+    Math.floor(
+      Math.min(byGpu, ...amountNames.filter((name) => demand[name] > 0).map((name) => room[name] / demand[name])),
+    ),
+  );
+}
+
+function byNumaNode({ freeCards }: Site, gpuType: string | undefined): Card[][] {
+  const nodes = new Map<number | undefined, Card[]>();
+  for (const card of freeCards)
+    if (card.type === gpuType) nodes.set(card.numaNode, [...(nodes.get(card.numaNode) ?? []), card]);
+  return [...nodes.values()].sort((a, b) => a.length - b.length);
+}
+
+export function fitsOneNumaNode(site: Site, { gpu, gpuType }: Demand): boolean {
+  return byNumaNode(site, gpuType).some((cards) => cards.length >= gpu);
+}
+
+/** From the NUMA node that they fill best, or else from as few nodes as can be. */
+export function pickCards(site: Site, { gpu, gpuType }: Demand): Card[] {
+  if (gpu === 0) return [];
+  const nodes = byNumaNode(site, gpuType);
+  return (nodes.find((cards) => cards.length >= gpu) ?? nodes.reverse().flat()).slice(0, gpu);
+}

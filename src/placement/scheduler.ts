@@ -1,0 +1,137 @@
+import { constraintOf, describeRule, levels } from '../resources/rule.js';
+import { shapeOf, whyNot } from './filters.js';
+import { domainOf, type Fleet } from './fleet.js';
+import type { Group, Request, Spot } from './model.js';
+import { extraDemand, type Site, timesItFits } from './room.js';
+import { Search } from './search.js';
+
+/** A spot for each member, in their order; or why there is none, counting the hosts by cause. */
+export type Decision = { spots: Spot[] } | { spots?: undefined; reasons: string[] };
+
+function peersOf(fleet: Fleet, { rule, peers }: Group): Site[] {
+  return rule ? peers.flatMap((host) => fleet.site(host) ?? []) : [];
+}
+
+/** A preferred rule is kept if it can be, and otherwise given up a step at a time. */
+function search(fleet: Fleet, group: Group): { sites: Site[] | undefined; gaveUp: boolean } {
+  const attempt = new Search(fleet, group.members, peersOf(fleet, group));
+  const { same, different } = group.rule ? constraintOf(group.rule.spec) : {};
+  let sites = attempt.find({ same, different });
+  if (!sites && group.rule?.spec.preferred) {
+    const wider = same ? [...levels.slice(0, levels.indexOf(same)).reverse(), undefined] : [];
+    for (const level of wider) sites ??= attempt.find({ same: level, different });
+    if (different) sites ??= attempt.spread(different) ?? attempt.find({});
+  }
+  return { sites, gaveUp: attempt.gaveUp };
+}
+
+interface Count {
+  text: string;
+  fitting: number;
+}
+
+function countCauses(fleet: Fleet, group: Group, member: Request): Count {
+  const { sites } = fleet.all;
+  if (sites.length === 0) return { text: 'no host has joined the cluster', fitting: 0 };
+  const { rule } = group;
+  const { same, different } = rule && !rule.spec.preferred ? constraintOf(rule.spec) : {};
+  const peers = peersOf(fleet, group);
+  const taken = new Set(different && peers.map((peer) => domainOf(peer, different)));
+  const byRule = (site: Site): string | undefined => {
+    if (same && peers[0] && domainOf(site, same) !== domainOf(peers[0], same))
+      return `outside the ${same} of the others under rule ${rule?.name}`;
+    return different && taken.has(domainOf(site, different))
+      ? `whose ${different} already has a microVM of rule ${rule?.name}`
+      : undefined;
+  };
+  const causes = new Map<string, number>();
+  let fitting = 0;
+  for (const site of sites) {
+    const cause = whyNot(site, member) ?? byRule(site);
+    if (cause) causes.set(cause, (causes.get(cause) ?? 0) + 1);
+    else fitting++;
+  }
+  const counts = [...causes].sort((a, b) => b[1] - a[1]).map(([cause, count]) => `${count} ${cause}`);
+  const scope = member.home ? ` (its scratch disk is on ${member.home.host})` : '';
+  return {
+    fitting,
+    text: `${fitting} of ${sites.length} hosts fit${scope}${counts.length > 0 ? `: ${counts.join(', ')}` : ''}`,
+  };
+}
+
+/** For a group, it speaks of the member that the fewest hosts could take. */
+function explain(fleet: Fleet, group: Group, gaveUp: boolean, counted = new Map<string, Count>()): string[] {
+  const { members, rule } = group;
+  const distinct = new Map(members.map((member) => [shapeOf(member), member]));
+  const count = ([shape, member]: [string, Request]): Count => {
+    if (group.peers.length > 0) return countCauses(fleet, group, member);
+    const known = counted.get(shape) ?? countCauses(fleet, group, member);
+    counted.set(shape, known);
+    return known;
+  };
+  const [hardest] = [...distinct].map(count).sort((a, b) => a.fitting - b.fitting);
+  if (members.length === 1) return [hardest?.text ?? ''];
+  const under = rule && !rule.spec.preferred ? ` under rule ${rule.name} (${describeRule(rule.spec)})` : '';
+  const verdict = gaveUp
+    ? `the search for a place for all ${members.length} microVMs${under} hit its limit, so one may exist: use smaller groups`
+    : `all ${members.length} microVMs of its group must be placed at once${under}, and there is no such place`;
+  return [verdict, `for ${distinct.size > 1 ? 'the hardest one' : 'one'} alone, ${hardest?.text}`];
+}
+
+/** Makes decisions one after another on a fleet, each seeing those before. */
+export class Scheduler {
+  /** Counting takes a pass over all hosts, so a count is used again until a twentieth as many placements have followed. */
+  readonly #counted = new Map<string, Count>();
+  #placedSinceCount = 0;
+  #ideal: Fleet | undefined;
+
+  constructor(readonly fleet: Fleet) {}
+
+  place(group: Group): Decision {
+    const { sites, gaveUp } = search(this.fleet, group);
+    if (!sites) {
+      const isOld = this.#placedSinceCount > Math.max(0, this.fleet.all.sites.length / 20 - 5);
+      if (isOld) this.#counted.clear();
+      if (isOld) this.#placedSinceCount = 0;
+      return { reasons: explain(this.fleet, group, gaveUp, this.#counted) };
+    }
+    this.#placedSinceCount++;
+    // The biggest picks its cards first, while a whole NUMA node is still to be had.
+    const turns = group.members
+      .map((member, index) => ({ index, demand: extraDemand(member) }))
+      .sort((a, b) => b.demand.gpu - a.demand.gpu);
+    const spots: Spot[] = [];
+    for (const { index, demand } of turns) {
+      const site = sites[index];
+      if (site) spots[index] = this.fleet.take(site, demand);
+    }
+    return { spots };
+  }
+
+  /** Why `group` could not be placed even if every host were empty and well. Undefined if it only has to wait. */
+  whyNever(group: Group): string[] | undefined {
+    this.#ideal ??= this.fleet.emptied(true);
+    const { sites, gaveUp } = search(this.#ideal, group);
+    return sites || gaveUp ? undefined : explain(this.#ideal, group, false);
+  }
+
+  /** Sets aside what `group` needs on the hosts that are nearest to having it, so that later requests cannot take it. */
+  reserve(group: Group): void {
+    const { sites = [] } = search(this.fleet.emptied(false), group);
+    for (const [index, member] of group.members.entries()) {
+      const site = this.fleet.site(sites[index]?.info.name ?? '');
+      if (!site) continue;
+      this.fleet.take(site, extraDemand(member));
+      site.reserved = true;
+      this.#counted.clear();
+    }
+  }
+
+  /** How many more like `request` would fit. */
+  howMany(request: Request): number {
+    return this.fleet.all.sites.reduce(
+      (sum, site) => sum + (whyNot(site, request) ? 0 : timesItFits(site.room, request.demand)),
+      0,
+    );
+  }
+}

@@ -1,0 +1,184 @@
+// Finds hosts for a whole group. Nothing here changes the fleet.
+import type { Level } from '../resources/rule.js';
+import { shapeOf, whyNot } from './filters.js';
+import { domainOf, type Fleet } from './fleet.js';
+import type { Request } from './model.js';
+import { type Pool, rankOf } from './pool.js';
+import { extraDemand, minus, type Room, type Site, shortage, timesItFits } from './room.js';
+
+/** Mixed groups up to this size are searched to the end. */
+export const EXACT_UP_TO = 8;
+const STEP_LIMIT = 200_000;
+
+/** All in one domain at `same`, and no two in one domain at `different`, which is the finer level. */
+export interface Constraint {
+  same?: Level | undefined;
+  different?: Level | undefined;
+}
+
+/** The host of each member, in their order. */
+type Found = Site[] | undefined;
+
+export class Search {
+  /** Whether a failure may be only for lack of time. */
+  gaveUp = false;
+  #steps = 0;
+  readonly #shapes: string[];
+
+  constructor(
+    private readonly fleet: Fleet,
+    private readonly members: readonly Request[],
+    private readonly peers: readonly Site[],
+  ) {
+    this.#shapes = members.map(shapeOf);
+  }
+
+  find({ same, different }: Constraint): Found {
+    const { fleet, members, peers } = this;
+    const within = (pool: Pool | undefined): Found =>
+      pool && (different ? this.#match(pool, different) : this.#pack(pool));
+    if (!same) return within(fleet.all);
+    if (peers[0]) return within(fleet.domains(same).get(domainOf(peers[0], same)));
+
+    // Domains are tried in the order that the member with the most GPUs would choose hosts.
+    const lead = members.reduce((most, member) => (member.demand.gpu > most.demand.gpu ? member : most));
+    const tried = new Map<string, Found>();
+    const solves = (site: Site): boolean => {
+      if (whyNot(site, lead)) return false;
+      const domain = domainOf(site, same);
+      if (!tried.has(domain)) tried.set(domain, within(fleet.domains(same).get(domain)));
+      return tried.get(domain) !== undefined;
+    };
+    const [site] = fleet.all.scan(lead.demand.gpuType, `${same} ${different} ${this.#shapes}`, solves);
+    return site && tried.get(domainOf(site, same));
+  }
+
+  /** For a preferred rule that cannot be kept: each member in turn goes where the fewest are. */
+  spread(level: Level): Found {
+    const counts = new Map<string, number>();
+    const countOf = (site: Site): number => counts.get(domainOf(site, level)) ?? 0;
+    const rooms = new Map<Site, Room>();
+    const found: Site[] = [];
+    for (const peer of this.peers) counts.set(domainOf(peer, level), countOf(peer) + 1);
+    for (const member of this.members) {
+      const hasRoom = (site: Site): boolean => !shortage(rooms.get(site) ?? site.room, extraDemand(member));
+      const [site] = this.#bestPerDomain(this.fleet.all, member, level, counts.size + 1, hasRoom).sort(
+        (a, b) => countOf(a) - countOf(b),
+      );
+      if (!site) return undefined;
+      counts.set(domainOf(site, level), countOf(site) + 1);
+      rooms.set(site, minus(rooms.get(site) ?? site.room, extraDemand(member)));
+      found.push(site);
+    }
+    return found;
+  }
+
+  /** The best host of each of the best `most` domains. */
+  #bestPerDomain(pool: Pool, member: Request, level: Level, most: number, allowed: (site: Site) => boolean): Site[] {
+    const best = new Map<string, Site>();
+    // There are few AZs, each with many hosts, so asking each is quicker than scanning past all of one.
+    for (const part of level === 'az' ? this.fleet.domains('az').values() : [pool]) {
+      for (const site of part.candidates(member)) {
+        if (best.has(domainOf(site, level)) || !allowed(site)) continue;
+        best.set(domainOf(site, level), site);
+        if (level === 'az' || best.size === most) break;
+      }
+    }
+    const { gpuType } = member.demand;
+    return level === 'az'
+      ? [...best.values()].sort((a, b) => rankOf(a, gpuType) - rankOf(b, gpuType))
+      : [...best.values()];
+  }
+
+  /** One list for each member, made once for each shape. */
+  #options(list: (member: Request) => Site[]): Site[][] {
+    const byShape = new Map<string | undefined, Site[]>();
+    return this.members.map((member, index) => {
+      const options = byShape.get(this.#shapes[index]) ?? list(member);
+      byShape.set(this.#shapes[index], options);
+      return options;
+    });
+  }
+
+  /** With one member to a domain, this is bipartite matching, which is exact at any size. */
+  #match(pool: Pool, level: Level): Found {
+    const taken = new Set(this.peers.map((peer) => domainOf(peer, level)));
+    if (level === 'az' && taken.size === this.fleet.domains('az').size) return undefined;
+    const options = this.#options((member) =>
+      this.#bestPerDomain(pool, member, level, this.members.length, (site) => !taken.has(domainOf(site, level))),
+    );
+    const holders = new Map<string, number>();
+    const found: Site[] = [];
+    const seat = (member: number, asked: Set<string>): boolean => {
+      const own = options[member] ?? [];
+      const makesWay = (site: Site): boolean => {
+        const domain = domainOf(site, level);
+        return !asked.has(domain) && seat(holders.get(domain) ?? -1, asked.add(domain));
+      };
+      const site = own.find((each) => !holders.has(domainOf(each, level))) ?? own.find(makesWay);
+      if (!site) return false;
+      holders.set(domainOf(site, level), member);
+      found[member] = site;
+      return true;
+    };
+    return this.members.every((_, member) => seat(member, new Set())) ? found : undefined;
+  }
+
+  /** Members may share hosts. Identical ones need no search, since each host's count is its own. */
+  #pack(pool: Pool): Found {
+    const { members } = this;
+    const [first] = members;
+    if (!first || new Set(this.#shapes).size > 1) return this.#backtrack(pool);
+    const found: Site[] = [];
+    for (const site of pool.candidates(first)) {
+      found.push(
+        ...Array<Site>(Math.min(members.length - found.length, timesItFits(site.room, extraDemand(first)))).fill(site),
+      );
+      if (found.length === members.length) return found;
+    }
+    return undefined;
+  }
+
+  #backtrack(pool: Pool): Found {
+    const { members } = this;
+    // Of a member's best N hosts, the other N - 1 members leave one untouched. So no further host can ever be needed.
+    const options = this.#options((member) => {
+      const some: Site[] = [];
+      for (const site of pool.candidates(member)) if (some.push(site) === members.length) break;
+      return some;
+    });
+    const turns = members
+      .map((member, index) => ({ index, demand: extraDemand(member), sites: options[index] ?? [] }))
+      .sort(
+        (a, b) =>
+          a.sites.length - b.sites.length ||
+          b.demand.gpu - a.demand.gpu ||
+          b.demand.ramBytes - a.demand.ramBytes ||
+          b.demand.vcpu - a.demand.vcpu,
+      );
+    const rooms = new Map<Site, Room>();
+    const found: Site[] = [];
+    const fill = (depth: number): boolean => {
+      const turn = turns[depth];
+      if (!turn) return true;
+      const failed = new Set<string>();
+      for (const site of turn.sites) {
+        this.gaveUp ||= members.length > EXACT_UP_TO && ++this.#steps > STEP_LIMIT;
+        if (this.gaveUp) return false;
+        const room = rooms.get(site) ?? site.room;
+        if (shortage(room, turn.demand)) continue;
+        // A host with the same room and the same takers as one that failed would fail too.
+        const likeness = (): string =>
+          JSON.stringify([room, [...new Set(options)].map((sites) => sites.includes(site))]);
+        if (failed.size > 0 && failed.has(likeness())) continue;
+        rooms.set(site, minus(room, turn.demand));
+        found[turn.index] = site;
+        if (fill(depth + 1)) return true;
+        rooms.set(site, room);
+        failed.add(likeness());
+      }
+      return false;
+    };
+    return fill(0) ? found : undefined;
+  }
+}
