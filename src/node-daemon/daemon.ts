@@ -2,6 +2,7 @@ import { join } from 'node:path';
 import { Transport } from '../client/transport.js';
 import type { NodeConfig } from '../resources/config.js';
 import { messageOf, WeftError } from '../resources/errors.js';
+import type { Inventory } from '../resources/host.js';
 import { parseDuration } from '../resources/quantity.js';
 import type { Credential } from '../runtime/certificates.js';
 import { lockFolder } from '../runtime/file-lock.js';
@@ -44,8 +45,6 @@ export function startNodeDaemon(
       `guests run under ${accelerator.kind.toUpperCase()}`,
     );
     const passthrough = await Passthrough.open(dir, new Pci(), config.gpus);
-    for (const { address: gpu, problem } of passthrough.inventory().gpus)
-      if (problem) log.warn({ gpu, problem }, 'a GPU cannot be used');
     const machine = {
       tools,
       accelerator,
@@ -83,7 +82,15 @@ export function startNodeDaemon(
     const transport = new Transport(connection);
     teardown.defer(() => transport.close());
     const fixed = await takeInventory(config, dir, accelerator);
-    const inventory = () => ({ ...fixed, ...passthrough.inventory() });
+    const logged = new Set<string>();
+    const inventory = (): Inventory => {
+      const devices = passthrough.inventory();
+      for (const { address: gpu, problem } of devices.gpus) {
+        if (problem && !logged.has(gpu + problem)) log.warn({ gpu, problem }, 'a GPU cannot be used');
+        logged.add(gpu + problem);
+      }
+      return { ...fixed, ...devices };
+    };
     const uplink = new Uplink({ transport, tls, inventory, guests, log, signal: teardown.signal, onRefused });
     teardown.defer(() => uplink.done);
 

@@ -158,9 +158,14 @@ export class Passthrough {
       await attempt('its vGPU could not be removed', `${device}/nvidia/current_vgpu_type`, '0');
     if (vgpu && pci.has(`${device}/${vgpu.uuid}`))
       await attempt('its vGPU could not be removed', `${device}/${vgpu.uuid}/remove`, '1');
-    // A device with no reset of its own had its bus reset by VFIO when QEMU closed it.
-    if (!vgpu && pci.driverOf(address) === VFIO && pci.has(`${device}/reset`))
-      await attempt('its reset failed', `${device}/reset`, '1');
+    if (!vgpu && pci.driverOf(address) === VFIO && pci.has(`${device}/reset`)) {
+      // ENOTTY: it can only be reset with its whole bus, which VFIO did when QEMU closed it.
+      await pci
+        .write(`${device}/reset`, '1')
+        .catch(
+          (error) => messageOf(error).includes('ENOTTY') || failures.push(`its reset failed (${messageOf(error)})`),
+        );
+    }
     const broken = failures.length > 0;
     for (const { address: each, driver, override } of functions.filter((one) => one.driver !== VFIO)) {
       if (pci.driverOf(each) === VFIO) await attempt('it could not be unbound', `devices/${each}/driver/unbind`, each);
