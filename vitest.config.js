@@ -2,16 +2,22 @@ import { defineConfig } from 'vitest/config';
 
 const common = { testTimeout: 120_000, hookTimeout: 180_000, expect: { poll: { timeout: 60_000, interval: 50 } } };
 
+// These run `weft dev` and emulated guests, which need the cores to themselves. The others mostly wait.
+const heavy = ['cli', 'dev', 'guests', 'three-dcs'].map((name) => `test/${name}.test.ts`);
+
+function project(name, groupOrder, maxWorkers, settings) {
+  return { test: { ...common, name, maxWorkers, sequence: { groupOrder }, ...settings } };
+}
+
 export default defineConfig({
   test: {
-    // Most files run real etcd members and emulated guests, which need the cores to themselves.
-    fileParallelism: false,
     globalSetup: 'test/support/fetch-programs.ts',
     projects: [
-      { test: { ...common, name: 'main', include: ['test/*.test.ts'] } },
-      { test: { ...common, name: 'lab', include: ['test/lab/*.test.ts'], testTimeout: 600_000 } },
+      project('main-light', 1, 2, { include: ['test/*.test.ts'], exclude: heavy }),
+      project('main-heavy', 2, 1, { include: heavy }),
+      project('lab', 3, 1, { include: ['test/lab/*.test.ts'], testTimeout: 600_000 }),
       // Run in a network namespace of its own: see `npm run test:faults`.
-      { test: { ...common, name: 'faults', include: ['test/faults/*.test.ts'], testTimeout: 900_000 } },
+      project('faults', 4, 1, { include: ['test/faults/*.test.ts'], testTimeout: 900_000 }),
     ],
   },
 });

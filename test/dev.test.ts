@@ -6,15 +6,12 @@ import { describe, expect, it } from 'vitest';
 import { listen } from '../src/runtime/listen.js';
 import { identify } from '../src/runtime/processes.js';
 import { findOnPath } from '../src/toolchain/cache.js';
-import { fetchText, newUser, startDev } from './support/cli.js';
+import { fetchText, newUser, startDev, TINY } from './support/cli.js';
 import { startIssuer } from './support/issuer.js';
 import { freshAddress, tempDir, testScope } from './support/scope.js';
 
 const COUNTER = [
-  '--image',
-  'busybox',
-  '--flavor',
-  'tiny',
+  ...TINY,
   '--port',
   '80',
   '--wait',
@@ -39,7 +36,7 @@ describe('weft dev', () => {
       `DNS:weft-a.weft.internal, DNS:api.weft.internal, IP Address:${address}`,
     );
     const endpoint = (await user.json('microvm', 'run', 'web', ...COUNTER)).status.endpoints[80];
-    await user.json('microvm', 'run', 'resting', '--image', 'busybox', '--flavor', 'tiny');
+    await user.json('microvm', 'run', 'resting', ...TINY);
     await user.json('microvm', 'stop', 'resting', '--wait');
     expect(await user.weft('dev', '--address', freshAddress())).toMatchObject({
       code: 1,

@@ -7,7 +7,7 @@ import { listen } from '../src/runtime/listen.js';
 import { identify, runProgram } from '../src/runtime/processes.js';
 import { chooseAccelerator } from '../src/vmm/accelerator.js';
 import { readConsole, trimConsole } from '../src/vmm/console-log.js';
-import { fetchText, launch, newUser, startDev, WEFT } from './support/cli.js';
+import { fetchText, launch, newUser, startDev, TINY, WEFT } from './support/cli.js';
 import { programs } from './support/programs.js';
 import { suiteScope, tempDir, testScope } from './support/scope.js';
 
@@ -24,21 +24,7 @@ describe('real guests, through the CLI', () => {
   });
 
   const run = (name, script, ...flags) =>
-    user.json(
-      'microvm',
-      'run',
-      name,
-      '--image',
-      'busybox',
-      '--flavor',
-      'tiny',
-      '--wait',
-      ...flags,
-      '--',
-      'sh',
-      '-c',
-      script,
-    );
+    user.json('microvm', 'run', name, ...TINY, '--wait', ...flags, '--', 'sh', '-c', script);
   const statusOf = async (name) => (await microvms.get(name)).status;
   const reaches = (name, phase) => expect.poll(async () => (await statusOf(name)).phase).toBe(phase);
   const logsOf = async (name, ...flags) => (await user.weft('microvm', 'logs', name, ...flags)).stdout;
@@ -86,19 +72,7 @@ describe('real guests, through the CLI', () => {
   it('passes arguments and environment as they are, follows the log, and reports the exit code', async () => {
     const awkward = `it's "$HOME" \`id\`, a\\b;\nü -netdev`;
     const command = ['sh', '-c', 'printf "[%s][%s]\\n" "$1" "$V"; sleep 1; echo last >&2; exit 3', 'sh', awkward];
-    await user.json(
-      'microvm',
-      'run',
-      'job',
-      '--image',
-      'busybox',
-      '--flavor',
-      'tiny',
-      '--env',
-      `V=${awkward}`,
-      '--',
-      ...command,
-    );
+    await user.json('microvm', 'run', 'job', ...TINY, '--env', `V=${awkward}`, '--', ...command);
     expect(await logsOf('job', '-f')).toBe(`[${awkward}][${awkward}]\nlast\n`);
     await reaches('job', 'Failed');
     expect(await statusOf('job')).toMatchObject({ exitCode: 3, console: expect.arrayContaining(['last']) });
@@ -126,7 +100,7 @@ describe('real guests, through the CLI', () => {
       code: 1,
       stderr: expect.stringMatching(/could not boot.*memory.*Last console lines:\n.+/is),
     });
-    await user.json('microvm', 'run', 'typo', '--image', 'busybox', '--flavor', 'tiny', '--', 'htpd');
+    await user.json('microvm', 'run', 'typo', ...TINY, '--', 'htpd');
     await reaches('typo', 'Failed');
     expect(await statusOf('typo')).toMatchObject({
       exitCode: 127,

@@ -145,6 +145,17 @@ describe('passthrough', () => {
     expect(new Set(all.match(/pcie-root-port\S+/g).map((port) => /addr=[^,]+/.exec(port)[0])).size).toBe(10);
   });
 
+  it.each([
+    ['is not in gpus.cards', HGX_HOST, BOARD.slice(0, 2)],
+    ['also holds 0000:07:00.0', { ...HGX_HOST, [at('07')]: { ...models.nic, group: 8 } }, BOARD],
+  ])('says up front that a board cannot be given whole: %s', async (problem, devices, cards) => {
+    const { passthrough, guest, pci, config } = await host(devices, { cards });
+    expect(passthrough.inventory().boardProblem).toContain(problem);
+    expect((await checkGpus(pci, config, true)).at(-1).detail).toContain(problem);
+    await expect(passthrough.attach(guest('a'), cards)).rejects.toThrow(problem);
+    expect(pci.writes).toEqual([]);
+  });
+
   it.each(['fails', 'is killed'])('leaves nothing bound when the daemon %s at any step', async (how) => {
     for (let step = 0; step < 9; step++) {
       const { passthrough, pci, guest, before, reopen, dir } = await host(RTX_HOST, { cards: [at('41'), at('61')] });

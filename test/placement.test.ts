@@ -109,6 +109,11 @@ describe('a rule', () => {
     expect(plan(hosts, [{}, {}], { rack: 'same' }).reasons[0]).toContain('all 2 microVMs of its group');
   });
 
+  it('does not put work without GPUs on a GPU host while another domain has room', () => {
+    const hosts = [host('tight', { vcpu: 1 }), host('gpu', { gpus: cards([0]) }), host('roomy', { az: 'b' })];
+    expect(plan(hosts, [{}, {}], { az: 'same' }).hosts).toEqual(['roomy', 'roomy']);
+  });
+
   it('that is only preferred is kept as far as it can be', () => {
     const hosts = [host('x', { az: 'a' }), host('y', { az: 'b' })];
     expect(plan(hosts, [{}, {}, {}, {}], { az: 'different', preferred: true }).hosts.sort()).toEqual([
@@ -133,14 +138,10 @@ describe('a rule', () => {
   it('places any number of identical members, and says when a large mixed search gives up', () => {
     const hosts = Array.from({ length: 100 }, (_, n) => host(`h${n}`, { vcpu: 2, az: n < 40 ? 'a' : 'b' }));
     expect(plan(hosts, Array(120).fill({}), { az: 'same' }).hosts).not.toContain(undefined);
-    const tight = Array.from({ length: 12 }, (_, n) => host(`h${n}`, { vcpu: 100 + n }));
-    expect(
-      plan(
-        tight,
-        Array.from({ length: 13 }, (_, n) => ({ vcpu: 60 + n })),
-        { az: 'same' },
-      ).reasons[0],
-    ).toContain('hit its limit');
+    // Each host is odd and each member even, so that a vCPU is lost on every host; no bound sees that.
+    const odd = Array.from({ length: 8 }, (_, n) => host(`h${n}`, { vcpu: 101 + 2 * n }));
+    const even = [...Array.from({ length: 23 }, (_, n) => 14 + 2 * n), 30].map((vcpu) => ({ vcpu }));
+    expect(plan(odd, even, { az: 'same' }).reasons[0]).toContain('hit its limit');
   });
 });
 

@@ -64,6 +64,54 @@ describe('the queue', () => {
     await reaches('small', 'Running');
   });
 
+  it('keeps room where waiting can help, whatever is stuck ahead, and against a microVM that grows', async () => {
+    const { scope, appliance, client, put, microvms, reaches } = await withOneHost(
+      { gpus: gpus(2), scratch: '10Gi' },
+      { reserveAfter: '0s' },
+    );
+    await client.apply([
+      gpuFlavor(1),
+      flavor('disk', { scratch: '6Gi' }),
+      flavor('big', { gpu: 2, gpuType: H200, scratch: '6Gi' }),
+      vm('parked', { flavor: 'disk' }),
+    ]);
+    await microvms.stop('parked');
+    await reaches('parked', 'Stopped');
+    await client.hosts.cordon('host-a');
+    await addHost(scope, appliance, 'host-b', { gpus: gpus(2) });
+    await client.apply([rule({ az: 'different' }), vm('early', { flavor: 'gpu-1' }), vm('grower')]);
+    await client.hosts.uncordon('host-a');
+    for (let n = 0; n < 40; n++) await put(`stuck-${n}`, { rule: 'r' });
+    expect((await put('big', { flavor: 'big' })).status.phase).toBe('Pending');
+    expect((await put('small', { flavor: 'gpu-1' })).status.host).toBe('host-a');
+    await put('grower', { flavor: 'gpu-1' });
+    await expect.poll(async () => (await microvms.get('grower')).status.reason).toContain('waited longer');
+  });
+
+  it('refuses an edit that would leave a waiting group impossible', async () => {
+    const { client, put } = await withOneHost({ gpus: gpus(2) });
+    await client.apply([
+      gpuFlavor(1),
+      gpuFlavor(2),
+      rule({ host: 'same' }),
+      vm('early', { flavor: 'gpu-1' }),
+      ...['m0', 'm1'].map((name) => vm(name, { flavor: 'gpu-1', rule: 'r' })),
+    ]);
+    await expect(put('m0', { flavor: 'gpu-2', rule: 'r' })).rejects.toMatchObject({ code: 'unplaceable' });
+    await expect(client.apply([rule({ host: 'different' })])).rejects.toMatchObject({ code: 'unplaceable' });
+  });
+
+  it('does not let a move microVM leave those that it must be with', async () => {
+    const { scope, appliance, client, put, microvms } = await withOneHost({ vcpu: 2 });
+    const spec = { rule: 'r', onHostLoss: 'move' };
+    await client.apply([flavor('double', { vcpu: 2 }), rule({ host: 'same' }), vm('x', spec), vm('y', spec)]);
+    await addHost(scope, appliance, 'host-b');
+    await put('x', { ...spec, flavor: 'double' });
+    await expect
+      .poll(async () => (await microvms.get('x')).status)
+      .toMatchObject({ phase: 'Pending', host: 'host-a', reason: expect.stringContaining('0 of 2') });
+  });
+
   it('keeps a group waiting whole, places it when room appears, and binds later members to it', async () => {
     const { scope, appliance, client, put, microvms, reaches } = await withOneHost({ vcpu: 2 });
     await addHost(scope, appliance, 'host-b', { vcpu: 1 });

@@ -2,7 +2,7 @@ import { Resolver } from 'node:dns/promises';
 import { beforeAll, describe, expect, it } from 'vitest';
 import { WeftClient } from '../src/client/index.js';
 import { identify } from '../src/runtime/processes.js';
-import { fetchText, HELLO, newUser, startDev } from './support/cli.js';
+import { fetchText, HELLO, newUser, startDev, TINY } from './support/cli.js';
 import { httpClient } from './support/http.js';
 import { suiteScope, testScope } from './support/scope.js';
 import { connectHost, joinHost } from './support/scripted-host.js';
@@ -199,21 +199,7 @@ describe('weft dev --dcs 3', () => {
       .poll(async () => (await dev.client.hosts.list()).items.map(({ status }) => status.phase))
       .toEqual(Array(3).fill('Ready'));
     const run = (name, ...flags) =>
-      user.json(
-        'microvm',
-        'run',
-        name,
-        '--image',
-        'busybox',
-        '--flavor',
-        'tiny',
-        '--port',
-        '80',
-        '--wait',
-        ...flags,
-        '--',
-        ...HELLO,
-      );
+      user.json('microvm', 'run', name, ...TINY, '--port', '80', '--wait', ...flags, '--', ...HELLO);
     const [{ status: before }, stayer] = await Promise.all([run('mover', '--on-host-loss', 'move'), run('stayer')]);
     const dc = before.az;
     expect(stayer.status.az).toBe(dc);

@@ -12,7 +12,8 @@ import { authorize, type Identity, requireProject } from './grants.js';
 import { kindRules } from './kind-rules.js';
 import { needsPlacing } from './microvm-admission.js';
 import { checkQuota } from './quotas.js';
-import { placeWritten, unplaceable } from './starting.js';
+import { openScheduler } from './scheduling.js';
+import { placeWritten, unplaceable, whyNever } from './starting.js';
 
 /** A placed microVM holds its command twice, and the answer may be stored too. */
 const BATCH_BYTES = 1.5 * MiB;
@@ -102,10 +103,17 @@ export function applyBatch(
   for (const record of records) if (record.kind !== 'MicroVM') admitOne(next, pluralOf(record.kind), record, policy);
   const vms = records.filter((record) => record.kind === 'MicroVM');
   const groups: StoredMicroVm[][] = [];
+  const scheduler = refuse && openScheduler(next);
   for (const group of together ? [vms] : placementGroups(vms)) {
     const trial = new Draft(next);
     const rows = group.map((record) => admitOne(trial, 'microvms', record, policy));
     const due = rows.filter((row) => needsPlacing(row, next.get('microvms', recordId(row))?.row));
+    // What can never run must not use up the quota of those after it.
+    const never = scheduler && due.length > 0 && whyNever(scheduler, trial, due);
+    if (never) {
+      refuse(due, never);
+      continue;
+    }
     try {
       if (due[0]?.project) checkQuota(next, trial, due[0].project);
     } catch (error) {

@@ -1,6 +1,6 @@
 import { isDeepStrictEqual } from 'node:util';
 import { domainOf } from '../placement/fleet.js';
-import type { Draft } from '../raft-view/draft.js';
+import { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
 import { listSome, WeftError } from '../resources/errors.js';
 import { kinds, type Plural } from '../resources/kinds.js';
@@ -11,6 +11,8 @@ import { namesUser } from './grants.js';
 import { advance, withInternal } from './lifecycle.js';
 import { admitMicroVm, writeMicroVm } from './microvm-admission.js';
 import { type Incoming, revise } from './revise.js';
+import { openScheduler, waitingGroups } from './scheduling.js';
+import { unplaceable, whyNever } from './starting.js';
 
 /** What is special about writing one kind. */
 interface KindRules<Row> {
@@ -49,6 +51,14 @@ function admitRule(state: State, incoming: Incoming, old: Tables['rules'] | unde
   const rule = revise(kinds.rules, incoming, old);
   if (rule.spec.preferred || rule.generation === old?.generation) return rule;
   const members = state.find('microvms', 'rule', recordId(rule));
+  const changed = new Draft(state);
+  changed.put('rules', recordId(rule), rule);
+  for (const vms of waitingGroups(state).filter(
+    ([vm]) => vm?.project === rule.project && vm?.spec.rule === rule.name,
+  )) {
+    const never = vms.length > 1 && whyNever(openScheduler(state), changed, vms);
+    if (never) throw unplaceable(vms, never);
+  }
   const hosts = members.flatMap(({ row }) => state.get('hosts', row.internal.claim?.host ?? '')?.row ?? []);
   const domains = (level: Level): number =>
     new Set(hosts.map(({ name, spec }) => domainOf({ info: { name, az: spec.az, rack: spec.rack } }, level))).size;

@@ -54,7 +54,10 @@ export function advance(state: Draft, vm: Vm): Vm {
   if (claim?.instance) return silent ? withStatus(state, vm, { phase: 'Unknown', reason }) : vm;
   if (goal === 'stop') return withStatus(state, vm, { phase: 'Stopped' });
   if (goal === 'ended') return vm;
-  if (vm.internal.waiting) return vm;
+  if (vm.internal.waiting)
+    return vm.status.phase === 'Pending'
+      ? vm
+      : withStatus(state, vm, { phase: 'Pending', reason: 'it waits for its turn' });
   // It was running a moment ago, so it does not queue for the room that it has just left.
   const decision =
     claim && !state.get('hosts', claim.host)

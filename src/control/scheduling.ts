@@ -13,7 +13,9 @@ type Vm = StoredMicroVm;
 export type Where = 'home' | 'elsewhere' | 'anywhere';
 
 /** How many waiting groups a newcomer is made to queue behind. The pass over all that wait has no such limit. */
-const QUEUE_DEPTH = 32;
+const QUEUE_DEPTH = 1000;
+/** So that one project's backlog does not idle the whole cluster. */
+const RESERVATIONS_PER_PROJECT = 8;
 
 function claimsOn(state: State, host: string, own: Vm | undefined): Claim[] {
   const rows = state
@@ -27,7 +29,7 @@ function claimsOn(state: State, host: string, own: Vm | undefined): Claim[] {
 
 /** A scheduler over all hosts, charged with every claim. `own` is a row that is newer than the state's. */
 export function openScheduler(state: State, own?: Vm): Scheduler {
-  const hosts = state.all('hosts').flatMap(({ row }) => hostInfoOf(row) ?? []);
+  const hosts = state.all('hosts').map(({ row }) => hostInfoOf(row));
   const fleet = new Fleet(hosts);
   for (const { name } of hosts) {
     for (const { instance, scratchBytes, ports } of claimsOn(state, name, own)) {
@@ -53,10 +55,13 @@ export function groupOf(state: State, vms: readonly Vm[], where: Where): Group {
   const ruleId = `${first?.project}/${first?.spec.rule}`;
   const rule = first?.spec.rule === undefined ? undefined : state.get('rules', ruleId)?.row;
   const own = new Set(members.map(({ id }) => id));
+  const leaving = members[0]?.leaving;
+  const left = state.get('hosts', leaving ?? '')?.row.status;
+  const emptying = left?.draining || left?.phase !== 'Ready';
   const peers = (rule ? state.find('microvms', 'rule', ruleId) : []).flatMap(({ id, row: { spec, internal } }) => {
     const { claim, goal } = internal;
     // Those that are leaving the same host will follow, and must not tie it to that host.
-    const follows = spec.onHostLoss === 'move' && claim?.host === members[0]?.leaving;
+    const follows = emptying && goal === 'run' && spec.onHostLoss === 'move' && claim?.host === leaving;
     return claim && goal !== 'delete' && !own.has(id) && !follows ? [claim.host] : [];
   });
   return { members, rule: rule && { name: rule.name, spec: rule.spec }, peers };
@@ -90,12 +95,24 @@ export function waitingGroups(state: State): Vm[][] {
   return [...groups.values()].sort((a, b) => since(a) - since(b));
 }
 
-/** Gives a waiting group its turn. If it does not fit and has waited long, what it needs is kept from those behind it. */
-export function takeTurn(scheduler: Scheduler, state: State, vms: readonly Vm[], position: number): Decision {
-  const decision = choose(scheduler, state, vms);
-  const overdue = (vms[0]?.internal.waiting?.reserveAt ?? Number.POSITIVE_INFINITY) <= Date.now();
-  if (!decision.spots && overdue && position < QUEUE_DEPTH) scheduler.reserve(groupOf(state, vms, 'home'));
-  return decision;
+/** Gives waiting groups their turns. If one does not fit and has waited long, what it needs is kept from those behind it. */
+export function turnTaker(scheduler: Scheduler, state: State): (vms: readonly Vm[]) => Decision {
+  const reservations = new Map<string | undefined, number>();
+  return (vms) => {
+    const decision = choose(scheduler, state, vms);
+    const { project, internal } = vms[0] ?? {};
+    const overdue = (internal?.waiting?.reserveAt ?? Number.POSITIVE_INFINITY) <= Date.now();
+    const count = reservations.get(project) ?? 0;
+    if (
+      !decision.spots &&
+      overdue &&
+      count < RESERVATIONS_PER_PROJECT &&
+      scheduler.reserve(groupOf(state, vms, 'home'))
+    ) {
+      reservations.set(project, count + 1);
+    }
+    return decision;
+  };
 }
 
 /** A scheduler for newcomers, on which those that wait have had their turns. */
@@ -103,7 +120,7 @@ export function openQueue(state: State, newcomers: readonly Vm[]): Scheduler {
   const scheduler = openScheduler(state);
   const own = new Set(newcomers.map(({ internal }) => internal.uid));
   const ahead = waitingGroups(state).filter((vms) => !vms.some(({ internal }) => own.has(internal.uid)));
-  for (const [position, vms] of ahead.slice(0, QUEUE_DEPTH).entries()) takeTurn(scheduler, state, vms, position);
+  ahead.slice(0, QUEUE_DEPTH).forEach(turnTaker(scheduler, state));
   return scheduler;
 }
 

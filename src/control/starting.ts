@@ -7,7 +7,7 @@ import { invalidField, listSome, quote, WeftError } from '../resources/errors.js
 import { recordId, type Size, type StoredMicroVm } from '../resources/stored.js';
 import { randomId } from '../runtime/secrets.js';
 import { keep, startOn, withInternal, withStatus } from './lifecycle.js';
-import { choose, groupOf, openQueue, openScheduler, takeTurn, type Where, waitingGroups } from './scheduling.js';
+import { choose, groupOf, openQueue, openScheduler, turnTaker, type Where, waitingGroups } from './scheduling.js';
 
 type Vm = StoredMicroVm;
 
@@ -32,9 +32,15 @@ export function unplaceable(vms: readonly Vm[], reasons: readonly string[]): Wef
 }
 
 /** Why no hosts could run `vms` even when empty. On empty hosts, the others under their rule are gone too. */
-function whyNever(scheduler: Scheduler, state: State, vms: readonly Vm[]): string[] | undefined {
+export function whyNever(scheduler: Scheduler, state: State, vms: readonly Vm[]): string[] | undefined {
   const where: Where = vms[0]?.spec.onHostLoss === 'move' ? 'anywhere' : 'home';
   return scheduler.whyNever({ ...groupOf(state, vms, where), peers: [] });
+}
+
+function isGrowing({ internal: { goal, size, claim } }: Vm): boolean {
+  if (goal !== 'run' || !claim?.instance?.stop) return false;
+  const { vcpu, ramBytes, gpus, gpuType } = claim.instance.launch;
+  return size.vcpu > vcpu || size.ramBytes > ramBytes || size.gpu > (size.gpuType === gpuType ? gpus.length : 0);
 }
 
 /** Stores a decision on a group: claims for all, or the reason for each. */
@@ -69,9 +75,17 @@ export function placeWritten(
     // One that is part of a group that waits is placed with that group, by the next pass.
     const ownTurn = vms.length > 0 && vms[0]?.internal.waiting?.group === group;
     const decision = ownTurn ? choose(scheduler, draft, vms) : undefined;
-    const never = decision?.spots ? undefined : whyNever(scheduler, draft, written);
-    if (never) refuse(written, never);
+    const whole =
+      ownTurn || vms.length === 0
+        ? written
+        : (waitingGroups(draft).find((each) => each.some(({ internal }) => internal.uid === vms[0]?.internal.uid)) ??
+          written);
+    const never = decision?.spots ? undefined : whyNever(scheduler, draft, whole);
+    if (never) refuse(whole, never);
     else if (decision) carryOut(draft, vms, decision);
+    // A restart keeps its room, but for more than that it queues like anyone.
+    for (const vm of written.filter(isGrowing))
+      keep(draft, recordId(vm), withInternal(vm, { waiting: { since, reserveAt: since + reserveAfterMs } }));
   }
 }
 
@@ -79,10 +93,9 @@ export function placeWritten(
 export function placeWaiting(draft: Draft): boolean {
   const groups = waitingGroups(draft);
   if (groups.length === 0) return false;
-  const scheduler = openScheduler(draft);
-
-  for (const [position, vms] of groups.entries()) {
-    carryOut(draft, vms, takeTurn(scheduler, draft, vms, position));
+  const takeTurn = turnTaker(openScheduler(draft), draft);
+  for (const vms of groups) {
+    carryOut(draft, vms, takeTurn(vms));
     if (draft.writes.size >= MOST_CHANGES || draft.bytes >= MOST_CHANGED_BYTES) return true;
   }
   return false;

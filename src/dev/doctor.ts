@@ -8,7 +8,7 @@ import { supervisedProcess } from '../runtime/supervisor.js';
 import { canFetch, findOnPath } from '../toolchain/cache.js';
 import { agentTools, hostTools, type Tool } from '../toolchain/tools.js';
 import { chooseAccelerator } from '../vmm/accelerator.js';
-import { listGpus, NO_IOMMU, nvidiaCards } from '../vmm/gpu-inventory.js';
+import { listGpus, NO_IOMMU, nvidiaCards, whyNotWholeBoard } from '../vmm/gpu-inventory.js';
 import { Pci } from '../vmm/pci.js';
 import { type DevSettings, dcsOf, readSettings } from './layout.js';
 import { devPorts } from './ports.js';
@@ -109,7 +109,8 @@ export async function checkGpus(pci: Pci, config: GpuConfig, handed: boolean): P
         ? advise('GPU', handed ? 'fail' : 'warn', `${address} (${type})`, problem)
         : { check: 'GPU', state: 'ok', detail: `${address} (${type})` },
   );
-  return [iommu, ...cards];
+  const board = gpus.length > 0 && whyNotWholeBoard(pci, gpus);
+  return [iommu, ...cards, ...(board ? [advise('GPU', 'warn', 'the HGX board cannot be given whole', board)] : [])];
 }
 
 async function checkClock(): Promise<Finding> {

@@ -17,9 +17,9 @@ const wrongHardware: Filter = ({ info }, { demand: { gpu, gpuType } }) => {
   const count = info.cards.filter(({ type }) => type === gpuType).length;
   if (count < gpu) return count === 0 ? `with no ${gpuType}` : `with fewer than ${gpu} ${gpuType} in all`;
   // Two or more cards of an HGX board work only with its NVSwitches, which cannot be shared.
-  return info.hasNvSwitches && gpu > 1 && gpu < count
-    ? `whose HGX board is given as one card or as all ${count}`
-    : undefined;
+  if (!info.board || gpu === 1 || gpuType?.includes('-mig-')) return undefined;
+  if (info.board === 'incomplete') return 'whose HGX board cannot be given whole';
+  return gpu < count ? `whose HGX board is given as one card or as all ${count}` : undefined;
 };
 
 const tooSmall: Filter = ({ info }, { demand }) => {
@@ -46,6 +46,9 @@ const filters: Filter[] = [
     const missing = hostSelector && Object.entries(hostSelector).find(([key, value]) => info.labels[key] !== value);
     return missing && `without the label ${missing.join('=')}`;
   },
+  ({ info: { capacity } }) =>
+    capacity.vcpu > 0 && capacity.ramBytes > 0 ? undefined : 'with no vcpu or ram in its status',
+  ({ info }, { plainHostsOnly }) => (plainHostsOnly && info.cards.length > 0 ? 'with GPUs' : undefined),
   wrongHardware,
   tooSmall,
   ({ info }, { home }) => (info.cordoned && !home ? 'cordoned' : undefined),
@@ -62,7 +65,7 @@ export function whyNot(site: Site, request: Request): string | undefined {
 }
 
 /** Requests of one shape pass and fail the same filters. */
-export function shapeOf({ demand, az, hostSelector, home, leaving }: Request): string {
+export function shapeOf({ demand, az, hostSelector, home, leaving, plainHostsOnly }: Request): string {
   return JSON.stringify([
     demand.vcpu,
     demand.ramBytes,
@@ -74,5 +77,6 @@ export function shapeOf({ demand, az, hostSelector, home, leaving }: Request): s
     hostSelector,
     home,
     leaving,
+    plainHostsOnly,
   ]);
 }

@@ -14,6 +14,8 @@ function freeShare({ info, room }: Site): number {
 
 /** The hosts and what is left on them, for one run of decisions. Charge what is held first, then place. */
 export class Fleet {
+  /** Searches that hit their limit. Pools remember only that they failed. */
+  readonly undecided = new Set<string>();
   readonly #sites = new Map<string, Site>();
   readonly #domains = new Map<Level, Map<string, Pool>>();
   #all: Pool | undefined;
@@ -28,6 +30,7 @@ export class Fleet {
         info,
         freeCards,
         room: { ...info.capacity, gpus: countCards(freeCards) },
+        parked: [],
         reserved: false,
       });
     }
@@ -65,6 +68,7 @@ export class Fleet {
     const site = this.#sites.get(host);
     if (!site) return;
     site.room = minus(site.room, { ...amounts, gpu: 0 });
+    if (amounts.vcpu === 0) site.parked.push(amounts);
     if (gpus.length === 0) return;
     site.freeCards = site.freeCards.filter(({ address }) => !gpus.includes(address));
     site.room.gpus = countCards(site.freeCards);
@@ -79,7 +83,7 @@ export class Fleet {
   }
 
   /**
-   * The same hosts with nothing on them, those nearest to empty first. With `ideal`, also with nothing cordoned, silent
+   * The same hosts with nothing running, those nearest to empty first. With `ideal`, also with nothing cordoned, silent
    * or out of service: what cannot be placed there never can.
    */
   emptied(ideal: boolean): Fleet {
@@ -91,9 +95,12 @@ export class Fleet {
       cordoned: false,
       cards: info.cards.map((card) => ({ ...card, inService: true })),
     });
-    return new Fleet(
+    const fleet = new Fleet(
       sites.map(({ info }) => (ideal ? perfect(info) : info)),
       'as given',
     );
+    for (const { info, parked } of ideal ? [] : sites)
+      for (const amounts of parked) fleet.charge(info.name, amounts, []);
+    return fleet;
   }
 }

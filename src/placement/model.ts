@@ -29,7 +29,8 @@ export interface HostInfo {
   ready: boolean;
   cordoned: boolean;
   hypervisor: string | undefined;
-  hasNvSwitches: boolean;
+  /** If it is an HGX board: whether all its cards and NVSwitches can go to one guest. */
+  board: 'whole' | 'incomplete' | undefined;
   capacity: Amounts;
   cards: Card[];
 }
@@ -43,6 +44,7 @@ export interface Request {
   home?: { host: string; scratchBytes: number; ports: number } | undefined;
   /** The host that it is moving away from. */
   leaving?: string | undefined;
+  plainHostsOnly?: boolean;
 }
 
 /** MicroVMs that are placed all or none. */
@@ -67,22 +69,22 @@ export function requestOf(id: string, { ports = [], az, hostSelector }: MicroVM[
   return { id, demand: { ...size, ports: ports.length }, az, hostSelector };
 }
 
-/** Undefined for a host that has never reported. */
+/** A host that has never reported has no vCPU. */
 export function hostInfoOf({
   name,
   labels,
   spec,
   status,
-}: Pick<Host, 'name' | 'labels' | 'spec'> & { status: Partial<Host['status']> }): HostInfo | undefined {
+}: Pick<Host, 'name' | 'labels' | 'spec'> & { status: Partial<Host['status']> }): HostInfo {
   const {
-    vcpu,
-    ram,
+    vcpu = 0,
+    ram = '0B',
     scratch = '1Pi',
     publishedPorts = { from: 20000, to: 29999 },
     gpus = [],
     phase = 'Ready',
   } = status;
-  if (vcpu === undefined || ram === undefined) return undefined;
+
   return {
     name,
     az: spec.az,
@@ -91,7 +93,7 @@ export function hostInfoOf({
     ready: phase === 'Ready',
     cordoned: spec.cordoned,
     hypervisor: status.hypervisor,
-    hasNvSwitches: Boolean(status.nvSwitches),
+    board: !status.nvSwitches ? undefined : status.boardProblem ? 'incomplete' : 'whole',
     capacity: {
       vcpu,
       ramBytes: parseSize(ram),

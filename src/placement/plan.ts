@@ -17,7 +17,7 @@ export function planRecords(records: readonly Manifest[]): Plan {
   const sizes = new Map(ofKind('Flavor').map(({ name, spec }) => [name, sizeOf(spec)]));
   const rules = new Map(ofKind('Rule').map((rule) => [recordId(rule), rule]));
   const quotas = new Map(ofKind('Project').map(({ name, spec }) => [name, spec.quota]));
-  const fleet = new Fleet(ofKind('Host').flatMap((host) => hostInfoOf({ ...host, status: host.status ?? {} }) ?? []));
+  const fleet = new Fleet(ofKind('Host').map((host) => hostInfoOf({ ...host, status: host.status ?? {} })));
   const plan: Plan = { placed: [], unplaced: [] };
   const tallies = new Map<string, Tally>();
   const peers = new Map<string, string[]>();
@@ -39,14 +39,15 @@ export function planRecords(records: readonly Manifest[]): Plan {
     const size = sizes.get(vm.spec.flavor);
     const site = fleet.site(host);
     if (!size || !site) {
-      refuse(
-        [vm],
-        [size ? `its host ${host} is not in the files, or has no status` : `there is no flavor ${vm.spec.flavor}`],
-      );
+      refuse([vm], [size ? `its host ${host} is not in the files` : `there is no flavor ${vm.spec.flavor}`]);
       continue;
     }
     const resting = AT_REST.includes(phase);
     const demand = { ...requestOf('', vm.spec, size).demand, ...(resting && { vcpu: 0, ramBytes: 0, gpu: 0 }) };
+    if (gpus?.some((address) => !site.info.cards.some((card) => card.address === address))) {
+      refuse([vm], [`its host ${host} lacks one of its GPUs, ${gpus.join(' ')}`]);
+      continue;
+    }
     if (gpus) fleet.charge(host, demand, gpus);
     accept(vm, host, gpus ?? fleet.take(site, demand).gpus);
     const tally: Tally = tallies.get(vm.project ?? '') ?? new Map();

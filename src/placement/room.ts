@@ -11,6 +11,8 @@ export interface Site {
   info: HostInfo;
   room: Room;
   freeCards: Card[];
+  /** The scratch and ports of microVMs at rest, which waiting will not free. */
+  parked: Amounts[];
   /** Part of it is set aside for a microVM that has waited long. */
   reserved: boolean;
 }

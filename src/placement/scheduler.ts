@@ -16,7 +16,16 @@ function peersOf(fleet: Fleet, { rule, peers }: Group): Site[] {
 function search(fleet: Fleet, group: Group): { sites: Site[] | undefined; gaveUp: boolean } {
   const attempt = new Search(fleet, group.members, peersOf(fleet, group));
   const { same, different } = group.rule ? constraintOf(group.rule.spec) : {};
-  let sites = attempt.find({ same, different });
+  // The best host's domain may have room for the rest only on GPU hosts, while another domain has plain ones.
+  const plain = same && group.members.length > 1 && group.members.every(({ demand }) => demand.gpu === 0);
+  const modest = plain
+    ? new Search(
+        fleet,
+        group.members.map((member) => ({ ...member, plainHostsOnly: true })),
+        peersOf(fleet, group),
+      )
+    : undefined;
+  let sites = modest?.find({ same, different }) ?? attempt.find({ same, different });
   if (!sites && group.rule?.spec.preferred) {
     const wider = same ? [...levels.slice(0, levels.indexOf(same)).reverse(), undefined] : [];
     for (const level of wider) sites ??= attempt.find({ same: level, different });
@@ -84,6 +93,7 @@ export class Scheduler {
   readonly #counted = new Map<string, Count>();
   #placedSinceCount = 0;
   #ideal: Fleet | undefined;
+  #drained: Fleet | undefined;
 
   constructor(readonly fleet: Fleet) {}
 
@@ -115,9 +125,12 @@ export class Scheduler {
     return sites || gaveUp ? undefined : explain(this.#ideal, group, false);
   }
 
-  /** Sets aside what `group` needs on the hosts that are nearest to having it, so that later requests cannot take it. */
-  reserve(group: Group): void {
-    const { sites = [] } = search(this.fleet.emptied(false), group);
+  /** Sets aside what `group` needs on the hosts that are nearest to having it, so that later requests cannot take it. False if waiting would not help. */
+  reserve(group: Group): boolean {
+    this.#drained ??= this.fleet.emptied(false);
+    const { sites } = search(this.#drained, group);
+    if (!sites) return false;
+    this.#drained = undefined;
     for (const [index, member] of group.members.entries()) {
       const site = this.fleet.site(sites[index]?.info.name ?? '');
       if (!site) continue;
@@ -125,6 +138,7 @@ export class Scheduler {
       site.reserved = true;
       this.#counted.clear();
     }
+    return true;
   }
 
   /** How many more like `request` would fit. */

@@ -2,9 +2,9 @@
 import type { Level } from '../resources/rule.js';
 import { shapeOf, whyNot } from './filters.js';
 import { domainOf, type Fleet } from './fleet.js';
-import type { Request } from './model.js';
+import type { Demand, Request } from './model.js';
 import { type Pool, rankOf } from './pool.js';
-import { extraDemand, minus, type Room, type Site, shortage, timesItFits } from './room.js';
+import { amountNames, extraDemand, minus, type Room, type Site, shortage, timesItFits } from './room.js';
 
 /** Mixed groups up to this size are searched to the end. */
 export const EXACT_UP_TO = 8;
@@ -18,6 +18,32 @@ export interface Constraint {
 
 /** The host of each member, in their order. */
 type Found = Site[] | undefined;
+
+/** Of some members: how many they are, the least that any needs, and what all need together. */
+function needsOf(demands: readonly Demand[]): { count: number; least: Demand; total: Demand } {
+  const oneType = new Set(demands.map(({ gpuType }) => gpuType)).size === 1;
+  const combine = (how: (a: number, b: number) => number): Demand =>
+    demands.reduce((a, b) => ({
+      vcpu: how(a.vcpu, b.vcpu),
+      ramBytes: how(a.ramBytes, b.ramBytes),
+      scratchBytes: how(a.scratchBytes, b.scratchBytes),
+      ports: how(a.ports, b.ports),
+      gpu: oneType ? how(a.gpu, b.gpu) : 0,
+      gpuType: a.gpuType,
+    }));
+  return { count: demands.length, least: combine(Math.min), total: combine((a, b) => a + b) };
+}
+
+/** Two bounds that cut off most hopeless searches at once: there must be enough seats, and enough of everything. */
+function couldHold(rooms: readonly Room[], needs: ReturnType<typeof needsOf> | undefined): boolean {
+  if (!needs) return true;
+  const usable = rooms.filter((room) => !shortage(room, needs.least));
+  const sum = (of: (room: Room) => number): number => usable.reduce((total, room) => total + Math.max(0, of(room)), 0);
+  return (
+    sum((room) => timesItFits(room, needs.least)) >= needs.count &&
+    amountNames.every((name) => sum((room) => room[name]) >= needs.total[name])
+  );
+}
 
 export class Search {
   /** Whether a failure may be only for lack of time. */
@@ -49,7 +75,10 @@ export class Search {
       if (!tried.has(domain)) tried.set(domain, within(fleet.domains(same).get(domain)));
       return tried.get(domain) !== undefined;
     };
-    const [site] = fleet.all.scan(lead.demand.gpuType, `${same} ${different} ${this.#shapes}`, solves);
+    const key = `${same} ${different} ${this.#shapes}`;
+    const [site] = fleet.all.scan(lead.demand.gpuType, key, solves);
+    if (this.gaveUp) fleet.undecided.add(key);
+    this.gaveUp ||= !site && fleet.undecided.has(key);
     return site && tried.get(domainOf(site, same));
   }
 
@@ -158,9 +187,21 @@ export class Search {
       );
     const rooms = new Map<Site, Room>();
     const found: Site[] = [];
+    const lists = [...new Set(options)];
+    const takers = new Map(
+      options.flat().map((site) => [site, lists.map((sites) => Number(sites.includes(site))).join('')]),
+    );
+    const needs = turns.map((_, depth) => needsOf(turns.slice(depth).map(({ demand }) => demand)));
     const fill = (depth: number): boolean => {
       const turn = turns[depth];
       if (!turn) return true;
+      if (
+        !couldHold(
+          [...takers.keys()].map((site) => rooms.get(site) ?? site.room),
+          needs[depth],
+        )
+      )
+        return false;
       const failed = new Set<string>();
       for (const site of turn.sites) {
         this.gaveUp ||= members.length > EXACT_UP_TO && ++this.#steps > STEP_LIMIT;
@@ -169,7 +210,7 @@ export class Search {
         if (shortage(room, turn.demand)) continue;
         // A host with the same room and the same takers as one that failed would fail too.
         const likeness = (): string =>
-          JSON.stringify([room, [...new Set(options)].map((sites) => sites.includes(site))]);
+          `${amountNames.map((name) => room[name])} ${Object.entries(room.gpus)} ${takers.get(site)}`;
         if (failed.size > 0 && failed.has(likeness())) continue;
         rooms.set(site, minus(room, turn.demand));
         found[turn.index] = site;

@@ -10,7 +10,7 @@ export const pciAddressSchema = z
   .regex(/^[0-9a-f]{4,8}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]$/, 'must be a PCI address such as 0000:1b:00.0');
 
 /** A whole card, or a MIG slice, as its host reports it. */
-export const gpuSchema = z.object({
+const gpuSchema = z.object({
   type: gpuTypeSchema,
   address: pciAddressSchema.describe("For a MIG slice, its virtual function's."),
   numaNode: z.int().optional(),
@@ -19,6 +19,17 @@ export const gpuSchema = z.object({
   card: pciAddressSchema.optional().describe('For a MIG slice, the card that it is cut from.'),
   problem: lineSchema(500).optional().describe('Why it cannot be given to a guest.'),
 });
+
+function listOf<Item extends z.ZodType<{ address: string }>>(item: Item): z.ZodArray<Item> {
+  return z
+    .array(item)
+    .max(256)
+    .refine((gpus) => new Set(gpus.map(({ address }) => address)).size === gpus.length, 'lists an address twice');
+}
+
+export const gpuListSchema = listOf(gpuSchema);
+/** In a file that a person wrote, an unknown field is a mistake. */
+export const typedGpuListSchema = listOf(z.strictObject(gpuSchema.shape));
 
 export type Gpu = z.output<typeof gpuSchema>;
 

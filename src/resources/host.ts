@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { gpuSchema, pciAddressSchema } from './gpu.js';
+import { gpuListSchema, pciAddressSchema } from './gpu.js';
 import { commonStatus, declareKind, type RecordOf } from './kind.js';
 import { lineSchema, nameSchema, portSchema } from './names.js';
 import { size } from './quantity.js';
@@ -17,7 +17,10 @@ export const inventorySchema = z.object({
   vcpu: z.int().min(0).describe('What can be allocated, as are ram and scratch.'),
   ram: size(),
   scratch: size(),
-  gpus: z.array(gpuSchema).max(256),
+  gpus: gpuListSchema,
+  boardProblem: lineSchema(600)
+    .optional()
+    .describe('Why its HGX board cannot be given whole, and so only card by card.'),
   nvSwitches: z.int().optional().describe('How many its HGX board has.'),
   publishedPorts: portRangeSchema,
   version: lineSchema(64),

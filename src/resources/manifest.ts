@@ -1,6 +1,8 @@
 // Many records at once: what `apply` and `plan` take and give.
+
 import { z } from 'zod';
-import { gpuSchema } from './gpu.js';
+import { typedGpuListSchema } from './gpu.js';
+
 import type { Kind } from './kind.js';
 import { kinds, type Plural } from './kinds.js';
 import { labelsSchema, nameSchema } from './names.js';
@@ -33,10 +35,7 @@ export const manifestSchemas = {
   projects: manifestOf(kinds.projects, ignored),
   users: manifestOf(kinds.users, ignored),
   flavors: manifestOf(kinds.flavors, ignored),
-  hosts: manifestOf(
-    kinds.hosts,
-    z.strictObject({ ...kinds.hosts.status.shape, gpus: z.array(z.strictObject(gpuSchema.shape)) }).partial(),
-  ),
+  hosts: manifestOf(kinds.hosts, z.strictObject({ ...kinds.hosts.status.shape, gpus: typedGpuListSchema }).partial()),
   rules: manifestOf(kinds.rules, ignored),
   microvms: manifestOf(kinds.microvms, z.strictObject(kinds.microvms.status.shape).partial()),
 } satisfies Record<Plural, z.ZodType>;

@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { pciAddressSchema } from './gpu.js';
 import { commonStatus, declareKind, type RecordOf } from './kind.js';
 import { labelsSchema, lineSchema, nameSchema, portSchema } from './names.js';
 
@@ -58,7 +59,7 @@ export const microVmKind = declareKind({
     az: z.string().optional(),
     hypervisor: z.string().optional(),
     instance: z.string().optional().describe('New at each start, restart or move. A reboot of the host keeps it.'),
-    gpus: z.array(z.string()).optional().describe('The PCI addresses, on its host, of the GPUs that it holds.'),
+    gpus: z.array(pciAddressSchema).optional().describe('The PCI addresses, on its host, of the GPUs that it holds.'),
     endpoints: z.record(z.string(), z.string()).optional().describe('ADDRESS:PORT for each published port.'),
     ready: z.boolean().optional().describe('The command has started, and has listened on every published port.'),
     exitCode: z.int().optional(),

@@ -99,7 +99,17 @@ export function* readPieces(name: string, text: string): Generator<Piece> {
         const key = /[^:\n]*/.exec(part.slice(error.pos[0], error.pos[0] + 80))?.[0];
         throw fail(start + error.pos[0], `the key ${key} is given twice; remove one, or put "---" between two records`);
       }
-      if (error) throw fail(start + error.pos[0], error.message);
+      if (error)
+        throw fail(start + error.pos[0], error.message + hintFor(part.slice(error.pos[0], error.pos[0] + 200)));
+      // Standard tags say nothing that the schema does not. Any other asks for something that will not happen.
+      const tag = document.warnings.find(
+        ({ code, pos }) => code === 'TAG_RESOLVE_FAILED' && !/^!!(int|float|bool)/.test(part.slice(...pos)),
+      );
+      if (tag)
+        throw fail(
+          start + tag.pos[0],
+          `the tag ${part.slice(...tag.pos)} means nothing here; put the value in quotes if it is text`,
+        );
       const place = (path: Path): string => at(start + offsetIn(document, path));
       let value: unknown;
       try {
@@ -112,6 +122,12 @@ export function* readPieces(name: string, text: string): Generator<Piece> {
       if (value !== null && value !== '') yield { value, place };
     }
   }
+}
+
+/** Two things that come with text copied from a web page, and that the parser's message does not name. */
+function hintFor(text: string): string {
+  if (text.startsWith('```')) return '; remove the Markdown fence';
+  return text.includes('\u00a0') ? '; there is a no-break space here, which should be an ordinary one' : '';
 }
 
 function isTooDeep(value: unknown, depth: number): boolean {
@@ -127,6 +143,14 @@ function cutLongList(text: string): [start: number, end: number][] {
   const cuttable = text.length > BIG_LIST_CHARS && !/^[^-\s#]/m.test(text) && !/[\s[{,]\*\w/.test(text);
   const starts = [0, ...(cuttable ? [...text.matchAll(/^-\s/gm)].map(({ index }) => index) : [])];
   return starts.map((start, index) => [start, starts[index + 1] ?? text.length]);
+}
+
+function unescaped(string: string): string {
+  try {
+    return JSON.parse(string);
+  } catch {
+    return string;
+  }
 }
 
 /** JSON is YAML too, but this is many times faster. Undefined if the text is not JSON. */
@@ -146,8 +170,9 @@ function readJson(
       } else if (token === '}' || token === ']') {
         open.pop();
       } else if (colon) {
-        if (open.at(-1)?.has(string)) flaw ??= fail(offset, `the key ${string} is given twice; remove one`);
-        open.at(-1)?.add(string);
+        const key = string.includes('\\') ? unescaped(string) : string.slice(1, -1);
+        if (open.at(-1)?.has(key)) flaw ??= fail(offset, `the key ${string} is given twice; remove one`);
+        open.at(-1)?.add(key);
       } else if (!string) {
         return `"${token}"`;
       }

@@ -47,6 +47,12 @@ function convertText(schema: JsonSchema, text: string): unknown {
 
 function convert(schema: JsonSchema | boolean | undefined, value: unknown, path: Path, flaws: Flaw[]): unknown {
   if (typeof schema !== 'object') return value;
+  if (value === null && schema.type === 'string')
+    flaws.push({
+      path,
+      field: fieldPath(path),
+      message: 'has no value; write "" for empty text, or "null" for that word',
+    });
   if (typeof value === 'string') return convertText(schema, value);
   if (Array.isArray(value))
     return value.map((item, index) =>

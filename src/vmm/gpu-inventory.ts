@@ -105,3 +105,16 @@ export function listGpus(pci: Pci, config: GpuConfig): Gpu[] {
   );
   return cards.flatMap((card) => describeCard(pci, card, config));
 }
+
+/** The cards of an HGX board are 3D controllers. A display card beside them is not one of them. */
+export function boardCards(pci: Pci): string[] {
+  return nvSwitches(pci).length > 0 ? nvidiaCards(pci).filter((card) => pci.classOf(card) === '0302') : [];
+}
+
+/** Why one guest cannot have all the cards of this host's HGX board, and its NVSwitches. */
+export function whyNotWholeBoard(pci: Pci, gpus: readonly Gpu[]): string | undefined {
+  const missing = boardCards(pci).find((card) => !gpus.some(({ address }) => address === card));
+  if (missing) return `card ${missing} is sliced, or is not in gpus.cards`;
+  const shared = nvSwitches(pci).find((address) => whyNotIsolated(pci, address));
+  return shared && `for NVSwitch ${shared}, ${whyNotIsolated(pci, shared)}`;
+}

@@ -3,10 +3,11 @@ import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { z } from 'zod';
 import { messageOf, WeftError } from '../resources/errors.js';
-import type { Gpu, GpuConfig } from '../resources/gpu.js';
+import type { GpuConfig } from '../resources/gpu.js';
+import type { Inventory } from '../resources/host.js';
 import { readState, writeState } from '../runtime/files.js';
 import { bootId, runProgram } from '../runtime/processes.js';
-import { listGpus, needsOvmf, nvidiaCards, nvSwitches, whyNotIsolated } from './gpu-inventory.js';
+import { boardCards, listGpus, needsOvmf, nvSwitches, whyNotIsolated, whyNotWholeBoard } from './gpu-inventory.js';
 import { guestsFolder, listGuestUids } from './guest-record.js';
 import { findVgpuType } from './mig.js';
 import type { Pci } from './pci.js';
@@ -47,12 +48,19 @@ export class Passthrough {
     return new Passthrough(nodeDir, pci, config, saved?.bootId === bootId() ? saved.faults : {});
   }
 
-  inventory(): { gpus: Gpu[]; nvSwitches: number | undefined } {
+  inventory(): Pick<Inventory, 'gpus' | 'nvSwitches' | 'boardProblem'> {
     const gpus = listGpus(this.pci, this.config).map((gpu) => ({
       ...gpu,
       problem: this.faults[gpu.address] ?? gpu.problem,
     }));
-    return { gpus, nvSwitches: (gpus.length > 0 && nvSwitches(this.pci).length) || undefined };
+    const switches = gpus.length > 0 ? nvSwitches(this.pci) : [];
+    if (switches.length === 0) return { gpus };
+    const broken = switches.find((address) => this.faults[address]);
+    return {
+      gpus,
+      nvSwitches: switches.length,
+      boardProblem: broken ? `NVSwitch ${broken} is ${this.faults[broken]}` : whyNotWholeBoard(this.pci, gpus),
+    };
   }
 
   /** All of `addresses`, or none. */
@@ -90,7 +98,7 @@ export class Passthrough {
 
   #plan(addresses: readonly string[]): Hold[] {
     const { pci } = this;
-    const { gpus } = this.inventory();
+    const { gpus, boardProblem } = this.inventory();
     const refuse = (address: string, why: string): WeftError =>
       new WeftError('environment', `${address} cannot be passed through: ${why}`);
     const whole = (address: string): Hold => {
@@ -110,8 +118,12 @@ export class Passthrough {
       if (!type) throw refuse(address, 'it already carries a vGPU');
       return { address, functions: [], vgpu: { ...type, uuid: randomUUID() } };
     });
-    const wholeBoard = addresses.length > 1 && nvidiaCards(pci).every((card) => addresses.includes(card));
-    return wholeBoard ? [...holds, ...nvSwitches(pci).map(whole)] : holds;
+    const board = boardCards(pci);
+    const fromBoard = board.filter((card) => addresses.includes(card));
+    if (fromBoard.length < 2) return holds;
+    if (boardProblem || fromBoard.length < board.length)
+      throw refuse('the HGX board', boardProblem ?? 'it goes to a guest whole, or one card does');
+    return [...holds, ...nvSwitches(pci).map(whole)];
   }
 
   async #refuseIfHeld(holds: readonly Hold[]): Promise<void> {

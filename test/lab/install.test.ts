@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { describe, expect, it } from 'vitest';
 import { packageFile } from '../../src/runtime/files.js';
 import { runProgram } from '../../src/runtime/processes.js';
-import { fetchText, HELLO, launch, newUser, startDev, WEFT } from '../support/cli.js';
+import { fetchText, HELLO, launch, newUser, startDev, TINY, WEFT } from '../support/cli.js';
 import { tempDir, testScope } from '../support/scope.js';
 
 const checkout = packageFile('');
@@ -18,20 +18,7 @@ function npm(cwd, ...args) {
 
 async function bootsAGuest(scope, user) {
   const dev = await startDev(scope, user);
-  const { status } = await user.json(
-    'microvm',
-    'run',
-    'web',
-    '--image',
-    'busybox',
-    '--flavor',
-    'tiny',
-    '--port',
-    '80',
-    '--wait',
-    '--',
-    ...HELLO,
-  );
+  const { status } = await user.json('microvm', 'run', 'web', ...TINY, '--port', '80', '--wait', '--', ...HELLO);
   expect(await fetchText(status.endpoints[80])).toBe('hello\n');
   return dev;
 }
@@ -99,10 +86,7 @@ describe('once set up', () => {
       'microvm',
       'run',
       'web',
-      '--image',
-      'busybox',
-      '--flavor',
-      'tiny',
+      ...TINY,
       '--port',
       '80',
       '--wait',

@@ -11,6 +11,8 @@ import { freshAddress, tempDir } from './scope.js';
 
 export const WEFT = [process.execPath, packageFile('bin/weft.js')];
 
+export const TINY = ['--image', 'busybox', '--flavor', 'tiny'];
+
 export const HELLO = ['sh', '-c', 'mkdir /www; echo hello > /www/index.html; httpd -f -p 80 -h /www'];
 
 /** Starts a program, and gathers what it prints. */

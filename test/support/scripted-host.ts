@@ -30,6 +30,7 @@ export function connectHost(scope, { address, config, ca, dc = 'a' }, credential
   const host = {
     obedient: true,
     beating: true,
+    guestState: { phase: 'running' },
     /** When the latest granted heartbeat of each instance was sent. */
     granted: {},
     assignments: [],
@@ -37,13 +38,13 @@ export function connectHost(scope, { address, config, ca, dc = 'a' }, credential
     report: (guests) => stream.write({ report: { guests } }),
     obey() {
       host.obedient = true;
-      const phaseOf = ({ instance, remove }) =>
-        remove ? 'removed' : !instance || instance.stop ? 'stopped' : 'running';
+      const stateOf = ({ instance, remove }) =>
+        remove ? { phase: 'removed' } : !instance || instance.stop ? { phase: 'stopped' } : host.guestState;
       host.report(
         host.assignments.map((each) => ({
           uid: each.uid,
           instance: each.instance?.id,
-          state: { phase: phaseOf(each) },
+          state: stateOf(each),
         })),
       );
     },
