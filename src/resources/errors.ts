@@ -22,6 +22,7 @@ export const errorStatuses = {
   /** Something on this machine: a missing program, a port in use, a file that cannot be read. */
   environment: 500,
   host_unreachable: 502,
+  registry_unreachable: 502,
   unavailable: 503,
   no_quorum: 503,
   /** A write whose fate is not known. */

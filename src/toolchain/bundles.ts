@@ -7,7 +7,7 @@ export interface Bundle {
   metapackages?: boolean;
   /** Whether to fetch shared libraries too. */
   libraries?: boolean;
-  /** Programs by name. Each is a shell command line, in which $root is the unpacked tree. */
+  /** Programs by name. Each is a shell command line, in which $root is the unpacked tree. Arguments go last, or at "$@". */
   programs: Readonly<Record<string, string>>;
   /** What to do where apt cannot help. */
   elsewhere: string;
@@ -46,6 +46,31 @@ export const e2fsBundle: Bundle = {
   libraries: true,
   programs: { mke2fs: '"$root/sbin/mke2fs"', e2fsck: '"$root/sbin/e2fsck"', resize2fs: '"$root/sbin/resize2fs"' },
   elsewhere: 'install e2fsprogs',
+};
+
+function oneProgram(name: string, path: string, elsewhere = `install ${name}`): Bundle {
+  const programs = { [path.slice(path.lastIndexOf('/') + 1)]: `"$root/${path}"` };
+  return { name, packages: [name], libraries: true, programs, elsewhere };
+}
+
+export const natsBundle = oneProgram('nats-server', 'usr/sbin/nats-server', 'install nats-server 2.9 or later');
+export const skopeoBundle = oneProgram('skopeo', 'usr/bin/skopeo');
+export const zstdBundle = oneProgram('zstd', 'usr/bin/zstd');
+export const nftablesBundle = oneProgram('nftables', 'usr/sbin/nft');
+export const iprouteBundle = oneProgram('iproute2', 'bin/ip');
+
+const musl = '"$root"/usr/lib/x86_64-linux-musl';
+
+/** A C compiler and library in 2 MB, which build the guests' init in a moment. */
+export const compilerBundle: Bundle = {
+  name: 'tcc',
+  packages: ['tcc', 'musl-dev'],
+  programs: {
+    'musl-tcc':
+      '"$root/usr/bin/tcc" -nostdinc -nostdlib -I "$root/usr/include/x86_64-linux-musl"' +
+      ` ${musl}/crt1.o "$@" ${musl}/libc.a "$root/usr/lib/x86_64-linux-gnu/tcc/libtcc1.a"`,
+  },
+  elsewhere: 'install a C compiler, as cc, that can link statically',
 };
 
 export const kernelBundle: Bundle = {

@@ -97,7 +97,7 @@ async function unpackBundle(
       '#!/bin/sh',
       'root=$(dirname "$0")/..',
       'export LD_LIBRARY_PATH="$root/usr/lib/x86_64-linux-gnu:$root/lib/x86_64-linux-gnu"',
-      `exec ${commandLine} "$@"`,
+      commandLine.includes('"$@"') ? `exec ${commandLine}` : `exec ${commandLine} "$@"`,
     ];
     await writeFile(join(root, 'weft-bin', program), `${script.join('\n')}\n`, { mode: 0o755 });
   }

@@ -4,13 +4,19 @@ import { WeftError } from '../resources/errors.js';
 import {
   type Bundle,
   busyboxBundle,
+  compilerBundle,
   e2fsBundle,
   etcdBundle,
+  iprouteBundle,
   kernelBundle,
+  natsBundle,
+  nftablesBundle,
   qemuBundle,
+  skopeoBundle,
   squashfsBundle,
+  zstdBundle,
 } from './bundles.js';
-import { bundleFolder, type FetchOptions, fetchBundles, findProgram } from './cache.js';
+import { bundleFolder, canFetch, type FetchOptions, fetchBundles, findOnPath, findProgram } from './cache.js';
 
 /** One program or file that Weft needs. */
 export interface Tool {
@@ -45,7 +51,9 @@ const modules = file(kernelBundle, 'WEFT_KERNEL_MODULES', [
   ['usr/lib/modules', ''],
 ]);
 
-export const agentTools = { etcd: program(etcdBundle, 'etcd') };
+const skopeo = program(skopeoBundle, 'skopeo');
+
+export const agentTools = { etcd: program(etcdBundle, 'etcd'), nats: program(natsBundle, 'nats-server'), skopeo };
 
 export const hostTools = {
   qemu: program(qemuBundle, 'qemu-system-x86_64'),
@@ -66,6 +74,15 @@ export const hostTools = {
   mke2fs: program(e2fsBundle, 'mke2fs'),
   e2fsck: program(e2fsBundle, 'e2fsck'),
   resize2fs: program(e2fsBundle, 'resize2fs'),
+  skopeo,
+  zstd: program(zstdBundle, 'zstd'),
+  nft: program(nftablesBundle, 'nft'),
+  ip: program(iprouteBundle, 'ip'),
+  cc: {
+    bundle: compilerBundle,
+    // The system's own compiler comes last: many cannot link statically.
+    find: () => findProgram(compilerBundle, 'musl-tcc') ?? (canFetch() ? undefined : findOnPath('cc')),
+  },
 } satisfies Record<string, Tool>;
 
 /** The path of each tool, after fetching those that are missing. With none missing, it uses no network. */
