@@ -15,6 +15,8 @@ const testTools = {
   dig: debian('dig', 'bind9-dnsutils', 'usr/bin/dig'),
   kdig: debian('kdig', 'knot-dnsutils', 'usr/bin/kdig'),
   unbound: debian('unbound', 'unbound', 'usr/sbin/unbound'),
+  registry: debian('docker-registry', 'docker-registry', 'usr/bin/docker-registry'),
+  unsquashfs: debian('unsquashfs', 'squashfs-tools', 'usr/bin/unsquashfs'),
 };
 
 /** The path of every program that tests use. It throws if one cannot be had. */

@@ -1,0 +1,173 @@
+import { createHash } from 'node:crypto';
+import { resolve } from 'node:path';
+import { isDeepStrictEqual } from 'node:util';
+import { codeOf, WeftError } from '../resources/errors.js';
+import type { ImageConfig, ImageSource, RegistryAccess } from '../resources/image-source.js';
+import { MiB } from '../resources/quantity.js';
+import { Notifier } from '../runtime/waiting.js';
+import { buildDisk } from './build.js';
+import { DiskStore } from './disk-store.js';
+import { roughSize } from './messages.js';
+import { SharedBuild } from './shared-build.js';
+
+const MAX_BUILDS = 2;
+const QUEUE_MS = 2 * 3_600_000;
+/** Left free for everything else on the file system. */
+const SPARE_BYTES = 256 * MiB;
+
+export interface RootImage {
+  /** A squashfs. */
+  disk: string;
+  config: ImageConfig;
+  release(): void;
+}
+
+export interface ImageRequest {
+  source: ImageSource;
+  access: RegistryAccess;
+  openBlob(signal: AbortSignal): AsyncIterable<Uint8Array>;
+  onProgress(text: string): void;
+  signal: AbortSignal;
+}
+
+export interface ImageCacheOptions {
+  tools: { skopeo: string; mksquashfs: string; zstd: string };
+  /** Of all disks. Those in use are kept even beyond it. */
+  maxBytes: number;
+  /** Of one image, both as it is fetched and as its layers are when uncompressed. */
+  maxImageBytes: number;
+  inUse(): Iterable<ImageSource>;
+}
+
+/** A digest is no secret, and anyone can serve a copied manifest, so where an image came from is part of its key. */
+function keyOf({ digest, registry, blob }: ImageSource): string {
+  const origin = registry ? ['registry', registry.host, registry.repository] : ['project', blob?.project];
+  return createHash('sha256')
+    .update(JSON.stringify([digest, ...origin]))
+    .digest('hex');
+}
+
+/** Whether a build that failed for `leader` would fail for `request` too. */
+function sharesFate(request: ImageRequest, leader: ImageRequest, error: unknown): boolean {
+  if (request === leader) return true;
+  if (request.source.registry) return isDeepStrictEqual(request.access, leader.access);
+  return codeOf(error) === 'invalid' && isDeepStrictEqual(request.source, leader.source);
+}
+
+/** A host's root disks. */
+export class ImageCache {
+  readonly #store: DiskStore;
+  readonly #options: ImageCacheOptions;
+  readonly #holds = new Set<{ key: string }>();
+  readonly #builds = new Set<{ key: string; leader: ImageRequest; build: SharedBuild }>();
+  /** One for each build that runs, with the room that its present step may still take. */
+  readonly #slots = new Set<{ bytes: number }>();
+  readonly #slotFreed = new Notifier();
+  #stopped: WeftError | undefined;
+
+  private constructor(store: DiskStore, options: ImageCacheOptions) {
+    this.#store = store;
+    this.#options = options;
+  }
+
+  static async open(dir: string, options: ImageCacheOptions): Promise<ImageCache> {
+    return new ImageCache(await DiskStore.open(resolve(dir)), options);
+  }
+
+  /** The disk is kept from eviction until it is released. */
+  async acquire(request: ImageRequest): Promise<RootImage> {
+    const key = keyOf(request.source);
+    const hold = { key };
+    const release = (): void => {
+      if (this.#holds.delete(hold)) this.#store.touch(key);
+    };
+    this.#holds.add(hold);
+    try {
+      for (;;) {
+        request.signal.throwIfAborted();
+        if (this.#stopped) throw this.#stopped;
+        const stored = this.#store.get(key);
+        if (stored) {
+          this.#store.touch(key);
+          return { disk: stored.disk, config: stored.config, release };
+        }
+        const running = [...this.#builds].find((other) => other.key === key && other.build.joinable);
+        const { leader, build } = running ?? this.#start(key, request);
+        await build.wait(request).catch((error) => {
+          if (sharesFate(request, leader, error)) throw error;
+        });
+      }
+    } catch (error) {
+      release();
+      throw error;
+    }
+  }
+
+  has(source: ImageSource): boolean {
+    return this.#store.get(keyOf(source)) !== undefined;
+  }
+
+  /** Removes the least recently used disks, down to `maxBytes`, but none that is held or in use. */
+  async evict(): Promise<void> {
+    for (const source of this.#options.inUse()) this.#store.touch(keyOf(source));
+    while (this.#store.bytes > this.#options.maxBytes && (await this.#evictOne()));
+  }
+
+  async stop(): Promise<void> {
+    this.#stopped ??= new WeftError('unavailable', 'the host is stopping');
+    for (const { build } of this.#builds) build.stop(this.#stopped);
+    await Promise.all([...this.#builds].map(({ build }) => build.over));
+  }
+
+  #start(key: string, leader: ImageRequest): { leader: ImageRequest; build: SharedBuild } {
+    const { tools, maxImageBytes: maxBytes } = this.#options;
+    const { source, access } = leader;
+    const build = new SharedBuild(async (signal, onProgress) => {
+      const slot = { bytes: 0 };
+      while (this.#slots.size >= MAX_BUILDS) {
+        onProgress('waiting for other images');
+        const free = await this.#slotFreed.until(() => this.#slots.size < MAX_BUILDS, QUEUE_MS, signal);
+        signal.throwIfAborted();
+        if (!free) throw new WeftError('unavailable', 'this host has been busy with other images for 2 hours');
+      }
+      this.#slots.add(slot);
+      try {
+        await this.evict();
+        signal.throwIfAborted();
+        const needRoom = (bytes: number): Promise<void> => this.#reserve(slot, bytes);
+        const openBlob = (signal: AbortSignal): AsyncIterable<Uint8Array> => leader.openBlob(signal);
+        await this.#store.add(key, signal, (disk, work) =>
+          buildDisk(disk, { tools, source, access, openBlob, work, maxBytes, needRoom, onProgress, signal }),
+        );
+        await this.evict();
+      } finally {
+        this.#slots.delete(slot);
+        this.#slotFreed.notify();
+      }
+    });
+    const entry = { key, leader, build };
+    this.#builds.add(entry);
+    void build.over.then(() => this.#builds.delete(entry));
+    return entry;
+  }
+
+  async #reserve(slot: { bytes: number }, bytes: number): Promise<void> {
+    slot.bytes = bytes;
+    for (;;) {
+      const needed = [...this.#slots].reduce((sum, other) => sum + other.bytes, SPARE_BYTES);
+      const free = await this.#store.freeBytes();
+      if (free >= needed) return;
+      // An image that cannot fit anyway must not empty the cache.
+      if (free + this.#store.bytes >= needed && (await this.#evictOne())) continue;
+      const why = `it needs ${roughSize(needed)} free, and has ${roughSize(free)}`;
+      throw new WeftError('environment', `this host has no room for the image: ${why}. Ask an admin to free some`);
+    }
+  }
+
+  async #evictOne(): Promise<boolean> {
+    const kept = new Set([...[...this.#holds].map(({ key }) => key), ...[...this.#options.inUse()].map(keyOf)]);
+    const key = this.#store.keys().find((key) => !kept.has(key));
+    if (key) await this.#store.remove(key);
+    return key !== undefined;
+  }
+}

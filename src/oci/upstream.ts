@@ -1,0 +1,99 @@
+import { lookup } from 'node:dns';
+import { isIP, type LookupFunction } from 'node:net';
+import { rootCertificates } from 'node:tls';
+import { Agent, type Dispatcher } from 'undici';
+import { WeftError } from '../resources/errors.js';
+import type { RegistryAccess } from '../resources/image-source.js';
+import { isInternal, isListed, ownAddresses } from './addresses.js';
+import { tame } from './messages.js';
+
+const CONNECT_MS = 10_000;
+const IDLE_MS = 60_000;
+const MAX_REDIRECTS = 8;
+
+export interface UpstreamRequest {
+  url: URL;
+  method: 'GET' | 'HEAD';
+  headers: Record<string, string>;
+  signal: AbortSignal;
+}
+
+/** The only way out to a registry and to where it points. It checks the address of every connection. */
+export class Upstream {
+  readonly base: URL;
+  readonly #host: string;
+  readonly #allowed: RegistryAccess['allowed'];
+  readonly #guarded: Agent;
+  readonly #trusted: Agent;
+
+  constructor(host: string, allowed: RegistryAccess['allowed']) {
+    const scheme = allowed?.plainHttp ? 'http' : 'https';
+    this.base = new URL(`${scheme}://${host === 'docker.io' ? 'registry-1.docker.io' : host}`);
+    this.#host = host;
+    this.#allowed = allowed;
+    const connect = { timeout: CONNECT_MS, ...(allowed?.ca && { ca: [...rootCertificates, allowed.ca] }) };
+    const limits = { headersTimeout: IDLE_MS, bodyTimeout: IDLE_MS, connections: 8 };
+    this.#trusted = new Agent({ ...limits, connect });
+    this.#guarded = new Agent({ ...limits, connect: { ...connect, lookup: this.#lookup } });
+  }
+
+  /** Follows redirects. `url` in the answer is where they ended. */
+  async fetch(request: UpstreamRequest): Promise<Dispatcher.ResponseData & { url: URL }> {
+    const { method, signal } = request;
+    const headers = { ...request.headers };
+    let { url } = request;
+    let from = this.base;
+    for (let hops = 0; hops <= MAX_REDIRECTS; hops++) {
+      if (url.protocol !== 'https:' && !(url.protocol === 'http:' && from.protocol === 'http:')) {
+        throw new WeftError('invalid', `${this.#host} points to ${tame(url.host)} without HTTPS, which is refused`);
+      }
+      const path = url.pathname + url.search;
+      const response = await this.#agentFor(url).request({ origin: url.origin, path, method, headers, signal });
+      const { location } = response.headers;
+      if (![301, 302, 303, 307, 308].includes(response.statusCode)) return { ...response, url };
+      await response.body.dump();
+      if (typeof location !== 'string' || !URL.canParse(location, url.href)) break;
+      from = url;
+      url = new URL(location, url);
+      if (url.origin !== from.origin) delete headers.authorization;
+    }
+    throw new WeftError('invalid', `${this.#host} redirects without end, or to nowhere: check that it is a registry`);
+  }
+
+  async stop(): Promise<void> {
+    await Promise.all([this.#guarded.destroy(), this.#trusted.destroy()]);
+  }
+
+  #agentFor(url: URL): Agent {
+    if (this.#allowed && isListed(url, this.base, this.#allowed.otherHosts)) return this.#trusted;
+    // A literal address never reaches the lookup.
+    const literal = url.hostname.replace(/^\[|\]$/g, '');
+    if (isIP(literal) && isInternal(literal, ownAddresses()))
+      throw this.#refusal(url.host, url.host === this.base.host);
+    return this.#guarded;
+  }
+
+  // The socket connects to the very addresses that were checked, so a second DNS answer cannot change them.
+  readonly #lookup: LookupFunction = (hostname, options, done) => {
+    lookup(hostname, { ...options, all: true }, (error, found) => {
+      const first = error ? undefined : found[0];
+      if (!first) return done(error ?? new Error(`${hostname} has no address`), '');
+      const own = ownAddresses();
+      if (found.some(({ address }) => isInternal(address, own))) {
+        return done(this.#refusal(hostname, !this.#allowed && hostname === this.base.hostname), '');
+      }
+      return options.all ? done(null, found) : done(null, first.address, first.family);
+    });
+  };
+
+  #refusal(target: string, isRegistry: boolean): WeftError {
+    const command = `weft registry set NAME --host ${this.#host}`;
+    return new WeftError(
+      'invalid',
+      isRegistry
+        ? `${this.#host} is on an internal address. An admin can allow it with: ${command}`
+        : `${this.#host} points to ${tame(target)}, which is on an internal address. ` +
+            `An admin can allow that as one of the registry's other hosts, with: ${command}`,
+    );
+  }
+}
