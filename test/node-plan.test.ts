@@ -65,9 +65,11 @@ describe('a host', () => {
       Array(3).fill('booting'),
     ],
   ])('%s', (_, assignments, holdings, actions, phases) => {
-    expect(planHost(assignments, holdings, 2, (id) => id === 'granted').map(({ act, uid }) => `${act} ${uid}`)).toEqual(
-      actions,
-    );
+    expect(
+      planHost(assignments, holdings, 2, ({ id, leaseMs }) => !leaseMs || id === 'granted').map(
+        ({ act, uid }) => `${act} ${uid}`,
+      ),
+    ).toEqual(actions);
     expect(reportOn(assignments, holdings).map(({ state }) => state.phase)).toEqual(phases);
   });
 

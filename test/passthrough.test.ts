@@ -58,7 +58,14 @@ async function host(devices, settings) {
 }
 
 function commandFor(devices) {
-  const plan = { instance: 'x', launch: { ports: [], vcpu: 1, ramBytes: 2 ** 38 }, rootDisk: 'root', devices };
+  const plan = {
+    instance: 'x',
+    launch: { ports: [], vcpu: 1, ramBytes: 2 ** 38 },
+    rootDisk: 'root',
+    volumeDisks: [],
+    link: { netdev: 'user' },
+    devices,
+  };
   return qemuCommand('qemu', plan, { kernel: 'kernel', initrd: 'initrd' }, { kind: 'kvm' }).join(' ');
 }
 

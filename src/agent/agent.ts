@@ -5,6 +5,8 @@ import { servePeers } from '../gateway/peer-server.js';
 import { Peers } from '../gateway/peers.js';
 import { startGateway } from '../gateway/server.js';
 import { createWritePath } from '../gateway/write-path.js';
+import { BlobStore } from '../jetstream/blob-store.js';
+import { Nats } from '../jetstream/connection.js';
 import { Etcd } from '../raft-view/etcd.js';
 import { Office } from '../raft-view/office.js';
 import { Replica } from '../raft-view/replica.js';
@@ -19,7 +21,9 @@ import type { Log } from '../runtime/log.js';
 import { census, createRegistry, gauge, serveMetrics } from '../runtime/metrics.js';
 import { readAgentPki } from '../runtime/pki.js';
 import { assemble, type Running } from '../runtime/teardown.js';
+import { startLoop } from '../runtime/waiting.js';
 import { startEtcdMember } from './etcd-member.js';
+import { startNatsMember } from './nats-member.js';
 
 export interface Agent extends Running {
   /** Rejects if the appliance cannot go on. */
@@ -44,7 +48,11 @@ function describeState(metrics: Registry, view: View, office: Office, peers: Pee
 }
 
 /** Starts one appliance. It returns once all its ports are open, which may be long before there is a quorum. */
-export function startAgent(config: AgentConfig, tools: { etcd: string }, log: Log): Promise<Agent> {
+export function startAgent(
+  config: AgentConfig,
+  tools: Record<'etcd' | 'nats' | 'skopeo', string>,
+  log: Log,
+): Promise<Agent> {
   const { dc, dcs, zone, ports } = config;
   const addressesIn = (name: string): string[] => dcs.filter((each) => each.name === name).flatMap(addressesOf);
   const addresses = addressesIn(dc);
@@ -55,6 +63,18 @@ export function startAgent(config: AgentConfig, tools: { etcd: string }, log: Lo
     const pki = await readAgentPki(config.pkiDir);
     teardown.add(await lockFolder(config.dataDir, 'weft agent'));
     teardown.add(await startEtcdMember(tools.etcd, config, address, log));
+    teardown.add(await startNatsMember(tools.nats, config, address, log));
+    const ownFirst = [address, ...dcs.filter(({ name }) => name !== dc).map((peer) => peer.address)];
+    const blobs = new BlobStore(
+      teardown.add(
+        new Nats(
+          ownFirst.map((each) => ({ address: each, port: ports.natsClient })),
+          { ...pki.tls, servername: `api.${zone}` },
+        ),
+      ),
+    );
+    // Early, while all DCs are there. It does nothing once the bucket exists.
+    startLoop(() => blobs.prepare(), { everyMs: 1000, signal, onError: () => {} });
 
     const metrics = createRegistry();
     const connectTo = (name: string): Etcd =>
@@ -95,13 +115,13 @@ export function startAgent(config: AgentConfig, tools: { etcd: string }, log: Lo
       }),
     );
     const control = teardown.add(
-      await startControl({ address, config, pki, office, view, log, leaderElsewhere: () => peers.leader }),
+      await startControl({ address, config, pki, office, view, blobs, log, leaderElsewhere: () => peers.leader }),
     );
     teardown.add(await servePeers({ address, port: ports.peer }, pki.tls, peers, control.write));
     const write = createWritePath(dc, view, peers, control.write);
     teardown.add(
       await startGateway(
-        { config, pki, replica, view, write, cluster: () => peers.describe() },
+        { config, pki, replica, view, write, blobs, tools, cluster: () => peers.describe() },
         addresses,
         log,
         metrics,

@@ -38,6 +38,15 @@ export function segment(field: string, name: string): string {
   );
 }
 
+/** The gateway asks a registry before it answers a write of such a record. */
+export function lookupMs(records: readonly unknown[]): number {
+  const namesRegistry = (record: unknown): boolean => {
+    const { image = '', driverImage = '' } = Object(Object(record).spec);
+    return /[/:@]/.test(`${image}${driverImage}`);
+  };
+  return records.some(namesRegistry) ? 22_000 : 0;
+}
+
 function labelQuery(labels: Record<string, string> = {}): string[] {
   return Object.entries(labels).map((pair) => pair.join('='));
 }
@@ -146,6 +155,6 @@ export class Collection<K extends Kind> {
       'if-none-match': createOnly ? '*' : undefined,
       'idempotency-key': idempotencyKey,
     };
-    return this.transport.json({ method, path, body, headers, signal });
+    return this.transport.json({ method, path, body, headers, signal, extraMs: lookupMs([body]) });
   }
 }

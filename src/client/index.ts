@@ -2,11 +2,16 @@
 export { type ErrorCode, type FieldError, WeftError } from '../resources/errors.js';
 export type { Flavor } from '../resources/flavor.js';
 export type { Host } from '../resources/host.js';
+export type { Image } from '../resources/image.js';
 export type { Caller, Cluster } from '../resources/messages.js';
 export type { MicroVM } from '../resources/microvm.js';
 export type { Project } from '../resources/project.js';
+export type { Registry } from '../resources/registry.js';
 export type { Rule } from '../resources/rule.js';
+export type { Secret } from '../resources/secret.js';
+export type { Exec, SessionInput, SessionOutput } from '../resources/session.js';
 export type { User } from '../resources/user.js';
+export type { Volume } from '../resources/volume.js';
 export type { HeldLock } from './locks.js';
 export type { ClientOptions } from './transport.js';
 export type { WatchEvent } from './watch.js';

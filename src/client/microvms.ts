@@ -1,6 +1,8 @@
 import { messageOf, WeftError } from '../resources/errors.js';
 import { type MicroVM, microVmKind } from '../resources/microvm.js';
+import type { Exec, SessionOutput } from '../resources/session.js';
 import { Collection, type WriteOptions } from './collection.js';
+import { runSession, type SessionOptions } from './sessions.js';
 import type { CallOptions, Transport } from './transport.js';
 
 export interface LogOptions extends CallOptions {
@@ -25,6 +27,16 @@ export class MicroVms extends Collection<typeof microVmKind> {
 
   async restart(name: string, options: WriteOptions = {}): Promise<MicroVM> {
     return this.write('POST', `${this.pathOf(name)}/restart`, {}, options);
+  }
+
+  /** Runs a program in the guest. The last output has its exit code. */
+  exec(name: string, exec: Exec, options: SessionOptions = {}): AsyncGenerator<SessionOutput> {
+    return runSession(this.transport, this.pathOf(name), 'exec', exec, options);
+  }
+
+  /** Opens a TCP connection to a port of the guest. What comes back is `stdout`. */
+  connect(name: string, port: number, options: SessionOptions = {}): AsyncGenerator<SessionOutput> {
+    return runSession(this.transport, this.pathOf(name), `connect?port=${port}`, undefined, options);
   }
 
   /** The console's bytes as the guest wrote them. They are a tenant's: do not hand them to a terminal as they are. */

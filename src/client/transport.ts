@@ -1,5 +1,6 @@
 import { randomUUID } from 'node:crypto';
 import { isIP } from 'node:net';
+import { Readable } from 'node:stream';
 import { setTimeout as delay } from 'node:timers/promises';
 import { type Dispatcher, Pool } from 'undici';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
@@ -28,6 +29,8 @@ export interface Request extends CallOptions {
   query?: Record<string, string | number | boolean | string[] | undefined>;
   headers?: Record<string, string | undefined>;
   body?: unknown;
+  /** A body that is not JSON. `open` is called for each attempt. */
+  upload?: { type: string; open(): AsyncIterable<Uint8Array> };
   anonymous?: boolean;
   /** A write that does no harm twice, and so needs no idempotency key. */
   repeatable?: boolean;
@@ -52,7 +55,7 @@ export interface Answer {
 const OWN_KEY_SECONDS = 3600;
 const CONNECT_TIMEOUT_MS = 2000;
 /** A gateway answers within these, if only with a 503. One that does not is silent. */
-const SILENCE_MS = { read: 3000, write: 6000 };
+const SILENCE_MS = { read: 3000, write: 6000, upload: 300_000 };
 
 const NEVER_SENT = /REFUSED|NOTFOUND|UNREACH|CERT|SIGNATURE|SSL/;
 
@@ -106,6 +109,19 @@ export class Transport {
     }
   }
 
+  /** What a connection of the caller's own to `target` needs. */
+  async credentialsFor(
+    target: Target,
+  ): Promise<{ ca: string | undefined; servername: string | undefined; headers: Record<string, string> }> {
+    const headers = { authorization: `Bearer ${await this.#token()}`, 'weft-min-revision': String(this.#revision) };
+    return { ca: this.options.ca, servername: isIP(target.name) ? undefined : target.name, headers };
+  }
+
+  async #token(): Promise<string | undefined> {
+    const { token } = this.options;
+    return typeof token === 'function' ? token() : token;
+  }
+
   async close(): Promise<void> {
     await Promise.all([...this.#pools.values()].map((pool) => pool.destroy()));
     this.#pools.clear();
@@ -116,8 +132,7 @@ export class Transport {
     failures: Failures,
     deadline: number,
   ): Promise<{ answer?: Answer; worthRetrying?: boolean }> {
-    const { token: source } = this.options;
-    const token = request.anonymous ? undefined : typeof source === 'function' ? await source() : source;
+    const token = request.anonymous ? undefined : await this.#token();
     // A client that has never had an answer, and is only refused, has the wrong address or CA: say so at once.
     let worthRetrying = this.#everAnswered;
     let stale: Answer | undefined;
@@ -143,6 +158,7 @@ export class Transport {
       } catch (error) {
         request.signal?.throwIfAborted();
         const code = String(codeOf(error));
+        if (code === 'environment') throw error;
         if (code === 'UND_ERR_INVALID_ARG')
           throw new WeftError('invalid', `the request cannot be sent: ${messageOf(error)}`);
         worthRetrying ||= !NEVER_SENT.test(code);
@@ -158,21 +174,23 @@ export class Transport {
   }
 
   async #attempt(target: Target, request: Request, token: string | undefined, deadline: number): Promise<Answer> {
-    const { method, query = {}, body: input, signal, streamSilenceMs } = request;
+    const { method, query = {}, body: input, upload, signal, streamSilenceMs } = request;
     const pairs = Object.entries(query).flatMap(([name, value]) =>
       [value ?? []].flat().map((each): [string, string] => [name, String(each)]),
     );
     const headers = {
       ...request.headers,
       authorization: token && `Bearer ${token}`,
-      'content-type': input === undefined ? undefined : 'application/json',
+      'content-type': upload?.type ?? (input === undefined ? undefined : 'application/json'),
       'weft-min-revision': this.#revision > 0n ? String(this.#revision) : undefined,
     };
-    const silenceMs = Math.min(
-      method === 'GET' && streamSilenceMs !== 0 ? SILENCE_MS.read : SILENCE_MS.write + (request.extraMs ?? 0),
-      request.silenceMs ?? Number.POSITIVE_INFINITY,
-      deadline - performance.now(),
-    );
+    const silenceMs = upload
+      ? SILENCE_MS.upload
+      : Math.min(
+          method === 'GET' && streamSilenceMs !== 0 ? SILENCE_MS.read : SILENCE_MS.write + (request.extraMs ?? 0),
+          request.silenceMs ?? Number.POSITIVE_INFINITY,
+          deadline - performance.now(),
+        );
     const attempt = new AbortController();
     const timer = setTimeout(
       () => attempt.abort(new Error(`no answer in ${(silenceMs / 1000).toFixed(1)} s`)),
@@ -187,7 +205,11 @@ export class Transport {
         method,
         path: pairs.length > 0 ? `${request.path}?${new URLSearchParams(pairs)}` : request.path,
         headers,
-        body: input === undefined ? undefined : JSON.stringify(input),
+        body: upload
+          ? Readable.from(refreshing(timer, upload.open()))
+          : input === undefined
+            ? undefined
+            : JSON.stringify(input),
         signal: attempt.signal,
         bodyTimeout: streamSilenceMs ?? SILENCE_MS.read,
       });
@@ -225,7 +247,14 @@ export class Transport {
   }
 }
 
-function problemOf({ status, text }: Answer): WeftError {
+async function* refreshing(timer: NodeJS.Timeout, chunks: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Array> {
+  for await (const chunk of chunks) {
+    timer.refresh();
+    yield chunk;
+  }
+}
+
+export function problemOf({ status, text }: Pick<Answer, 'status' | 'text'>): WeftError {
   try {
     return new WeftError(problemSchema.parse(JSON.parse(text)));
   } catch {

@@ -2,10 +2,14 @@ import { flavorKind } from '../resources/flavor.js';
 import type { Applied, ManifestInput, Plan } from '../resources/manifest.js';
 import type { Caller, Capacity, Cluster, WellKnown } from '../resources/messages.js';
 import { projectKind } from '../resources/project.js';
+import { registryKind } from '../resources/registry.js';
 import { ruleKind } from '../resources/rule.js';
+import { secretKind } from '../resources/secret.js';
 import { userKind } from '../resources/user.js';
-import { Collection, segment } from './collection.js';
+import { volumeKind } from '../resources/volume.js';
+import { Collection, lookupMs, segment } from './collection.js';
 import { Hosts } from './hosts.js';
+import { Images } from './images.js';
 import { Locks } from './locks.js';
 import { MicroVms } from './microvms.js';
 import { type CallOptions, type ClientOptions, Transport } from './transport.js';
@@ -18,6 +22,7 @@ export class WeftClient {
   readonly users: Collection<typeof userKind>;
   readonly flavors: Collection<typeof flavorKind>;
   readonly hosts: Hosts;
+  readonly registries: Collection<typeof registryKind>;
   readonly #transport: Transport;
 
   constructor(options: ClientOptions = {}) {
@@ -26,6 +31,7 @@ export class WeftClient {
     this.users = new Collection(this.#transport, userKind);
     this.flavors = new Collection(this.#transport, flavorKind);
     this.hosts = new Hosts(this.#transport);
+    this.registries = new Collection(this.#transport, registryKind);
   }
 
   microvms(project: string): MicroVms {
@@ -34,6 +40,18 @@ export class WeftClient {
 
   rules(project: string): Collection<typeof ruleKind> {
     return new Collection(this.#transport, ruleKind, project);
+  }
+
+  images(project: string): Images {
+    return new Images(this.#transport, project);
+  }
+
+  secrets(project: string): Collection<typeof secretKind> {
+    return new Collection(this.#transport, secretKind, project);
+  }
+
+  volumes(project: string): Collection<typeof volumeKind> {
+    return new Collection(this.#transport, volumeKind, project);
   }
 
   /** Creates or replaces many records. MicroVMs that name one rule, or with `together` all, are placed all or none. */
@@ -46,7 +64,7 @@ export class WeftClient {
       path: '/api/v1/apply',
       body: { records, dryRun, together },
       signal,
-      extraMs: records.length * MS_PER_RECORD,
+      extraMs: records.length * MS_PER_RECORD + lookupMs(records),
     });
   }
 
@@ -58,7 +76,7 @@ export class WeftClient {
       body: { records },
       signal,
       repeatable: true,
-      extraMs: records.length * MS_PER_RECORD,
+      extraMs: records.length * MS_PER_RECORD + lookupMs(records),
     });
   }
 

@@ -4,6 +4,7 @@ import type { View } from '../raft-view/view.js';
 import type { AgentConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
 import { formatSize } from '../resources/quantity.js';
+import { recordId } from '../resources/stored.js';
 import type { Keyring } from '../runtime/secrets.js';
 import { applyBatch, authorizeRecords } from './apply.js';
 import { type Answer, type Outcome, policyOf, type WriteRequest, withRevision } from './commands.js';
@@ -25,11 +26,16 @@ export interface Admission {
   view: View;
 }
 
-function run(draft: Draft, { command, identity }: WriteRequest, { locks, config }: Admission): Outcome {
-  const policy = policyOf(config, identity);
+function run(draft: Draft, { command, identity, pins }: WriteRequest, { locks, config, keyring }: Admission): Outcome {
+  const policy = policyOf(config, keyring, identity, pins);
   switch (command.op) {
     case 'put':
       return putRecord(draft, command.plural, command, policy);
+    case 'import-image': {
+      const { project, name } = command;
+      const labels = draft.get('images', recordId(command))?.row.labels ?? {};
+      return putRecord(draft, 'images', { op: 'put', plural: 'images', project, name, spec: {}, labels }, policy);
+    }
     case 'apply':
       return { status: 200, body: applyBatch(draft, command.records, command.together, policy) };
     case 'delete':
@@ -83,7 +89,8 @@ function checkRoom({ command, identity, idempotency }: WriteRequest, { quotaByte
       `the answers kept for your idempotency keys exceed ${formatSize(Math.floor(quotaBytes / 8))}: wait until some expire`,
     );
   }
-  if (!['put', 'apply', 'acquire', 'record-user'].includes(command.op) || view.bytes < quotaBytes) return;
+  if (!['put', 'apply', 'import-image', 'acquire', 'record-user'].includes(command.op) || view.bytes < quotaBytes)
+    return;
   throw new WeftError(
     'store_full',
     `the cluster's store is full (${formatSize(quotaBytes)}): delete records, wait for the answers kept for idempotency keys to expire, or raise etcd.quota on every appliance`,

@@ -86,6 +86,8 @@ function resultOf(before: State, after: State, record: Manifest): Applied['resul
   const { kind, project, name } = record;
   const [old, now] = [before, after].map((state) => state.get(pluralOf(kind), recordId(record))?.row);
   const changes = old ? [...diff('spec', old.spec, now?.spec), ...diff('labels', old.labels, now?.labels)] : [];
+  if (old?.kind === 'Secret' && old.generation !== now?.generation)
+    changes.push({ field: 'spec.data', from: 'hidden', to: 'hidden' });
   const { phase, host, reason } = now?.kind === 'MicroVM' ? now.status : {};
   const action = !old ? 'created' : changes.length > 0 ? 'changed' : 'unchanged';
   return { kind, project, name, action, diff: changes.length > 0 ? changes : undefined, phase, host, reason };

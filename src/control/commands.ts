@@ -3,12 +3,15 @@
 import { UNCOMMITTED } from '../raft-view/draft.js';
 import type { Entry } from '../raft-view/state.js';
 import type { AgentConfig } from '../resources/config.js';
+import type { Problem } from '../resources/errors.js';
 import type { HostAction } from '../resources/host.js';
+import type { ImageSource } from '../resources/image-source.js';
 import type { Plural } from '../resources/kinds.js';
 import type { Manifest } from '../resources/manifest.js';
 import type { MicroVmAction } from '../resources/microvm.js';
 import { parseDuration } from '../resources/quantity.js';
 import { etagOf, publicRecord, type Tables } from '../resources/stored.js';
+import type { Keyring } from '../runtime/secrets.js';
 import type { Identity, Need } from './grants.js';
 
 export interface Target {
@@ -43,15 +46,21 @@ export type Command =
   | ({ op: 'acquire'; ttl: string } & Target)
   | ({ op: 'renew' | 'release'; lease: string } & Target)
   | { op: 'apply'; records: Manifest[]; together: boolean; parts: number }
+  | ({ op: 'import-image'; digest: string } & Target)
   | { op: 'record-user' }
   | { op: 'issue-join-token'; name: string; ttlMs: number }
   | { op: 'join'; name: string; tokenHash: string; keyHash: string };
+
+/** What the gateway found for each record that names an image outside the store, by `KIND ID`. */
+export type Pins = Record<string, { source: ImageSource } | { problem: Problem }>;
 
 export interface WriteRequest {
   identity: Identity;
   /** Checked again by the leader, whose state may be newer than the gateway's. */
   need: Need;
   command: Command;
+  /** Apart from the command, because a repeat may find other ones. */
+  pins?: Pins | undefined;
   idempotency?: { key: string; keptMs: number } | undefined;
 }
 
@@ -60,10 +69,23 @@ export interface Policy {
   identity: Identity;
   moveLeaseMs: number;
   reserveAfterMs: number;
+  keyring: Keyring;
+  pins: Pins;
 }
 
-export function policyOf({ moveLease, reserveAfter }: AgentConfig, identity: Identity): Policy {
-  return { identity, moveLeaseMs: parseDuration(moveLease), reserveAfterMs: parseDuration(reserveAfter) };
+export function policyOf(
+  { moveLease, reserveAfter }: AgentConfig,
+  keyring: Keyring,
+  identity: Identity,
+  pins: Pins = {},
+): Policy {
+  return {
+    identity,
+    keyring,
+    pins,
+    moveLeaseMs: parseDuration(moveLease),
+    reserveAfterMs: parseDuration(reserveAfter),
+  };
 }
 
 export interface Outcome {

@@ -2,11 +2,12 @@ import { Metadata, status } from '@grpc/grpc-js';
 import { NotApplied } from '../raft-view/group-commit.js';
 import type { Office } from '../raft-view/office.js';
 import { applianceName } from '../resources/names.js';
-import { LEADER_TRAILER, sessionMethod } from '../rpc/contract.js';
+import { archiveMethod, LEADER_TRAILER, sessionMethod, suppliesMethod } from '../rpc/contract.js';
 import { callerOf, serveRpc } from '../rpc/transport.js';
 import type { Running } from '../runtime/teardown.js';
 import { refuse, type SessionCall } from './host-session.js';
 import { Leader, type LeaderOptions } from './leader.js';
+import { supplyHandlers } from './supplies.js';
 
 export interface ControlOptions extends LeaderOptions {
   address: string;
@@ -50,7 +51,10 @@ export async function startControl(options: ControlOptions): Promise<Control> {
   const endpoint = { address, port: config.ports.node };
   const tls = { ...pki.tls, ca: pki.hostsCa.cert };
   const { stop } = await serveRpc('the node service', endpoint, tls, (server) =>
-    server.addService({ session: sessionMethod }, { session }),
+    server.addService(
+      { session: sessionMethod, supplies: suppliesMethod, archive: archiveMethod },
+      { session, ...supplyHandlers(view, pki.keyring, options.blobs) },
+    ),
   );
   return {
     stop,

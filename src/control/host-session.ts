@@ -65,7 +65,9 @@ export class HostSession {
     if (!this.open) return;
     const assignments = assignmentsOf(view, host);
     const summary = assignments
-      .map(({ uid, instance, remove }) => `${uid} ${instance?.id} ${instance?.stop} ${remove}`)
+      .map(({ uid, instance, remove, config, stopGraceMs }) =>
+        [uid, instance?.id, instance?.stop, remove, config?.revision, stopGraceMs].join(),
+      )
       .sort();
     if (JSON.stringify(summary) === this.#sentAssignments) return;
     this.#sentAssignments = JSON.stringify(summary);

@@ -10,7 +10,8 @@ export function once(draft: Draft, request: WriteRequest, keyring: Keyring, work
   const { identity, idempotency, command } = request;
   if (!idempotency) return work();
   const id = sha256(JSON.stringify([identity.issuer, identity.subject, idempotency.key])).slice(0, 40);
-  const requestHash = sha256(JSON.stringify(command)).slice(0, 40);
+  // With the key, which is not stored, so that the hash is no way to test guesses at a secret.
+  const requestHash = sha256(JSON.stringify([idempotency.key, command])).slice(0, 40);
   const first = draft.get('replies', id);
   if (first && Date.now() < first.row.expiresAt) {
     if (first.row.requestHash !== requestHash) {

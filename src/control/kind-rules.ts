@@ -8,11 +8,15 @@ import { constraintOf, type Level } from '../resources/rule.js';
 import { recordId, type Tables } from '../resources/stored.js';
 import type { Policy } from './commands.js';
 import { namesUser } from './grants.js';
+import { admitFlavor, admitImage, admitRegistry, usersOfImage } from './images.js';
 import { advance, withInternal } from './lifecycle.js';
 import { admitMicroVm, writeMicroVm } from './microvm-admission.js';
 import { type Incoming, revise } from './revise.js';
 import { openScheduler, waitingGroups } from './scheduling.js';
+import { admitSecret, usersOfSecret } from './secrets.js';
 import { unplaceable, whyNever } from './starting.js';
+import { admitVolume } from './volume-admission.js';
+import { claimOfVolume, usersOfVolume } from './volumes.js';
 
 /** What is special about writing one kind. */
 interface KindRules<Row> {
@@ -77,7 +81,9 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
     admit: admitProject,
     usedBy: (state, project) => [
       ...microVmsBy('project')(state, project),
-      ...state.find('rules', 'project', project.name).map(({ id }) => `rule ${id}`),
+      ...(['rules', 'images', 'secrets', 'volumes'] as const).flatMap((plural) =>
+        state.find(plural, 'project', project.name).map(({ id }) => `${kinds[plural].noun} ${id}`),
+      ),
       ...state.find('locks', 'project', project.name).map(({ id }) => `lock ${id}`),
     ],
   },
@@ -90,7 +96,7 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
         .map(({ id }) => `project ${id}`),
   },
   flavors: {
-    admit: (_state, incoming, old) => revise(kinds.flavors, incoming, old),
+    admit: admitFlavor,
     usedBy: microVmsBy('flavor'),
   },
   hosts: {
@@ -124,10 +130,13 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
         },
       };
     },
-    usedBy: microVmsBy('host'),
+    usedBy: (state, host) => [
+      ...microVmsBy('host')(state, host),
+      ...state.find('volumes', 'host', host.name).map(({ id }) => `volume ${id}`),
+    ],
     canForce: true,
     beginDelete: (draft, { name }) => {
-      if (draft.find('microvms', 'host', name).length + draft.find('remnants', 'host', name).length > 0)
+      if ((['microvms', 'remnants', 'volumes'] as const).some((table) => draft.find(table, 'host', name).length > 0))
         draft.put('removedHosts', name, {});
       return undefined;
     },
@@ -135,6 +144,17 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
   rules: {
     admit: admitRule,
     usedBy: (state, rule) => state.find('microvms', 'rule', recordId(rule)).map(({ id }) => `microvm ${id}`),
+  },
+  registries: { admit: admitRegistry, usedBy: () => [] },
+  images: { admit: admitImage, usedBy: usersOfImage },
+  secrets: { admit: admitSecret, usedBy: usersOfSecret },
+  volumes: {
+    admit: admitVolume,
+    usedBy: usersOfVolume,
+    beginDelete: (draft, volume) => {
+      if (volume.status.phase === 'Placed') draft.put('remnants', volume.internal.uid, claimOfVolume(volume));
+      return undefined;
+    },
   },
   microvms: {
     admit: admitMicroVm,

@@ -1,4 +1,5 @@
 import { status } from '@grpc/grpc-js';
+import type { BlobStore } from '../jetstream/blob-store.js';
 import type { GroupCommit } from '../raft-view/group-commit.js';
 import { type Commit, changesTo } from '../raft-view/history.js';
 import type { View } from '../raft-view/view.js';
@@ -12,6 +13,7 @@ import { admit } from './admission.js';
 import type { Answer, WriteRequest } from './commands.js';
 import { HostSession, type SessionCall } from './host-session.js';
 import { expireReplies } from './idempotency.js';
+import { collectBlobs } from './images.js';
 import { advance } from './lifecycle.js';
 import { Locks } from './locks.js';
 import { Moves } from './moves.js';
@@ -22,6 +24,7 @@ export interface LeaderOptions {
   config: AgentConfig;
   pki: AgentPki;
   view: View;
+  blobs: BlobStore;
   log: Log;
 }
 
@@ -52,6 +55,11 @@ export class Leader {
     every(200, () => this.#moves.pass());
     every(250, () => locks.expire(view, term));
     every(10_000, () => expireReplies(view, term));
+    startLoop(() => collectBlobs(options.blobs, term), {
+      everyMs: 60_000,
+      signal,
+      onError: (error) => log.debug({ cause: messageOf(error) }, 'cannot collect blobs'),
+    });
     const stopListening = view.changed.listen((commit) => this.#react(commit));
     signal.addEventListener('abort', () => {
       stopListening();
@@ -83,7 +91,9 @@ export class Leader {
     for (const host of new Set([...hosts, ...holders, ...remnants])) this.#sessions.get(host ?? '')?.sendDesired();
     const freed = vms.some(
       ({ before, after }) =>
-        (before?.row.internal.claim && !after?.row.internal.claim?.instance) || before?.row.internal.waiting,
+        (before?.row.internal.claim && !after?.row.internal.claim?.instance) ||
+        (before?.row.internal.claim?.instance?.stop && !after?.row.internal.claim?.instance?.stop) ||
+        before?.row.internal.waiting,
     );
     const relaxed = commit && changesTo('rules', commit).length > 0;
     if (freed || relaxed || hosts.length > 0 || remnants.length > 0) this.#pending.wake();

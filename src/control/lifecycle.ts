@@ -6,11 +6,16 @@ import type { State } from '../raft-view/state.js';
 import { type Assignment, type GuestReport, hasEnded } from '../resources/guest.js';
 import type { MicroVM } from '../resources/microvm.js';
 import { hostPort } from '../resources/names.js';
+import { parseDuration } from '../resources/quantity.js';
 import type { StoredMicroVm } from '../resources/stored.js';
 import { choose, chooseElsewhere, claimOn, openScheduler } from './scheduling.js';
+import { placeVolumes } from './volumes.js';
 
 type Vm = StoredMicroVm;
-type Condition = Pick<MicroVM['status'], 'phase' | 'reason' | 'ready' | 'exitCode' | 'console'>;
+type Condition = Pick<
+  MicroVM['status'],
+  'phase' | 'reason' | 'ready' | 'exitCode' | 'console' | 'restarts' | 'appliedConfigRevision'
+>;
 
 export function withInternal(vm: Vm, internal: Partial<Vm['internal']>): Vm {
   return { ...vm, internal: { ...vm.internal, ...internal } };
@@ -31,6 +36,8 @@ export function withStatus(state: State, vm: Vm, condition: Condition): Vm {
     instance: claim?.instance?.id,
     gpus: claim?.instance?.launch.gpus.length ? claim.instance.launch.gpus : undefined,
     endpoints: endpoints && Object.fromEntries(endpoints),
+    imageDigest: vm.internal.source?.digest,
+    configRevision: vm.internal.configRevision,
     observedGeneration: vm.generation,
     createdAt: vm.status.createdAt,
   };
@@ -80,6 +87,7 @@ function leave(draft: Draft, vm: Vm): Vm {
 
 export function startOn(draft: Draft, vm: Vm, spot: Spot): Vm {
   const free = vm.internal.claim?.host === spot.host ? vm : leave(draft, vm);
+  placeVolumes(draft, vm, spot.host);
   return withStatus(draft, withInternal(free, { claim: claimOn(draft, free, spot), waiting: undefined }), {
     phase: 'Starting',
   });
@@ -139,29 +147,30 @@ export function applyReport(state: Draft, vm: Vm, { instance: reported, state: g
   if (!claim?.instance || claim.instance.id !== reported) return advance(state, vm);
   if (!hasEnded(guest)) {
     if (claim.instance.stop) return advance(state, vm);
-    if (guest.phase === 'unresponsive') return withStatus(state, vm, { phase: 'Unknown', reason: guest.reason });
-    return withStatus(
-      state,
-      vm,
-      guest.phase === 'running' ? { phase: 'Running', ready: guest.ready } : { phase: 'Starting' },
-    );
+    const { ready, reason, exitCode, restarts, configRevision: appliedConfigRevision } = guest;
+    const phase = guest.phase === 'running' ? 'Running' : guest.phase === 'booting' ? 'Starting' : 'Unknown';
+    const console = guest.console?.length ? guest.console : undefined;
+    return withStatus(state, vm, { phase, ready, reason, exitCode, console, restarts, appliedConfigRevision });
   }
   const freed = withInternal(vm, { claim: { ...claim, instance: undefined } });
   if (claim.instance.stop || guest.phase === 'stopped') return advance(state, freed);
   const { exitCode, reason = `the command exited with code ${exitCode}` } = guest;
-  const failure: Condition = { phase: 'Failed', exitCode, reason, console: guest.console };
+  const { restarts } = guest;
+  const failure: Condition = { phase: 'Failed', restarts, exitCode, reason, console: guest.console };
   return withStatus(
     state,
     withInternal(freed, { goal: 'ended' }),
-    exitCode === 0 ? { phase: 'Succeeded', exitCode } : failure,
+    exitCode === 0 ? { phase: 'Succeeded', exitCode, restarts } : failure,
   );
 }
 
 /** All that `host` should have. */
 export function assignmentsOf(state: State, host: string): Assignment[] {
-  const current = state.find('microvms', 'host', host).flatMap(({ row: { internal } }) => {
-    const { claim, goal } = internal;
-    return claim ? [{ uid: claim.uid, instance: claim.instance, remove: goal === 'delete' }] : [];
+  const current = state.find('microvms', 'host', host).flatMap(({ row: { internal, spec } }) => {
+    const { claim, goal, configRevision: revision } = internal;
+    const config = revision && claim?.instance ? { revision, values: spec.config ?? {} } : undefined;
+    const stopGraceMs = spec.stopGrace === undefined ? undefined : parseDuration(spec.stopGrace);
+    return claim ? [{ uid: claim.uid, instance: claim.instance, remove: goal === 'delete', config, stopGraceMs }] : [];
   });
   return [...current, ...state.find('remnants', 'host', host).map(({ id }) => ({ uid: id, remove: true }))];
 }

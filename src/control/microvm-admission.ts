@@ -1,14 +1,17 @@
 import { isDeepStrictEqual } from 'node:util';
 import { Draft } from '../raft-view/draft.js';
-import { invalidField, listSome, quote, WeftError } from '../resources/errors.js';
-import { builtInImages, type MicroVmAction, microVmKind } from '../resources/microvm.js';
+import { invalidField, quote, WeftError } from '../resources/errors.js';
+import { type MicroVmAction, microVmKind } from '../resources/microvm.js';
 import { recordId, type StoredMicroVm } from '../resources/stored.js';
 import type { Policy } from './commands.js';
+import { sourceOf } from './images.js';
 import { advance, retire, withInternal } from './lifecycle.js';
 import { checkQuota } from './quotas.js';
 import { type Incoming, revise } from './revise.js';
 import { groupOf, openScheduler } from './scheduling.js';
+import { checkSecrets } from './secrets.js';
 import { currentSize, placeWritten, unplaceable } from './starting.js';
+import { checkVolumes } from './volumes.js';
 
 type Vm = StoredMicroVm;
 
@@ -17,8 +20,35 @@ function refuseIfDeleting(vm: Vm | undefined): void {
     throw new WeftError('conflict', `microvm ${recordId(vm)} is being deleted: wait until it is gone`);
 }
 
-function whatItRuns({ image, flavor, command, env = {}, ports = [], onHostLoss }: Vm['spec']): unknown {
-  return [image, flavor, command, env, ports.toSorted(), onHostLoss];
+function whatItRuns(spec: Vm['spec']): unknown {
+  const {
+    image,
+    flavor,
+    entrypoint,
+    command,
+    env = {},
+    user,
+    workdir,
+    secrets = [],
+    volumes = [],
+    ports = [],
+    restart = 'never',
+    onHostLoss,
+  } = spec;
+  return [
+    image,
+    flavor,
+    entrypoint,
+    command,
+    env,
+    user,
+    workdir,
+    secrets,
+    volumes,
+    ports.toSorted(),
+    restart,
+    onHostLoss,
+  ];
 }
 
 function whereItRuns({ az, hostSelector = {}, rule }: Vm['spec']): unknown {
@@ -44,8 +74,14 @@ export function admitMicroVm(draft: Draft, incoming: Incoming, old: Vm | undefin
   };
   if (vm.generation === old?.generation) return vm;
 
-  if (!builtInImages.includes(image))
-    throw invalidField('spec.image', `there is no image ${quote(image)}; the images are: ${listSome(builtInImages)}`);
+  // The pin holds for as long as the spec names the same image.
+  if (image !== old?.spec.image)
+    vm = withInternal(vm, { source: sourceOf(draft, vm, 'spec.image', image, vm.project ?? '', policy) });
+  if (!isDeepStrictEqual(vm.spec.config ?? {}, old?.spec.config ?? {})) {
+    const configRevision = (vm.internal.configRevision ?? 0) + 1;
+    vm = { ...withInternal(vm, { configRevision }), status: { ...vm.status, configRevision } };
+  }
+  if (relaunch || vm.spec.pullSecret !== old.spec.pullSecret) checkSecrets(draft, vm);
   if (rule !== undefined && !draft.get('rules', `${vm.project}/${rule}`)) {
     throw invalidField('spec.rule', `there is no rule ${quote(rule)} in project ${vm.project}`);
   }
@@ -59,6 +95,7 @@ export function admitMicroVm(draft: Draft, incoming: Incoming, old: Vm | undefin
   if (relaunch) {
     const leaseMs = onHostLoss === 'move' ? policy.moveLeaseMs : undefined;
     vm = retire(withInternal(vm, { leaseMs, goal: vm.internal.goal === 'ended' ? 'run' : vm.internal.goal }));
+    checkVolumes(draft, vm);
   }
   return unplaced(draft, vm);
 }
@@ -70,7 +107,10 @@ export function actOn(draft: Draft, vm: Vm, action: MicroVmAction): Vm {
   if (action === 'stop')
     return goal === 'ended' ? vm : advance(draft, withInternal(vm, { goal: 'stop', waiting: undefined }));
   if (action === 'start' && goal === 'run' && claim?.instance) return vm;
-  return unplaced(draft, withInternal(retire(vm), { goal: 'run', size: currentSize(draft, vm.spec.flavor) }));
+  const started = withInternal(retire(vm), { goal: 'run', size: currentSize(draft, vm.spec.flavor) });
+  checkSecrets(draft, started);
+  checkVolumes(draft, started);
+  return unplaced(draft, started);
 }
 
 /** Stores one microVM that a request has changed, within its project's quota, and places it if it is due. */
@@ -87,8 +127,10 @@ export function writeMicroVm(draft: Draft, vm: Vm, policy: Policy): void {
   draft.absorb(next);
 }
 
-/** Whether the write asks for more than new labels or a stop. */
-export function needsPlacing({ generation, internal }: Vm, old: Vm | undefined): boolean {
-  if (generation !== old?.generation) return true;
-  return internal.goal === 'run' && !isDeepStrictEqual({ ...internal, tag: '' }, { ...old.internal, tag: '' });
+/** Whether the write asks for more than a stop, or a change that a running guest takes in its stride. */
+export function needsPlacing({ spec, internal }: Vm, old: Vm | undefined): boolean {
+  const matters = (each: Vm['spec']): unknown => [whatItRuns(each), whereItRuns(each)];
+  if (!old || !isDeepStrictEqual(matters(spec), matters(old.spec))) return true;
+  const ignored = { tag: '', configRevision: 0 };
+  return internal.goal === 'run' && !isDeepStrictEqual({ ...internal, ...ignored }, { ...old.internal, ...ignored });
 }

@@ -83,5 +83,9 @@ function drainNext(draft: Draft, host: string): void {
 function forgetHost(draft: Draft, host: string): void {
   const remnants = draft.find('remnants', 'host', host);
   for (const { id } of remnants.slice(0, 500)) draft.delete('remnants', id);
-  if (remnants.length === 0 && draft.find('microvms', 'host', host).length === 0) draft.delete('removedHosts', host);
+  const volumes = draft.find('volumes', 'host', host);
+  for (const { id, row } of volumes.slice(0, 200))
+    draft.put('volumes', id, { ...row, status: { ...row.status, phase: 'Lost' } });
+  if (remnants.length + volumes.length === 0 && draft.find('microvms', 'host', host).length === 0)
+    draft.delete('removedHosts', host);
 }

@@ -3,12 +3,18 @@ import { addTo, howManyWithin, type Tally, usageOf, whyOverQuota } from '../plac
 import type { State } from '../raft-view/state.js';
 import { WeftError } from '../resources/errors.js';
 import type { Capacity } from '../resources/messages.js';
+import { parseSize } from '../resources/quantity.js';
 import type { Tables } from '../resources/stored.js';
 import { openQueue } from './scheduling.js';
 
 /** A microVM counts from its admission, while it waits too, until its host confirms that it has stopped. */
 export function tallyOf(state: State, project: string): Tally {
-  const tally: Tally = new Map();
+  const volumes = state.find('volumes', 'project', project);
+  const storage = volumes.reduce((sum, { row }) => sum + parseSize(row.spec.size), 0);
+  const tally: Tally = new Map([
+    ['volumes', volumes.length],
+    ['storage', storage],
+  ]);
   for (const { row } of state.find('microvms', 'project', project)) {
     const { goal, size, claim } = row.internal;
     const launch = claim?.instance?.launch;

@@ -1,11 +1,14 @@
 // Turns the cluster's state into placement's input, and a decision into a claim.
+
 import { Fleet } from '../placement/fleet.js';
 import { type Group, hostInfoOf, type Request, requestOf, type Spot } from '../placement/model.js';
 import { assignPorts } from '../placement/ports.js';
 import { type Decision, Scheduler } from '../placement/scheduler.js';
 import type { State } from '../raft-view/state.js';
+import type { Launch } from '../resources/guest.js';
 import { type Claim, recordId, type StoredMicroVm } from '../resources/stored.js';
 import { randomId } from '../runtime/secrets.js';
+import { claimOfVolume, mountsOf, volumesOf, whyVolumesAreBusy } from './volumes.js';
 
 type Vm = StoredMicroVm;
 
@@ -24,6 +27,7 @@ function claimsOn(state: State, host: string, own: Vm | undefined): Claim[] {
   return [
     ...rows.flatMap(({ internal }) => (internal.claim?.host === host ? [internal.claim] : [])),
     ...state.find('remnants', 'host', host).map(({ row }) => row),
+    ...state.find('volumes', 'host', host).map(({ row }) => claimOfVolume(row)),
   ];
 }
 
@@ -40,17 +44,19 @@ export function openScheduler(state: State, own?: Vm): Scheduler {
   return new Scheduler(fleet);
 }
 
-function requestFor(vm: Vm, where: Where): Request {
-  const request = requestOf(recordId(vm), vm.spec, vm.internal.size);
+function requestFor(state: State, vm: Vm, where: Where): Request {
+  const request = requestOf(recordId(vm), vm.spec, vm.internal.size, volumesOf(state, vm));
   const { claim } = vm.internal;
   if (!claim || where === 'anywhere') return request;
   if (where === 'elsewhere') return { ...request, leaving: claim.host };
-  return { ...request, home: { host: claim.host, scratchBytes: claim.scratchBytes, ports: claim.ports.length } };
+  // What its disk has beyond its flavor's size is no room for a volume.
+  const scratchBytes = Math.min(claim.scratchBytes, vm.internal.size.scratchBytes);
+  return { ...request, home: { host: claim.host, scratchBytes, ports: claim.ports.length } };
 }
 
 /** `vms` share their project and rule. */
 export function groupOf(state: State, vms: readonly Vm[], where: Where): Group {
-  const members = vms.map((vm) => requestFor(vm, where));
+  const members = vms.map((vm) => requestFor(state, vm, where));
   const [first] = vms;
   const ruleId = `${first?.project}/${first?.spec.rule}`;
   const rule = first?.spec.rule === undefined ? undefined : state.get('rules', ruleId)?.row;
@@ -69,6 +75,8 @@ export function groupOf(state: State, vms: readonly Vm[], where: Where): Group {
 
 /** A microVM starts where its disk is. One that may move leaves if that host is draining or cannot take it. */
 export function choose(scheduler: Scheduler, state: State, vms: readonly Vm[]): Decision {
+  const busy = vms.flatMap((vm) => whyVolumesAreBusy(state, vm) ?? []);
+  if (busy.length > 0) return { reasons: busy.slice(0, 1) };
   const claim = vms[0]?.spec.onHostLoss === 'move' ? vms[0].internal.claim : undefined;
   const place = (where: Where): Decision => scheduler.place(groupOf(state, vms, where));
   if (!claim) return place('home');
@@ -126,20 +134,40 @@ export function openQueue(state: State, newcomers: readonly Vm[]): Scheduler {
 
 /** A claim with a new instance. */
 export function claimOn(state: State, vm: Vm, { host, gpus }: Spot): Claim {
-  const { claim, size, uid, leaseMs } = vm.internal;
+  const { claim, size, uid, leaseMs, source } = vm.internal;
   const held = claim?.host === host ? claim : undefined;
-  const { image, command = [], env = {}, ports: wanted = [] } = vm.spec;
+  const {
+    image,
+    entrypoint,
+    command = [],
+    env = {},
+    user,
+    workdir,
+    restart,
+    secrets = [],
+    ports: wanted = [],
+  } = vm.spec;
   const others = wanted.length > 0 ? claimsOn(state, host, vm).filter((other) => other !== held) : [];
   const taken = new Set(others.flatMap((other) => other.ports.map((port) => port.host)));
   const range = state.get('hosts', host)?.row.status.publishedPorts ?? { from: 1, to: 0 };
   const ports = assignPorts(wanted, held?.ports ?? [], taken, range, Number.parseInt(uid.slice(0, 8), 16));
   // A scratch disk never shrinks.
   const scratchBytes = Math.max(size.scratchBytes, held?.scratchBytes ?? 0);
-  const launch = {
+  const launch: Launch = {
+    project: vm.project ?? '',
     hostname: vm.name,
     image,
+    source,
+    driver: size.driver,
+    entrypoint: entrypoint && { args: entrypoint },
     command,
     env,
+    user,
+    workdir,
+    restart,
+    secrets,
+    volumes: mountsOf(state, vm),
+    shmBytes: size.shmBytes,
     vcpu: size.vcpu,
     ramBytes: size.ramBytes,
     scratchBytes,

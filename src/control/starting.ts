@@ -1,10 +1,12 @@
 // What happens between a request to run microVMs and their claims: the checks, the queue, and all or none.
+
 import { sizeOf } from '../placement/model.js';
 import type { Decision, Scheduler } from '../placement/scheduler.js';
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
 import { invalidField, listSome, quote, WeftError } from '../resources/errors.js';
-import { recordId, type Size, type StoredMicroVm } from '../resources/stored.js';
+import { parseSize } from '../resources/quantity.js';
+import { type Fittings, recordId, type Size, type StoredMicroVm } from '../resources/stored.js';
 import { randomId } from '../runtime/secrets.js';
 import { keep, startOn, withInternal, withStatus } from './lifecycle.js';
 import { choose, groupOf, openQueue, openScheduler, turnTaker, type Where, waitingGroups } from './scheduling.js';
@@ -15,9 +17,14 @@ type Vm = StoredMicroVm;
 const MOST_CHANGES = 256;
 const MOST_CHANGED_BYTES = 2 ** 20;
 
-export function currentSize(state: State, flavor: string): Size {
-  const spec = state.get('flavors', flavor)?.row.spec;
-  if (spec) return sizeOf(spec);
+export function currentSize(state: State, flavor: string): Size & Fittings {
+  const row = state.get('flavors', flavor)?.row;
+  if (row)
+    return {
+      ...sizeOf(row.spec),
+      driver: row.internal.driver,
+      shmBytes: row.spec.shm ? parseSize(row.spec.shm) : undefined,
+    };
   const names = state.all('flavors').map(({ id }) => id);
   throw invalidField(
     'spec.flavor',

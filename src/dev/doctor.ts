@@ -21,7 +21,7 @@ export interface Finding {
   fix?: string;
 }
 
-const LEAST_VERSIONS: Record<string, string> = { etcd: '3.4', qemu: '7.2' };
+const LEAST_VERSIONS: Record<string, string> = { etcd: '3.4', nats: '2.9', qemu: '7.2' };
 
 async function checkTool(check: string, { bundle, find }: Tool): Promise<Finding> {
   try {

@@ -22,12 +22,12 @@ async function runningDc(dir: string, name: string): Promise<DevDc> {
   return dc;
 }
 
-/** SIGKILL, with no restart until `revive`. An appliance is its agent and its etcd member. */
+/** SIGKILL, with no restart until `revive`. An appliance is its agent, its etcd and its NATS. */
 export async function kill(dir: string, name: string, target: DevProcess): Promise<void> {
   const dc = await runningDc(dir, name);
   await writeFile(holdFile(dc, target), '');
   const ids = await Promise.all(
-    (target === 'agent' ? ['agent', 'etcd'] : ['node']).map((each) => supervisedProcess(dc.dir, each)),
+    (target === 'agent' ? ['agent', 'etcd', 'nats'] : ['node']).map((each) => supervisedProcess(dc.dir, each)),
   );
   await Promise.all(ids.map((id) => id && endProcess(id, 0)));
 }

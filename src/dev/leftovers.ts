@@ -6,7 +6,7 @@ import { type DevSettings, dcsOf, devPaths, holdFile } from './layout.js';
 export async function clearLeftovers(dir: string, settings: DevSettings): Promise<void> {
   await rm(devPaths(dir).ready, { force: true });
   for (const dc of dcsOf(dir, settings)) {
-    for (const name of ['node', 'agent', 'etcd']) await endSupervised(dc.dir, name, 0);
+    for (const name of ['node', 'agent', 'etcd', 'nats']) await endSupervised(dc.dir, name, 0);
     for (const process of ['node', 'agent'] as const) await rm(holdFile(dc, process), { force: true });
   }
 }

@@ -18,6 +18,8 @@ export function devPorts(settings: DevSettings): DevPort[] {
     tcp('forwarding', address, defaultPorts.peer),
     tcp('etcd', address, defaultPorts.etcdClient),
     tcp('etcd', address, defaultPorts.etcdPeer),
+    tcp('NATS', address, defaultPorts.natsClient),
+    tcp('NATS', address, defaultPorts.natsPeer),
     tcp('the metrics server', address, defaultPorts.metrics),
     tcp('the host service', hostAddress, defaultHostPorts.service),
     tcp("the host's metrics server", hostAddress, defaultHostPorts.metrics),

@@ -10,6 +10,7 @@ import { validate } from '../resources/validation.js';
 import type { Log } from '../runtime/log.js';
 import { gauge } from '../runtime/metrics.js';
 import type { AuditLog } from './audit-log.js';
+import type { BodyDeadlines } from './body-deadlines.js';
 import { Callers, nobody } from './callers.js';
 import type { Call, Operation, Services } from './operation.js';
 import { allOperations } from './operations.js';
@@ -37,7 +38,13 @@ function toResponse({ status, body, etag }: Outcome, extra: ReplyHeaders = {}): 
   return new Response(`${JSON.stringify(body)}\n`, { status, headers });
 }
 
-export function createApp(services: Services, audit: AuditLog, log: Log, metrics: Registry): Hono<Env> {
+export function createApp(
+  services: Services,
+  audit: AuditLog,
+  deadlines: BodyDeadlines,
+  log: Log,
+  metrics: Registry,
+): Hono<Env> {
   const { view, config } = services;
   const callers = new Callers(services);
   const streams = new Streams();
@@ -48,7 +55,7 @@ export function createApp(services: Services, audit: AuditLog, log: Log, metrics
     buckets: [0.001, 0.005, 0.025, 0.1, 0.5, 2.5],
     registers: [metrics],
   });
-  gauge(metrics, 'weft_http_streams', 'Open watches and log streams', () => streams.open);
+  gauge(metrics, 'weft_http_streams', 'Open watches, log streams and sessions', () => streams.open);
 
   function failure(error: unknown): Outcome {
     if (error instanceof WeftError) return { status: error.status, body: error.toProblem() };
@@ -76,7 +83,8 @@ export function createApp(services: Services, audit: AuditLog, log: Log, metrics
       query: (schema) => parseQuery(incoming, schema),
       body: async (schema, limit = config.limits.body) =>
         validate(schema, await readJsonBody(incoming, { ...config.limits, body: limit })),
-      write: async (command, part) => {
+      takeTime: () => deadlines.lift(incoming),
+      write: async (command, { part, pins } = {}) => {
         const key = checkedHeader(incoming, 'Idempotency-Key');
         const keptMs =
           Math.min(Number(checkedHeader(incoming, 'Weft-Idempotency-Seconds') ?? Number.POSITIVE_INFINITY), 86_400) *
@@ -85,6 +93,7 @@ export function createApp(services: Services, audit: AuditLog, log: Log, metrics
           identity: call.identity,
           need,
           command,
+          pins,
           idempotency: key === undefined ? undefined : { key: part ? `${key}\n${part}` : key, keptMs },
         });
         headers['weft-revision'] = String(answer.revision);
@@ -136,14 +145,15 @@ export function createApp(services: Services, audit: AuditLog, log: Log, metrics
       const reply = await operation.handle(call);
       noteRevision();
       if ('open' in reply) await streams.send(call, reply, { ...SAFE_HEADERS, ...headers });
+      else if ('converse' in reply) await streams.upgrade(call, reply);
       else outcome = reply;
     } catch (error) {
       noteRevision();
       outcome = failure(error);
     }
-    const status = outcome?.status ?? 200;
+    const status = outcome?.status ?? (operation.answers[101] ? 101 : 200);
     stopTimer({ operation: operation.id, status });
-    if (operation.method !== 'get' && call.identity !== nobody) {
+    if ((operation.method !== 'get' || operation.audited) && call.identity !== nobody) {
       const { user, subject } = call.identity;
       const { method, path } = c.req;
       const revision = status < 300 ? headers['weft-revision'] : undefined;

@@ -1,6 +1,6 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { applyBatch, authorizeRecords, batchesOf } from '../control/apply.js';
-import { policyOf } from '../control/commands.js';
+import { type Pins, policyOf } from '../control/commands.js';
 import { capacityOf } from '../control/quotas.js';
 import { requireRecord } from '../control/records.js';
 import { Draft } from '../raft-view/draft.js';
@@ -33,11 +33,26 @@ function checkedBatches(records: readonly Manifest[], together: boolean): Manife
   return batchesOf(wanted, together);
 }
 
+/** Nothing is looked up, with a project's secrets or without, for a caller who may not write the records. */
+async function pinsFor({ services, identity }: Call, records: readonly Manifest[]): Promise<Pins | undefined> {
+  const allowed = (): boolean => {
+    try {
+      authorizeRecords(services.view, identity, records);
+      return true;
+    } catch {
+      return false;
+    }
+  };
+  // If the view is only behind, the leader asks for another try.
+  return allowed() ? services.pins.pin(records) : undefined;
+}
+
 /** Runs the leader's own code on a draft over this appliance's view, which is then thrown away. */
 async function rehearse(
   { services, identity }: Call,
   batches: Manifest[][],
   together: boolean,
+  pins: Pins | undefined,
   refuse?: Parameters<typeof applyBatch>[4],
 ) {
   await services.replica.catchUp();
@@ -45,7 +60,10 @@ async function rehearse(
   const draft = new Draft(services.view);
   const results: Applied['results'] = [];
   for (const batch of batches) {
-    results.push(...applyBatch(draft, batch, together, policyOf(services.config, identity), refuse).results);
+    results.push(
+      ...applyBatch(draft, batch, together, policyOf(services.config, services.pki.keyring, identity, pins), refuse)
+        .results,
+    );
     await nextTurn();
   }
   return { draft, results };
@@ -54,13 +72,14 @@ async function rehearse(
 async function apply(call: Call): Promise<Reply> {
   const { records, together = false, dryRun } = await call.body(applyRequestSchema, call.services.config.limits.apply);
   const batches = checkedBatches(records, together);
+  const pins = await pinsFor(call, records);
   if (dryRun || batches.length > 1) {
-    const { results } = await rehearse(call, batches, together);
+    const { results } = await rehearse(call, batches, together, pins);
     if (dryRun) return { status: 200, body: { results } };
   }
   const results: Applied['results'] = [];
   for (const [part, batch] of batches.entries()) {
-    const outcome = await call.write({ op: 'apply', records: batch, together, parts: batches.length }, part);
+    const outcome = await call.write({ op: 'apply', records: batch, together, parts: batches.length }, { part, pins });
     if (outcome.status !== 200) {
       const problem = problemSchema.parse(outcome.body);
       const detail =
@@ -77,7 +96,8 @@ async function apply(call: Call): Promise<Reply> {
 async function plan(call: Call): Promise<Reply> {
   const { records, together = false } = await call.body(planRequestSchema, call.services.config.limits.apply);
   const refused = new Map<string, string[]>();
-  const { draft } = await rehearse(call, checkedBatches(records, together), together, (vms, reasons) => {
+  const batches = checkedBatches(records, together);
+  const { draft } = await rehearse(call, batches, together, await pinsFor(call, records), (vms, reasons) => {
     for (const vm of vms) refused.set(recordId(vm), reasons);
   });
   const body: Plan = { placed: [], unplaced: [] };

@@ -1,5 +1,5 @@
 import { z } from 'zod';
-import { openLogs } from '../control/host-logs.js';
+import { openLogs } from '../control/host-calls.js';
 import { requireRecord } from '../control/records.js';
 import { collectionPath, recordSchema } from '../resources/kind.js';
 import { microVmActionNames, microVmActions, microVmKind } from '../resources/microvm.js';
@@ -46,7 +46,7 @@ export function microVmRoutes(): Operation[] {
       const vm = requireRecord(view, 'microvms', call).row;
       return {
         contentType: 'text/plain; charset=utf-8',
-        open: (signal) => openLogs({ state: view, pki }, vm, { follow: follow === 'true', tail }, signal),
+        open: (signal) => openLogs({ view, pki }, vm, { follow: follow === 'true', tail }, signal),
       };
     },
   };

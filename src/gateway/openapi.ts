@@ -16,7 +16,7 @@ const accessNotes: Record<Operation['access'], string> = {
 };
 
 function describeOperation(operation: Operation): RouteConfig {
-  const { id, tag, method, path, summary, access, query, body } = operation;
+  const { id, tag, method, path, summary, access, query, body, upload } = operation;
   const parameters = [...path.matchAll(/\{(\w+)\}/g)].map(([, name]) => [name, nameSchema]);
   const usual =
     access === 'public'
@@ -47,7 +47,9 @@ function describeOperation(operation: Operation): RouteConfig {
       params: z.object(Object.fromEntries(parameters)),
       query,
       headers: z.object(Object.fromEntries(headers)),
-      body: body && { required: !body.safeParse({}).success, content: { 'application/json': { schema: body } } },
+      body: upload
+        ? { required: true, content: { [upload]: { schema: z.string().meta({ format: 'binary' }) } } }
+        : body && { required: !body.safeParse({}).success, content: { 'application/json': { schema: body } } },
     },
     responses: {
       ...Object.fromEntries(answers),

@@ -1,13 +1,16 @@
 import type { IncomingMessage, ServerResponse } from 'node:http';
+import type { Duplex } from 'node:stream';
 import type { z } from 'zod';
-import type { Command, Outcome } from '../control/commands.js';
+import type { Command, Outcome, Pins } from '../control/commands.js';
 import type { Identity, Need } from '../control/grants.js';
+import type { BlobStore } from '../jetstream/blob-store.js';
 import type { Replica } from '../raft-view/replica.js';
 import type { View } from '../raft-view/view.js';
 import type { AgentConfig } from '../resources/config.js';
 import type { Access } from '../resources/kind.js';
 import type { Cluster } from '../resources/messages.js';
 import type { AgentPki } from '../runtime/pki.js';
+import type { ImagePins } from './image-pins.js';
 import type { TokenVerifier } from './tokens.js';
 import type { WritePath } from './write-path.js';
 
@@ -19,6 +22,9 @@ export interface Services {
   view: View;
   tokens: TokenVerifier;
   write: WritePath;
+  blobs: BlobStore;
+  pins: ImagePins;
+  tools: { skopeo: string };
   cluster(): Cluster;
 }
 
@@ -28,7 +34,12 @@ export interface Streamed {
   open(signal: AbortSignal): Promise<AsyncIterable<string | Uint8Array> | Uint8Array[]>;
 }
 
-export type Reply = Outcome | Streamed;
+/** A WebSocket, as a stream of strings for text messages and buffers for binary ones. `signal` is as for `Streamed`. */
+export interface Upgraded {
+  converse(socket: Duplex, signal: AbortSignal): Promise<void>;
+}
+
+export type Reply = Outcome | Streamed | Upgraded;
 
 /** One request, after its caller has been let in. */
 export interface Call {
@@ -46,7 +57,9 @@ export interface Call {
   /** `limit` is a size. Default: the limit for every body. */
   body<Schema extends z.ZodType>(schema: Schema, limit?: string): Promise<z.output<Schema>>;
   /** A request that takes several transactions numbers them, and each gets its own idempotency record. */
-  write(command: Command, part?: number): Promise<Outcome>;
+  write(command: Command, extras?: { part?: number; pins?: Pins | undefined }): Promise<Outcome>;
+  /** Lifts the limit on how long the body may take to arrive. The route must then watch for silence itself. */
+  takeTime(): void;
 }
 
 /** One route. The router, the access check and the OpenAPI file all come from this. */
@@ -63,6 +76,10 @@ export interface Operation {
   /** Without this, any query parameter is refused. */
   query?: z.ZodObject;
   body?: z.ZodType;
+  /** The media type of a body that is not JSON. */
+  upload?: string;
+  /** Whether it goes in the audit log although it is a GET. */
+  audited?: boolean;
   /** Request headers beside those that every read, or every write, takes. */
   headers?: readonly ('If-Match' | 'If-None-Match' | 'Last-Event-ID')[];
   answers: { [status: number]: { description: string; schema?: z.ZodType; stream?: string } | undefined };

@@ -1,12 +1,14 @@
 import { kinds } from '../resources/kinds.js';
 import { clusterRoutes } from './cluster-routes.js';
 import { hostRoutes } from './host-routes.js';
+import { imageRoutes } from './image-routes.js';
 import { lockRoutes } from './lock-routes.js';
 import { manifestRoutes } from './manifest-routes.js';
 import { microVmRoutes } from './microvm-routes.js';
 import { describeApi } from './openapi.js';
 import type { Operation } from './operation.js';
 import { recordRoutes } from './record-routes.js';
+import { sessionRoutes } from './session-routes.js';
 
 /** Every route of the gateway. */
 export function allOperations(): Operation[] {
@@ -20,6 +22,8 @@ export function allOperations(): Operation[] {
     ...Object.values(kinds).flatMap(recordRoutes),
     ...hostRoutes(),
     ...microVmRoutes(),
+    ...sessionRoutes(),
+    ...imageRoutes(),
     ...lockRoutes(),
     ...manifestRoutes(),
   ];

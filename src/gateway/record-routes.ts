@@ -9,6 +9,7 @@ import type { State } from '../raft-view/state.js';
 import { invalidField } from '../resources/errors.js';
 import { collectionPath, type Kind, putSchema, recordSchema, revisionSchema } from '../resources/kind.js';
 import type { Plural } from '../resources/kinds.js';
+import { manifestSchemas } from '../resources/manifest.js';
 import { nameSchema } from '../resources/names.js';
 import { publicRecord, type Tables } from '../resources/stored.js';
 import { validate } from '../resources/validation.js';
@@ -75,7 +76,7 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
   const one = { tag: title, path: `${collection}/{name}`, nameIsProject: plural === 'projects' };
   return [
     {
-      id: `list${title}s`,
+      id: `list${title.replace(/y$/, 'ie')}s`,
       tag: title,
       method: 'get',
       path: collection,
@@ -124,15 +125,12 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
           if (input[field] !== undefined && input[field] !== call[field])
             throw invalidField(field, 'does not match the path');
         }
-        return call.write({
-          op: 'put',
-          plural,
-          project,
-          name,
-          spec: input.spec,
-          labels: input.labels,
-          ...preconditionOf(call),
-        });
+        const { spec, labels } = input;
+        const namesImage = plural === 'microvms' || plural === 'flavors';
+        const pins = namesImage
+          ? await call.services.pins.pin([manifestSchemas[plural].parse({ kind: title, project, name, spec })])
+          : undefined;
+        return call.write({ op: 'put', plural, project, name, spec, labels, ...preconditionOf(call) }, { pins });
       },
     },
     {

@@ -1,4 +1,5 @@
-import { STATUS_CODES } from 'node:http';
+import { rm } from 'node:fs/promises';
+import { type IncomingMessage, ServerResponse, STATUS_CODES } from 'node:http';
 import { createServer } from 'node:https';
 import { join } from 'node:path';
 import type { Duplex } from 'node:stream';
@@ -13,6 +14,9 @@ import { gauge } from '../runtime/metrics.js';
 import { assemble, type Running } from '../runtime/teardown.js';
 import { createApp } from './app.js';
 import { AuditLog } from './audit-log.js';
+import { BodyDeadlines } from './body-deadlines.js';
+import { ImagePins } from './image-pins.js';
+import { uploadsFolder } from './image-routes.js';
 import { JwksCache } from './jwks-cache.js';
 import type { Services } from './operation.js';
 import { TokenVerifier } from './tokens.js';
@@ -20,7 +24,7 @@ import { TokenVerifier } from './tokens.js';
 const PROBLEM_TYPE = 'application/problem+json';
 
 /** Answers what Node's parser refused, which would otherwise get a bare status line. */
-function refuseConnection(error: Error, socket: Duplex, tokenLimit: string): void {
+function refuseConnection(code: unknown, socket: Duplex, tokenLimit: string): void {
   const problems: Record<string, Problem> = {
     HPE_HEADER_OVERFLOW: {
       ...new WeftError('too_large', `the headers are too large; a token may have ${tokenLimit}`).toProblem(),
@@ -31,8 +35,7 @@ function refuseConnection(error: Error, socket: Duplex, tokenLimit: string): voi
       status: 408,
     },
   };
-  const problem =
-    problems[String(codeOf(error))] ?? new WeftError('bad_request', 'the request is not valid HTTP').toProblem();
+  const problem = problems[String(code)] ?? new WeftError('bad_request', 'the request is not valid HTTP').toProblem();
   const body = JSON.stringify(problem);
   const head = [
     `HTTP/1.1 ${problem.status} ${STATUS_CODES[problem.status]}`,
@@ -46,7 +49,7 @@ function refuseConnection(error: Error, socket: Duplex, tokenLimit: string): voi
 }
 
 export function startGateway(
-  parts: Omit<Services, 'tokens'>,
+  parts: Omit<Services, 'tokens' | 'pins'>,
   addresses: readonly string[],
   log: Log,
   metrics: Registry,
@@ -67,9 +70,16 @@ export function startGateway(
     gauge(metrics, 'weft_jwks_age_seconds', "Time since the issuer's keys were last fetched", () => jwks.ageMs / 1000);
     const audit = new AuditLog(join(dataDir, 'audit.log'), log);
     teardown.defer(() => audit.close());
+    await rm(uploadsFolder(parts.config), { recursive: true, force: true });
+    const requestTimeout = parseDuration(limits.requestTime);
+    const deadlines = new BodyDeadlines(requestTimeout, ({ socket }) =>
+      refuseConnection('ERR_HTTP_REQUEST_TIMEOUT', socket, limits.token),
+    );
+    const pins = new ImagePins(parts.view, parts.pki.keyring, parts.tools, () => parts.replica.catchUp());
     const app = createApp(
-      { ...parts, tokens: new TokenVerifier(oidc, jwks, parts.pki.adminPublicKey) },
+      { ...parts, pins, tokens: new TokenVerifier(oidc, jwks, parts.pki.adminPublicKey) },
       audit,
+      deadlines,
       log,
       metrics,
     );
@@ -80,7 +90,6 @@ export function startGateway(
       errorHandler: () => new Response(badTarget, { status: 400, headers: { 'content-type': PROBLEM_TYPE } }),
     });
 
-    const requestTimeout = parseDuration(limits.requestTime);
     const { cert, key } = parts.pki.tls;
     for (const address of addresses) {
       const server = createServer(
@@ -90,13 +99,24 @@ export function startGateway(
           maxHeaderSize: parseSize(limits.token) + 16 * 1024,
           handshakeTimeout: requestTimeout,
           headersTimeout: requestTimeout,
-          requestTimeout,
+          requestTimeout: 0,
           keepAliveTimeout: 60_000,
           connectionsCheckingInterval: 1000,
         },
-        listener,
+        (incoming, outgoing) => {
+          deadlines.start(incoming);
+          void listener(incoming, outgoing);
+        },
       );
-      server.on('clientError', (error, socket) => refuseConnection(error, socket, limits.token));
+      server.on('clientError', (error, socket) => refuseConnection(codeOf(error), socket, limits.token));
+      server.on('upgrade', (incoming: IncomingMessage) => {
+        // It takes the usual way through the routes, and gets an ordinary answer unless its route takes the socket.
+        const outgoing = new ServerResponse(incoming);
+        outgoing.shouldKeepAlive = false;
+        outgoing.assignSocket(incoming.socket.on('error', () => {}));
+        outgoing.on('finish', () => incoming.socket.destroySoon());
+        void listener(incoming, outgoing);
+      });
       teardown.add(await listen(server, 'the gateway', { address, port: ports.gateway }));
     }
     return {};

@@ -1,34 +1,40 @@
 import { join } from 'node:path';
 import { Transport } from '../client/transport.js';
+import { ImageCache } from '../oci/image-cache.js';
 import type { NodeConfig } from '../resources/config.js';
 import { messageOf, WeftError } from '../resources/errors.js';
 import type { Inventory } from '../resources/host.js';
-import { parseDuration } from '../resources/quantity.js';
+import type { ImageSource } from '../resources/image-source.js';
+import { parseDuration, parseSize } from '../resources/quantity.js';
 import type { Credential } from '../runtime/certificates.js';
 import { lockFolder } from '../runtime/file-lock.js';
 import { readRequired } from '../runtime/files.js';
 import type { Log } from '../runtime/log.js';
 import { census, createRegistry, gauge, serveMetrics } from '../runtime/metrics.js';
+import type { MutualTls } from '../runtime/pki.js';
 import { assemble, type Running } from '../runtime/teardown.js';
-import { pause } from '../runtime/waiting.js';
+import { pause, startLoop } from '../runtime/waiting.js';
 import { chooseAccelerator } from '../vmm/accelerator.js';
 import { prepareBootFiles } from '../vmm/boot-files.js';
 import { Passthrough } from '../vmm/passthrough.js';
 import { Pci } from '../vmm/pci.js';
 import type { VmmTools } from '../vmm/tools.js';
+import { userNetwork } from '../vmm/user-network.js';
 import { Guests } from './guests.js';
 import { serveHost } from './host-service.js';
 import { joinCluster, loadIdentity } from './identity.js';
 import { takeInventory } from './inventory.js';
+import { Supplier } from './supplier.js';
 import { Uplink } from './uplink.js';
 
 const REJOIN_EVERY_MS = 2000;
+const EVICT_EVERY_MS = 60_000;
 
 /** Starts the node daemon. A host that has joined before needs no control plane for this. `signal` gives up a first join. */
 export function startNodeDaemon(
   config: NodeConfig,
   dir: string,
-  tools: VmmTools,
+  tools: VmmTools & { skopeo: string; zstd: string },
   log: Log,
   signal: AbortSignal,
 ): Promise<Running> {
@@ -49,12 +55,30 @@ export function startNodeDaemon(
       tools,
       accelerator,
       passthrough,
+      network: userNetwork(address),
       address,
+      dir,
       boot: await prepareBootFiles(join(dir, 'boot'), tools),
     };
-    const guests = teardown.add(
-      await Guests.open({ dir, machine, bootTimeoutMs: parseDuration(config.bootTimeout), log }),
+    const transport = new Transport(connection);
+    teardown.defer(() => transport.close());
+    let tls: MutualTls | undefined = cert ? { ca, key, cert } : undefined;
+    let inUse = (): ImageSource[] => [];
+    const cache = teardown.add(
+      await ImageCache.open(join(dir, 'images'), {
+        tools,
+        maxBytes: parseSize(config.images.cache),
+        maxImageBytes: parseSize(config.images.largest),
+        inUse: () => inUse(),
+      }),
     );
+    const sources = { builtIn: machine.boot.images, cache, supplier: new Supplier(transport, () => tls) };
+    const guests = teardown.add(
+      await Guests.open({ machine, sources, bootTimeoutMs: parseDuration(config.bootTimeout), log }),
+    );
+    inUse = () => guests.imagesInUse();
+    const onError = (error: unknown): void => log.warn({ cause: messageOf(error) }, 'cannot evict images');
+    startLoop(() => cache.evict(), { everyMs: EVICT_EVERY_MS, signal: teardown.signal, onError });
 
     const firstJoin = async (): Promise<Credential> => {
       for (;;) {
@@ -67,7 +91,7 @@ export function startNodeDaemon(
         }
       }
     };
-    const tls = { ca, ...(cert ? { key, cert } : await firstJoin()) };
+    tls ??= { ca, ...(await firstJoin()) };
     teardown.add(await serveHost({ address, port: ports.service }, tls, guests));
 
     let refusal = '';
@@ -79,8 +103,6 @@ export function startNodeDaemon(
         return pause(REJOIN_EVERY_MS, teardown.signal);
       });
     };
-    const transport = new Transport(connection);
-    teardown.defer(() => transport.close());
     const fixed = await takeInventory(config, dir, accelerator);
     const logged = new Set<string>();
     const inventory = (): Inventory => {

@@ -2,7 +2,7 @@ import { statfs } from 'node:fs/promises';
 import { availableParallelism, totalmem } from 'node:os';
 import type { NodeConfig } from '../resources/config.js';
 import type { Inventory } from '../resources/host.js';
-import { formatSize, GiB, MiB } from '../resources/quantity.js';
+import { formatSize, GiB, MiB, parseSize } from '../resources/quantity.js';
 import { version } from '../runtime/version.js';
 import type { Accelerator } from '../vmm/accelerator.js';
 
@@ -25,7 +25,8 @@ export async function takeInventory(
     hypervisorNote: accelerator.note,
     vcpu,
     ram: ram ?? wholeMebibytes(totalmem() - Math.max(GiB, totalmem() * 0.05)),
-    scratch: scratch ?? wholeMebibytes(blocks * bsize * 0.8),
+    scratch:
+      scratch ?? wholeMebibytes(blocks * bsize * 0.8 - Math.min(parseSize(config.images.cache), blocks * bsize * 0.2)),
     publishedPorts: config.publishedPorts,
     version,
     startedAt: new Date().toISOString(),

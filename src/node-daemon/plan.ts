@@ -7,45 +7,69 @@ export interface Holding {
   instance?: string | undefined;
   /** Undefined while an adopted guest has not answered. */
   state?: GuestState | undefined;
+  /** Set if it has ended, and its restart policy boots it again. */
+  restart?: { delayMs: number; due: boolean } | undefined;
 }
 
-export type HostAction = { act: 'stop' | 'remove'; uid: string } | { act: 'launch'; uid: string; instance: Instance };
+export type HostAction =
+  | { act: 'remove'; uid: string }
+  | { act: 'stop'; uid: string; graceMs?: number | undefined }
+  | { act: 'launch'; uid: string; instance: Instance };
 
 function isLive(holding: Holding | undefined): boolean {
   return holding?.instance !== undefined && !(holding.state && hasEnded(holding.state));
 }
 
-/** What this host must do now to match `assignments`. At most `mostBooting` guests boot at a time, and one that
- * needs a lease boots only while `isGranted`. */
+/** The instances that should boot now. */
+export function dueToBoot(
+  assignments: readonly Assignment[],
+  holdings: readonly Holding[],
+): { uid: string; instance: Instance }[] {
+  const held = new Map(holdings.map((holding) => [holding.uid, holding]));
+  return assignments.flatMap(({ uid, instance, remove }) => {
+    if (!instance || instance.stop || remove) return [];
+    return held.get(uid)?.instance !== instance.id || held.get(uid)?.restart?.due ? [{ uid, instance }] : [];
+  });
+}
+
+/** What this host must do now to match `assignments`. At most `mostBooting` guests boot at a time, and each only once `mayBoot`. */
 export function planHost(
   assignments: readonly Assignment[],
   holdings: readonly Holding[],
   mostBooting: number,
-  isGranted: (instance: string) => boolean,
+  mayBoot: (instance: Instance) => boolean,
 ): HostAction[] {
   const wanted = new Map(assignments.map((assignment) => [assignment.uid, assignment]));
-  const held = new Map(holdings.map((holding) => [holding.uid, holding]));
   const actions: HostAction[] = [];
   let strangers = false;
   for (const holding of holdings) {
     const { uid } = holding;
-    const { instance, remove = true } = wanted.get(uid) ?? {};
+    const { instance, remove = true, stopGraceMs: graceMs } = wanted.get(uid) ?? {};
     if (!isLive(holding)) {
       if (remove) actions.push({ act: 'remove', uid });
     } else if (remove || !instance || instance.stop || instance.id !== holding.instance) {
-      actions.push({ act: 'stop', uid });
+      actions.push({ act: 'stop', uid, graceMs });
       strangers ||= instance?.id !== holding.instance;
     }
   }
   // The cluster has no claim for a guest that it does not know, and may have promised its RAM and ports to another.
   if (strangers) return actions;
   let room = mostBooting - holdings.filter(({ state }) => state?.phase === 'booting').length;
-  for (const { uid, instance, remove } of assignments) {
-    if (!instance || instance.stop || remove || held.get(uid)?.instance === instance.id) continue;
-    if ((instance.leaseMs && !isGranted(instance.id)) || room-- <= 0) continue;
-    actions.push({ act: 'launch', uid, instance });
-  }
+  for (const due of dueToBoot(assignments, holdings))
+    if (mayBoot(due.instance) && room-- > 0) actions.push({ act: 'launch', ...due });
   return actions;
+}
+
+function awaitingRestart(
+  { exitCode, reason = `the command exited with code ${exitCode}`, ...end }: GuestState,
+  delayMs: number,
+): GuestState {
+  return {
+    ...end,
+    phase: 'booting',
+    exitCode,
+    reason: `${reason.slice(0, 1900)}; restarting after ${delayMs / 1000} s`,
+  };
 }
 
 /** What to tell the leader. An end is reported only when no process of that microVM lives. */
@@ -55,8 +79,13 @@ export function reportOn(assignments: readonly Assignment[], holdings: readonly 
     const holding = held.get(uid);
     if (remove && !holding) return [{ uid, state: { phase: 'removed' } }];
     if (!instance) return [];
-    if (holding?.instance === instance.id)
-      return holding.state ? [{ uid, instance: instance.id, state: holding.state }] : [];
+    if (holding?.instance === instance.id) {
+      const { state, restart } = holding;
+      if (!state) return [];
+      // Its end is not reported, so it keeps its claim.
+      const restarting = restart && !instance.stop && !remove;
+      return [{ uid, instance: instance.id, state: restarting ? awaitingRestart(state, restart.delayMs) : state }];
+    }
     return [
       { uid, instance: instance.id, state: { phase: instance.stop && !isLive(holding) ? 'stopped' : 'booting' } },
     ];

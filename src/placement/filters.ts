@@ -40,6 +40,7 @@ const tooFull: Filter = ({ room, reserved, info }, request) => {
 // A host is counted under the first filter that rules it out, so the causes that last longest come first.
 const filters: Filter[] = [
   ({ info }, { home }) => (home && info.name !== home.host ? 'without its scratch disk' : undefined),
+  ({ info }, { volumeHost }) => (volumeHost && info.name !== volumeHost ? 'without its volume' : undefined),
   ({ info }, { leaving }) => (info.name === leaving ? 'that it is leaving' : undefined),
   ({ info }, { az }) => (az !== undefined && info.az !== az ? `outside AZ ${az}` : undefined),
   ({ info }, { hostSelector }) => {
@@ -65,7 +66,7 @@ export function whyNot(site: Site, request: Request): string | undefined {
 }
 
 /** Requests of one shape pass and fail the same filters. */
-export function shapeOf({ demand, az, hostSelector, home, leaving, plainHostsOnly }: Request): string {
+export function shapeOf({ demand, az, hostSelector, home, leaving, plainHostsOnly, volumeHost }: Request): string {
   return JSON.stringify([
     demand.vcpu,
     demand.ramBytes,
@@ -78,5 +79,6 @@ export function shapeOf({ demand, az, hostSelector, home, leaving, plainHostsOnl
     home,
     leaving,
     plainHostsOnly,
+    volumeHost,
   ]);
 }

@@ -45,6 +45,8 @@ export interface Request {
   /** The host that it is moving away from. */
   leaving?: string | undefined;
   plainHostsOnly?: boolean;
+  /** The host of its volumes. */
+  volumeHost?: string | undefined;
 }
 
 /** MicroVMs that are placed all or none. */
@@ -65,8 +67,24 @@ export function sizeOf({ vcpu, ram, scratch, gpu = 0, gpuType }: Flavor['spec'])
   return { vcpu, ramBytes: parseSize(ram), scratchBytes: parseSize(scratch), gpu, gpuType };
 }
 
-export function requestOf(id: string, { ports = [], az, hostSelector }: MicroVM['spec'], size: Size): Request {
-  return { id, demand: { ...size, ports: ports.length }, az, hostSelector };
+export interface VolumeInfo {
+  spec: { size: string };
+  status?: { host?: string | undefined } | undefined;
+}
+
+/** A volume that has no host yet goes where its microVM does, and takes its room from the same disk. */
+export function requestOf(
+  id: string,
+  { ports = [], az, hostSelector }: MicroVM['spec'],
+  size: Size,
+  volumes: readonly VolumeInfo[] = [],
+): Request {
+  const scratchBytes = volumes.reduce(
+    (sum, { spec, status }) => sum + (status?.host ? 0 : parseSize(spec.size)),
+    size.scratchBytes,
+  );
+  const volumeHost = volumes.find(({ status }) => status?.host)?.status?.host;
+  return { id, demand: { ...size, scratchBytes, ports: ports.length }, az, hostSelector, volumeHost };
 }
 
 /** A host that has never reported has no vCPU. */

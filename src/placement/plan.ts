@@ -1,4 +1,5 @@
 import { type Manifest, type Plan, placementGroups } from '../resources/manifest.js';
+import { parseSize } from '../resources/quantity.js';
 import { recordId } from '../resources/stored.js';
 import { Fleet } from './fleet.js';
 import { hostInfoOf, requestOf, sizeOf } from './model.js';
@@ -18,6 +19,11 @@ export function planRecords(records: readonly Manifest[]): Plan {
   const rules = new Map(ofKind('Rule').map((rule) => [recordId(rule), rule]));
   const quotas = new Map(ofKind('Project').map(({ name, spec }) => [name, spec.quota]));
   const fleet = new Fleet(ofKind('Host').map((host) => hostInfoOf({ ...host, status: host.status ?? {} })));
+  const volumes = new Map(ofKind('Volume').map((volume) => [recordId(volume), volume]));
+  const volumesOf = ({ project, spec }: Vm): Of<'Volume'>[] =>
+    (spec.volumes ?? []).flatMap(({ name }) => volumes.get(`${project}/${name}`) ?? []);
+  for (const { spec, status } of volumes.values())
+    fleet.charge(status?.host ?? '', { vcpu: 0, ramBytes: 0, ports: 0, scratchBytes: parseSize(spec.size) }, []);
   const plan: Plan = { placed: [], unplaced: [] };
   const tallies = new Map<string, Tally>();
   const peers = new Map<string, string[]>();
@@ -27,6 +33,7 @@ export function planRecords(records: readonly Manifest[]): Plan {
   };
   const accept = (vm: Vm, host: string, gpus: string[]): void => {
     plan.placed.push({ project: vm.project ?? '', name: vm.name, host, gpus });
+    for (const volume of volumesOf(vm)) volumes.set(recordId(volume), { ...volume, status: { host } });
     if (vm.spec.rule) peers.get(ruleId(vm))?.push(host) ?? peers.set(ruleId(vm), [host]);
   };
 
@@ -43,7 +50,10 @@ export function planRecords(records: readonly Manifest[]): Plan {
       continue;
     }
     const resting = AT_REST.includes(phase);
-    const demand = { ...requestOf('', vm.spec, size).demand, ...(resting && { vcpu: 0, ramBytes: 0, gpu: 0 }) };
+    const demand = {
+      ...requestOf('', vm.spec, size, volumesOf(vm)).demand,
+      ...(resting && { vcpu: 0, ramBytes: 0, gpu: 0 }),
+    };
     if (gpus?.some((address) => !site.info.cards.some((card) => card.address === address))) {
       refuse([vm], [`its host ${host} lacks one of its GPUs, ${gpus.join(' ')}`]);
       continue;
@@ -61,9 +71,9 @@ export function planRecords(records: readonly Manifest[]): Plan {
     if (!first) continue;
     const { project = '' } = first;
     const rule = rules.get(ruleId(first));
-    const members = group.flatMap(({ name, spec }) => {
-      const size = sizes.get(spec.flavor);
-      return size ? [requestOf(name, spec, size)] : [];
+    const members = group.flatMap((vm) => {
+      const size = sizes.get(vm.spec.flavor);
+      return size ? [requestOf(vm.name, vm.spec, size, volumesOf(vm))] : [];
     });
     const quota = quotas.get(project);
     const before: Tally = tallies.get(project) ?? new Map();

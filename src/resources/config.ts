@@ -11,6 +11,8 @@ export const defaultPorts = {
   gateway: 7443,
   node: 7444,
   peer: 7445,
+  natsClient: 7422,
+  natsPeer: 7423,
   etcdClient: 7479,
   etcdPeer: 7480,
   metrics: 7490,
@@ -72,6 +74,8 @@ export const agentConfigSchema = z
         nesting: z.int().min(8).max(1000).default(64),
         requestTime: duration('1s', '1h').default('30s'),
         watches: z.int().min(1).default(10_000),
+        archive: size('1Ki').default('2Gi'),
+        projectBlobs: size('1Ki').default('8Gi'),
       })
       .prefault({}),
     etcd: z
@@ -81,6 +85,7 @@ export const agentConfigSchema = z
         quota: size('1Mi', '2Gi').default('256Mi'),
       })
       .prefault({}),
+    nats: z.strictObject({ storage: size('16Mi').default('32Gi') }).prefault({}),
     hostTimeout: duration('2s', '10m').default('10s'),
     reserveAfter: duration('0s', '30d').default('30s'),
     moveLease: duration('3s', '10m').default('10s'),
@@ -128,6 +133,7 @@ export const nodeConfigSchema = z.strictObject({
     .strictObject({ vcpu: z.int().min(0), ram: size(), scratch: size() })
     .partial()
     .default({}),
+  images: z.strictObject({ cache: size().default('100Gi'), largest: size('1Mi').default('64Gi') }).prefault({}),
   gpus: gpuConfigSchema.prefault({}),
   accelerator: z.enum(['auto', 'kvm', 'tcg']).default('auto'),
   bootTimeout: duration('1s', '1h').default('60s'),

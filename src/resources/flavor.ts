@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { gpuTypeSchema } from './gpu.js';
+import { imageReferenceSchema, SYSTEM_PROJECT } from './image.js';
 import { commonStatus, declareKind, type RecordOf } from './kind.js';
 import { size } from './quantity.js';
 
@@ -17,6 +18,10 @@ export const flavorKind = declareKind({
       gpu: z.int().min(0).max(64).optional(),
       gpuType: gpuTypeSchema.optional(),
       scratch: size('16Mi').default('1Gi'),
+      shm: size('1Mi', '64Ti').optional().describe('The size of /dev/shm. Default: half the RAM.'),
+      driverImage: imageReferenceSchema
+        .optional()
+        .describe(`An image of the project ${SYSTEM_PROJECT}, or a registry reference, with the GPU's driver.`),
     })
     .refine(({ gpu, gpuType }) => !gpu || gpuType, { path: ['gpuType'], error: 'is required when gpu is 1 or more' })
     .refine(({ gpu, gpuType }) => gpu || !gpuType, { path: ['gpu'], error: 'must be 1 or more when gpuType is set' }),

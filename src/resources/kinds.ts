@@ -1,17 +1,25 @@
 import { flavorKind } from './flavor.js';
 import { hostKind } from './host.js';
+import { imageKind } from './image.js';
 import { microVmKind } from './microvm.js';
 import { projectKind } from './project.js';
+import { registryKind } from './registry.js';
 import { ruleKind } from './rule.js';
+import { secretKind } from './secret.js';
 import { userKind } from './user.js';
+import { volumeKind } from './volume.js';
 
 /** Every kind, by its plural, each after those that it may depend on. */
 export const kinds = {
   projects: projectKind,
   users: userKind,
+  registries: registryKind,
+  images: imageKind,
   flavors: flavorKind,
   hosts: hostKind,
   rules: ruleKind,
+  secrets: secretKind,
+  volumes: volumeKind,
   microvms: microVmKind,
 };
 

@@ -30,20 +30,24 @@ function manifestOf<K extends Kind, Status extends z.ZodType>(kind: K, status: S
 
 const ignored = z.unknown();
 
-/** `apply` ignores every status. `plan` reads those of hosts and microVMs. */
+/** `apply` ignores every status. `plan` reads those of hosts, volumes and microVMs. */
 export const manifestSchemas = {
   projects: manifestOf(kinds.projects, ignored),
   users: manifestOf(kinds.users, ignored),
   flavors: manifestOf(kinds.flavors, ignored),
   hosts: manifestOf(kinds.hosts, z.strictObject({ ...kinds.hosts.status.shape, gpus: typedGpuListSchema }).partial()),
   rules: manifestOf(kinds.rules, ignored),
+  registries: manifestOf(kinds.registries, ignored),
+  images: manifestOf(kinds.images, ignored),
+  secrets: manifestOf(kinds.secrets, ignored),
+  volumes: manifestOf(kinds.volumes, z.strictObject(kinds.volumes.status.shape).partial()),
   microvms: manifestOf(kinds.microvms, z.strictObject(kinds.microvms.status.shape).partial()),
 } satisfies Record<Plural, z.ZodType>;
 
 export type Manifest = z.output<(typeof manifestSchemas)[Plural]>;
 
-const { projects, users, flavors, hosts, rules, microvms } = manifestSchemas;
-export const manifestSchema = z.discriminatedUnion('kind', [projects, users, flavors, hosts, rules, microvms]);
+const { projects, ...others } = manifestSchemas;
+export const manifestSchema = z.discriminatedUnion('kind', [projects, ...Object.values(others)]);
 
 /** MicroVMs that name one rule form a group, at the place of its first member. Every other is alone. */
 export function placementGroups<Vm extends { project?: string | undefined; spec: { rule?: string | undefined } }>(

@@ -25,6 +25,32 @@ export function lineSchema(maxLength: number): z.ZodString {
     .refine((text) => !/\p{Cc}/u.test(text), 'must not hold control characters');
 }
 
+// In Unicode mode \p{Cs} matches only half of a surrogate pair, which UTF-8 cannot carry to the guest.
+export const guestTextSchema = z
+  .string()
+  .refine((text) => !/[\0\p{Cs}]/u.test(text), 'must be valid text with no NUL character');
+
+export const variableSchema = z.string().regex(/^[A-Za-z_]\w*$/, 'must be a variable name such as LOG_LEVEL');
+
+export const guestPathSchema = lineSchema(1024).refine(
+  (path) => /^(\/[^/\p{Cs}]+)+$/u.test(path) && !/\/\.\.?(\/|$)/.test(path),
+  'must be an absolute path such as /data, with no "." or ".." and no "/" at its end',
+);
+
+/** A key of a secret or of a config. It may become a file's name. */
+export const keySchema = z
+  .string()
+  .regex(/^\w[\w.-]{0,127}$/, 'must be up to 128 of A-Z, a-z, 0-9 and "_.-", and not begin with "." or "-"');
+
+export function jsonBytes(value: unknown): number {
+  return new TextEncoder().encode(JSON.stringify(value)).length;
+}
+
+export const valuesSchema = z
+  .record(keySchema, guestTextSchema)
+  .refine((values) => Object.keys(values).length <= 256, 'holds more than 256 keys')
+  .refine((values) => jsonBytes(values) <= 64 * 1024, 'is larger than 64Ki');
+
 export const labelsSchema = z
   .record(
     z.string().regex(/^[A-Za-z0-9][\w./-]{0,127}$/, 'must be up to 128 of A-Z, a-z, 0-9 and "_./-"'),

@@ -19,6 +19,8 @@ export const usageSchema = z.strictObject({
   vcpu: count,
   ram: size(),
   gpus: z.record(gpuTypeSchema, count),
+  volumes: count,
+  storage: size().describe('The sizes of its volumes, added up.'),
 });
 export type Usage = z.output<typeof usageSchema>;
 
@@ -46,6 +48,7 @@ export const projectKind = declareKind({
       VCPU: beside(used?.vcpu, quota.vcpu),
       RAM: beside(used?.ram, quota.ram),
       GPUS: gpus.join(', '),
+      STORAGE: used?.volumes || quota.storage ? beside(used?.storage, quota.storage) : undefined,
     };
   },
 });

@@ -28,6 +28,11 @@ export function formatSize(bytes: number): string {
   return best;
 }
 
+/** For people: to the nearest Ki, or Mi. */
+export function roundSize(bytes: number): string {
+  return bytes < 10 * MiB ? `${Math.round(bytes / 1024)}Ki` : `${Math.round(bytes / MiB)}Mi`;
+}
+
 const DURATION_UNITS: Record<string, number> = { ms: 1, s: 1000, m: 60_000, h: 3_600_000, d: 86_400_000 };
 
 /** Milliseconds in `500ms`, `10s`, `1h30m` or `7d`. NaN for anything else. */

@@ -1,5 +1,7 @@
 // The shape of what is in etcd. Every later release must read it: add optional fields, and change none.
+
 import type { Instance, Launch } from './guest.js';
+import type { ImageSource } from './image-source.js';
 import type { Kind, RecordOf } from './kind.js';
 import type { Kinds, Plural } from './kinds.js';
 
@@ -34,6 +36,12 @@ export interface Size {
   gpuType?: string | undefined;
 }
 
+/** The rest of what a microVM takes from its flavor at a start. */
+export interface Fittings {
+  driver?: ImageSource | undefined;
+  shmBytes?: number | undefined;
+}
+
 /** A place in the queue for room. Times are milliseconds since 1970. */
 interface Waiting {
   since: number;
@@ -47,7 +55,11 @@ export type StoredMicroVm = Stored<
   Kinds['microvms'],
   {
     goal: 'run' | 'stop' | 'ended' | 'delete';
-    size: Size;
+    size: Size & Fittings;
+    /** What `spec.image` was pinned to. A built-in image has none. */
+    source?: ImageSource;
+    /** Counts changes to `spec.config`. */
+    configRevision?: number;
     waiting?: Waiting;
     claim?: Claim;
     /** The lease of its next instance, if it may move. */
@@ -89,13 +101,19 @@ export interface StoredLock {
 export interface Tables {
   projects: Stored<Kinds['projects']>;
   users: Stored<Kinds['users']>;
-  flavors: Stored<Kinds['flavors']>;
+  flavors: Stored<Kinds['flavors'], { driver?: ImageSource }>;
+  registries: Stored<Kinds['registries']>;
+  images: Stored<Kinds['images'], { source: ImageSource }>;
+  /** Its `spec` is empty. */
+  secrets: Stored<Kinds['secrets'], { data: Sealed }>;
+  /** Its uid names its file on its host. */
+  volumes: Stored<Kinds['volumes']>;
   hosts: StoredHost;
   rules: Stored<Kinds['rules']>;
   microvms: StoredMicroVm;
   replies: StoredReply;
   locks: StoredLock;
-  /** Claims that their microVMs have moved away from. They still count, until the host has cleared them. */
+  /** Claims that their microVMs have moved away from, and deleted volumes. They still count, until the host has cleared them. */
   remnants: Claim;
   /** Hosts that were removed by force, until nothing names them. */
   removedHosts: Record<string, never>;
@@ -119,7 +137,16 @@ export const indexes = {
     rule: (vm) => vm.spec.rule && `${vm.project}/${vm.spec.rule}`,
     phase: (vm) => vm.status.phase,
     named: (vm) => (hasDnsName(vm) ? vm.project : undefined),
+    mounting: (vm) =>
+      vm.spec.volumes?.length || vm.internal.claim?.instance?.launch.volumes.length ? vm.project : undefined,
     leased: (vm) => (vm.internal.claim?.instance?.leaseMs ? 'yes' : undefined),
+  },
+  registries: { host: (registry) => registry.spec.host },
+  images: { project: (image) => image.project },
+  secrets: { project: (secret) => secret.project },
+  volumes: {
+    project: (volume) => volume.project,
+    host: (volume) => (volume.status.phase === 'Placed' ? volume.status.host : undefined),
   },
   hosts: { draining: (host) => (host.status.draining ? 'yes' : undefined) },
   replies: { user: (reply) => reply.user },

@@ -1,9 +1,11 @@
 // proto/node.proto, with each message parsed into a typed value as it arrives.
+
 import type { MethodDefinition } from '@grpc/grpc-js';
 import { loadSync } from '@grpc/proto-loader';
 import { z } from 'zod';
-import { desiredStateSchema, guestReportSchema, idSchema } from '../resources/guest.js';
+import { desiredStateSchema, guestReportSchema, idSchema, suppliesSchema } from '../resources/guest.js';
 import { inventorySchema } from '../resources/host.js';
+import { sessionRequestSchema, terminalSizeSchema } from '../resources/session.js';
 import { validate } from '../resources/validation.js';
 import { packageFile } from '../runtime/files.js';
 
@@ -17,12 +19,28 @@ const leaderMessageSchema = z.object({
   grant: z.object({ sentAtMs: z.int(), instances: z.array(idSchema) }).optional(),
 });
 const logsRequestSchema = z.object({ uid: idSchema, follow: z.boolean(), tail: z.int().optional() });
-const logChunkSchema = z.object({ data: z.instanceof(Buffer) });
+const bytes = z.custom<Uint8Array>((value) => value instanceof Uint8Array);
+const chunkSchema = z.object({ data: bytes });
+const suppliesRequestSchema = z.object({ instance: idSchema });
+const archiveRequestSchema = suppliesRequestSchema.extend({ blob: idSchema });
+const attachInputSchema = z
+  .object({
+    open: sessionRequestSchema.extend({ uid: idSchema, instance: idSchema }),
+    data: bytes,
+    eof: z.boolean(),
+    resize: terminalSizeSchema,
+  })
+  .partial();
+const attachOutputSchema = z.object({ stdout: bytes, stderr: bytes, eof: z.boolean(), exitCode: z.int() }).partial();
 
 export type NodeMessage = z.output<typeof nodeMessageSchema>;
 export type LeaderMessage = z.output<typeof leaderMessageSchema>;
 export type LogsRequest = z.output<typeof logsRequestSchema>;
-export type LogChunk = z.output<typeof logChunkSchema>;
+export type Chunk = z.output<typeof chunkSchema>;
+export type SuppliesRequest = z.output<typeof suppliesRequestSchema>;
+export type ArchiveRequest = z.output<typeof archiveRequestSchema>;
+export type AttachInput = z.output<typeof attachInputSchema>;
+export type AttachOutput = z.output<typeof attachOutputSchema>;
 
 export const LEADER_TRAILER = 'weft-leader';
 
@@ -45,4 +63,7 @@ function method<Request extends object, Response extends object>(
 }
 
 export const sessionMethod = method('NodeService', 'Session', nodeMessageSchema, leaderMessageSchema);
-export const logsMethod = method('HostService', 'Logs', logsRequestSchema, logChunkSchema);
+export const logsMethod = method('HostService', 'Logs', logsRequestSchema, chunkSchema);
+export const attachMethod = method('HostService', 'Attach', attachInputSchema, attachOutputSchema);
+export const suppliesMethod = method('NodeService', 'Supplies', suppliesRequestSchema, suppliesSchema);
+export const archiveMethod = method('NodeService', 'ReadArchive', archiveRequestSchema, chunkSchema);

@@ -44,7 +44,7 @@ export const e2fsBundle: Bundle = {
   name: 'e2fsprogs',
   packages: ['e2fsprogs'],
   libraries: true,
-  programs: { mke2fs: '"$root/sbin/mke2fs"', e2fsck: '"$root/sbin/e2fsck"', resize2fs: '"$root/sbin/resize2fs"' },
+  programs: { mke2fs: '"$root/sbin/mke2fs"' },
   elsewhere: 'install e2fsprogs',
 };
 

@@ -72,8 +72,7 @@ export const hostTools = {
   ]),
   mksquashfs: program(squashfsBundle, 'mksquashfs'),
   mke2fs: program(e2fsBundle, 'mke2fs'),
-  e2fsck: program(e2fsBundle, 'e2fsck'),
-  resize2fs: program(e2fsBundle, 'resize2fs'),
+
   skopeo,
   zstd: program(zstdBundle, 'zstd'),
   nft: program(nftablesBundle, 'nft'),

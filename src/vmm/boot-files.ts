@@ -1,6 +1,7 @@
 import { existsSync } from 'node:fs';
 import { chmod, copyFile, mkdir, readdir, readFile, rename, rm, stat, symlink, writeFile } from 'node:fs/promises';
 import { basename, dirname, join } from 'node:path';
+import type { ImageConfig } from '../resources/image-source.js';
 import { packageFile, syncPath } from '../runtime/files.js';
 import { runProgram } from '../runtime/processes.js';
 import { sha256 } from '../runtime/secrets.js';
@@ -10,8 +11,8 @@ import type { VmmTools } from './tools.js';
 export interface BootFiles {
   kernel: string;
   initrd: string;
-  /** The root disk of each built-in image. */
-  images: Record<string, string>;
+  /** The built-in images. */
+  images: Map<string, { disk: string; config: ImageConfig }>;
 }
 
 const WANTED_MODULES = [
@@ -26,9 +27,12 @@ const WANTED_MODULES = [
   'overlay',
 ];
 
+const BUSYBOX_CONFIG: ImageConfig = { entrypoint: [], cmd: ['sleep', '2147483647'], env: [], user: '', workdir: '' };
+
 /** Builds the initrd and the built-in images under `dir`, unless they are there from the same inputs. */
 export async function prepareBootFiles(dir: string, tools: VmmTools): Promise<BootFiles> {
-  const init = await readFile(packageFile('images/init.sh'), 'utf8');
+  const sources = (await readdir(packageFile('images/init'))).sort().map((file) => packageFile(`images/init/${file}`));
+  const init = await Promise.all([...sources, packageFile('images/driver.sh')].map((file) => readFile(file, 'utf8')));
   const stamps = await Promise.all(
     [tools.kernel, tools.modules, tools.busybox].map(async (path) => [path, (await stat(path)).mtimeMs]),
   );
@@ -37,7 +41,7 @@ export async function prepareBootFiles(dir: string, tools: VmmTools): Promise<Bo
     // Running guests hold their files open, so older builds can go.
     await rm(dir, { recursive: true, force: true });
     const work = join(dir, 'work');
-    await buildInitrd(work, init, tools);
+    await buildInitrd(work, sources, tools);
     await buildBusyboxImage(work, tools);
     for (const file of await readdir(work)) await syncPath(join(work, file));
     await rename(work, home);
@@ -45,22 +49,30 @@ export async function prepareBootFiles(dir: string, tools: VmmTools): Promise<Bo
   return {
     kernel: tools.kernel,
     initrd: join(home, 'initrd.cpio'),
-    images: { busybox: join(home, 'busybox.squashfs') },
+    images: new Map([['busybox', { disk: join(home, 'busybox.squashfs'), config: BUSYBOX_CONFIG }]]),
   };
 }
 
-async function makeTree(root: string, folders: readonly string[], busybox: string): Promise<void> {
-  for (const folder of ['.', 'bin', ...folders]) {
+async function makeTree(root: string, folders: readonly string[]): Promise<void> {
+  for (const folder of ['.', ...folders]) {
     await mkdir(join(root, folder), { recursive: true });
     await chmod(join(root, folder), folder === 'tmp' ? 0o1777 : 0o755);
   }
-  await copyFile(busybox, join(root, 'bin/busybox'));
 }
 
-async function buildInitrd(work: string, init: string, tools: VmmTools): Promise<void> {
+async function buildInitrd(work: string, sources: readonly string[], tools: VmmTools): Promise<void> {
   const root = join(work, 'initrd');
-  await makeTree(root, ['proc', 'sys', 'dev', 'modules', 'image', 'scratch', 'root'], tools.busybox);
-  await writeFile(join(root, 'init'), init, { mode: 0o755 });
+  await makeTree(root, ['sys', 'dev', 'modules', 'image', 'scratch', 'root']);
+  await runProgram([
+    tools.cc,
+    '-static',
+    '-O2',
+    '-o',
+    join(root, 'init'),
+    ...sources.filter((file) => file.endsWith('.c')),
+  ]);
+  await copyFile(packageFile('images/driver.sh'), join(root, 'driver.sh'));
+  await copyFile(tools.busybox, join(root, 'busybox'));
   const order = await copyModules(tools, join(root, 'modules'));
   await writeFile(join(root, 'modules/order'), order.map((file) => `${file}\n`).join(''));
   const input = (await readdir(root, { recursive: true })).sort().join('\n');
@@ -103,7 +115,8 @@ async function copyModules(tools: VmmTools, into: string): Promise<string[]> {
 
 async function buildBusyboxImage(work: string, tools: VmmTools): Promise<void> {
   const root = join(work, 'busybox');
-  await makeTree(root, ['sbin', 'usr', 'usr/bin', 'usr/sbin', 'etc', 'home', 'root', 'tmp', 'var'], tools.busybox);
+  await makeTree(root, ['bin', 'sbin', 'usr', 'usr/bin', 'usr/sbin', 'etc', 'home', 'root', 'tmp', 'var']);
+  await copyFile(tools.busybox, join(root, 'bin/busybox'));
   for (const applet of (await runProgram([tools.busybox, '--list-full'])).split('\n')) {
     if (dirname(applet) !== '.' && basename(applet) !== 'busybox') await symlink('/bin/busybox', join(root, applet));
   }

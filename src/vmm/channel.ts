@@ -1,43 +1,67 @@
-// The host's half of the protocol in images/init.sh.
-import type { Launch } from '../resources/guest.js';
+// The host's half of the protocol with images/init/. A guest may outlive the release that booted it, so each line
+// starts with a version. Stream 0 is the guest itself, and every other is a session.
+//
+//   host to guest   0: hello | run STEP... | config REVISION KEY VALUE... | stop | poweroff
+//                   N: exec FIELD... | connect PORT | in BYTES | eof | resize ROWS COLUMNS | credit COUNT | close
+//   guest to host   0: waiting | running | ready | exited CODE | failed REASON | configured REVISION
+//                   N: opened | refused REASON | out BYTES | err BYTES | eof | credit COUNT | exit CODE
+import { connectLines } from './line-socket.js';
+import { guestFiles } from './qemu-args.js';
 
-/** The built-in image's own command. */
-const IDLE_COMMAND = ['sleep', '2147483647'];
+export type Fields = readonly (string | number)[];
+
+export interface GuestMessage {
+  verb: string;
+  stream: number;
+  /** Bytes, as Latin-1. */
+  payload: string;
+}
+
+export interface Channel {
+  send(verb: string, stream?: number, payload?: Fields | Uint8Array): void;
+  close(): void;
+  closed: Promise<void>;
+}
 
 export type InitState =
   { say: 'waiting' | 'running' | 'ready' } | { say: 'exited'; code: number } | { say: 'failed'; reason: string };
 
-/** What a line from the guest means. The guest is not trusted, so anything else is ignored. */
-export function parseInitLine(line: string): InitState | undefined {
-  const [, say, rest = ''] = /^weft1 (\w+) ?([ -~]{0,200})$/.exec(line) ?? [];
+export function printable(payload: string): string {
+  return payload.slice(0, 400).replace(/[^ -~]/g, '?');
+}
+
+/** The guest is not trusted, so anything else is ignored. */
+export function initStateOf({ verb: say, payload }: GuestMessage): InitState | undefined {
   if (say === 'waiting' || say === 'running' || say === 'ready') return { say };
-  if (say === 'exited' && /^\d{1,3}$/.test(rest)) return { say, code: Number(rest) };
-  return say === 'failed' ? { say, reason: rest } : undefined;
+  if (say === 'exited' && /^\d{1,3}$/.test(payload)) return { say, code: Number(payload) };
+  return say === 'failed' ? { say, reason: printable(payload) } : undefined;
 }
 
-export function initLine(verb: 'status' | 'stop' | 'poweroff'): string {
+function encode(verb: string, stream: number, payload: Fields | Uint8Array): string {
+  // An image's config may hold a NUL, which would end its field early and begin another.
+  const bytes =
+    payload instanceof Uint8Array
+      ? Buffer.from(payload)
+      : Buffer.from(payload.map((field) => `${String(field).replaceAll('\0', '')}\0`).join(''));
+  const escaped = bytes.toString('latin1').replaceAll('\\', '\\\\').replaceAll('\n', '\\n');
   // The leading newline ends any half line that an earlier daemon left.
-  return `\nweft1 ${verb}`;
+  return `\nweft1 ${verb} ${stream} ${bytes.length} ${escaped}`;
 }
 
-function shellWords(words: readonly string[]): string {
-  return words.map((word) => `'${word.replaceAll("'", `'\\''`)}'`).join(' ');
+function decode(line: string): GuestMessage | undefined {
+  const [header, verb = '', stream, length] = /^weft1 ([a-z]{1,15}) (\d{1,10}) (\d{1,5}) /.exec(line) ?? [];
+  if (!header) return undefined;
+  const payload = line.slice(header.length).replace(/\\([\\n])/g, (_, char) => (char === 'n' ? '\n' : char));
+  return payload.length === Number(length) ? { verb, stream: Number(stream), payload } : undefined;
 }
 
-export function runLine({ hostname, command, env, ports }: Launch): string {
-  const variables = {
-    PATH: '/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin',
-    HOME: '/root',
-    HOSTNAME: hostname,
-    ...env,
-  };
-  const script = [
-    `name=${shellWords([hostname])}`,
-    `ports='${ports.map(({ guest }) => guest).join(' ')}'`,
-    `search_path=${shellWords([variables.PATH])}`,
-    `with_env() { exec env -i ${shellWords(Object.entries(variables).map((pair) => pair.join('=')))} "$@"; }`,
-    `set -- ${shellWords(command.length > 0 ? command : IDLE_COMMAND)}`,
-  ];
-  // The final word proves that the line is whole.
-  return `\nweft1 run ${Buffer.from(script.join('\n')).toString('base64')} end`;
+/** Connects to the init of the guest in `dir`, and asks for its state. `hear` says whether it wanted the message. */
+export async function connectChannel(dir: string, hear: (message: GuestMessage) => boolean): Promise<Channel> {
+  const socket = await connectLines(dir, guestFiles.channel, (line) => {
+    const message = decode(line);
+    return message !== undefined && hear(message);
+  });
+  const send: Channel['send'] = (verb, stream = 0, payload = []) => socket.send(encode(verb, stream, payload));
+  send('hello');
+  return { ...socket, send };
 }

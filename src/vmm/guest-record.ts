@@ -14,6 +14,8 @@ const guestRecordSchema = z.object({
   watchdog: processIdSchema.optional(),
   /** Where this instance's output starts in the console log. */
   consoleOffset: z.int(),
+  /** Present once the restart policy has booted it again. `inARow` counts the short lives since the last long one. */
+  restarts: z.object({ count: z.int(), inARow: z.int() }).optional(),
   /** How it ended. Written before QEMU is told to go, so an instance that ended is never launched again. */
   outcome: guestStateSchema.optional(),
 });
@@ -37,4 +39,9 @@ export function guestsFolder(nodeDir: string): string {
 export async function listGuestUids(nodeDir: string): Promise<string[]> {
   const names = await readdir(guestsFolder(nodeDir)).catch(() => []);
   return names.filter((name) => idSchema.safeParse(name).success);
+}
+
+/** A volume's file. It is removed only when the cluster says so, never because it is not mentioned. */
+export function volumeFile(nodeDir: string, uid: string): string {
+  return join(nodeDir, 'volumes', `${uid}.img`);
 }

@@ -1,27 +1,32 @@
 import { join } from 'node:path';
 import type { GuestState } from '../resources/guest.js';
+import { DEFAULT_STOP_GRACE } from '../resources/microvm.js';
+import { parseDuration } from '../resources/quantity.js';
 import { readIfPresent } from '../runtime/files.js';
 import { endProcess, isAlive, type ProcessId } from '../runtime/processes.js';
 import { Notifier, pause, pollUntil, startLoop } from '../runtime/waiting.js';
-import { type InitState, initLine, parseInitLine, runLine } from './channel.js';
+import type { Fields, InitState } from './channel.js';
 import { consoleTail, trimConsole } from './console-log.js';
 import { type GuestRecord, writeGuestRecord } from './guest-record.js';
-import { connectLines, type LineSocket } from './line-socket.js';
+import { InitLink } from './init-link.js';
 import { queryRunState } from './monitor.js';
 import { guestFiles } from './qemu-args.js';
 import { ENDED_BY_ITSELF, extendLease, uptimeMs } from './watchdog.js';
 
-const STOP_GRACE_MS = 10_000;
-const POWEROFF_TIMEOUT_MS = 10_000;
+/** It may have much to write to its disks. */
+const POWEROFF_TIMEOUT_MS = 30_000;
 const HEALTH_EVERY_MS = 5000;
 
 export interface GuestOptions {
   bootTimeoutMs: number;
   /** Whether an earlier daemon launched it. */
   adopted: boolean;
+  /** For the init of a guest that was just launched. */
+  setup?: Fields | undefined;
   /** Called when the process is gone, and before that is shown. */
   release(): Promise<void>;
   onChange(): void;
+  onEnd?(end: GuestState): void;
   onError(error: unknown): void;
 }
 
@@ -32,20 +37,29 @@ export class Guest {
   readonly done: Promise<void>;
   readonly #changed = new Notifier();
   readonly #watching = new AbortController();
-  #channel: LineSocket | undefined;
-  #init: InitState | undefined;
+  readonly link: InitLink;
+  private readonly options: Omit<GuestOptions, 'setup'>;
+  #graceMs = 0;
   #trouble: string | undefined;
   #gone = false;
+  #ran = false;
   #stopWanted = false;
   #leaseEndsAt = Number.POSITIVE_INFINITY;
   #ended: GuestState | undefined;
 
   constructor(
     private readonly dir: string,
-    private readonly record: GuestRecord,
-    private readonly options: GuestOptions,
+    readonly record: GuestRecord,
+    { setup, ...options }: GuestOptions,
   ) {
     this.instance = record.instance;
+    this.options = options;
+    this.link = new InitLink(dir, setup, () => {
+      this.#ran ||= this.#init?.say === 'running' || this.#init?.say === 'ready';
+      // Its daemon died before telling it what to run, and took the secrets along. Another instance takes its place.
+      if (options.adopted && this.#init?.say === 'waiting') this.stop();
+      this.#changed.notify();
+    });
     this.#changed.listen(options.onChange);
     this.done = this.#follow().finally(() => this.detach());
   }
@@ -54,13 +68,15 @@ export class Guest {
   get state(): GuestState | undefined {
     if (this.#ended) return this.#ended;
     if (this.#trouble) return { phase: 'unresponsive', reason: this.#trouble };
-    if (this.#init && this.#init.say !== 'waiting') return { phase: 'running', ready: this.#init.say === 'ready' };
+    if (this.#ran)
+      return { phase: 'running', ready: this.#init?.say === 'ready', configRevision: this.link.configRevision };
     return this.#init || !this.options.adopted ? { phase: 'booting' } : undefined;
   }
 
   /** SIGTERM to the command, a grace time, then power off. */
-  stop(): void {
+  stop(graceMs = parseDuration(DEFAULT_STOP_GRACE)): void {
     if (this.#stopWanted) return;
+    this.#graceMs = graceMs;
     this.#stopWanted = true;
     this.#changed.notify();
   }
@@ -74,14 +90,20 @@ export class Guest {
   /** Stops following, and leaves QEMU as it is. */
   detach(): void {
     this.#watching.abort();
-    this.#channel?.close();
+  }
+
+  get #init(): InitState | undefined {
+    return this.link.state;
   }
 
   async #follow(): Promise<void> {
     const { process } = this.record;
     const { signal } = this.#watching;
     if (process) {
-      void this.#keepChannel(process).catch(this.options.onError);
+      this.link.keep(process, signal).then(() => {
+        this.#gone = !signal.aborted;
+        this.#changed.notify();
+      }, this.options.onError);
       void pause(HEALTH_EVERY_MS, signal).then(() =>
         startLoop(() => this.#checkHealth(), { everyMs: HEALTH_EVERY_MS, signal, onError: this.options.onError }),
       );
@@ -96,6 +118,7 @@ export class Guest {
     if (signal.aborted) return;
     await this.options.release().catch(this.options.onError);
     this.#ended = outcome;
+    this.options.onEnd?.(outcome);
     this.#changed.notify();
   }
 
@@ -112,9 +135,9 @@ export class Guest {
     if (adopted) await this.#changed.until(() => this.#gone || this.#init !== undefined, 2000, signal);
     // A command that had already ended keeps its outcome, or it would be run again.
     if (!commandOver()) {
-      this.#channel?.send(initLine('stop'));
+      this.link.send('stop');
       // A stopping guest gets no more grants, and should sync its disk before the watchdog strikes.
-      const graceMs = Math.min(STOP_GRACE_MS, this.#leaseEndsAt - uptimeMs() - 2000);
+      const graceMs = Math.min(this.#graceMs, this.#leaseEndsAt - uptimeMs() - 2000);
       if (this.#init) await this.#changed.until(commandOver, graceMs, signal);
       return { phase: 'stopped' };
     }
@@ -157,35 +180,9 @@ export class Guest {
   async #powerOff(process: ProcessId): Promise<void> {
     const { signal } = this.#watching;
     if (this.options.adopted) await this.#changed.until(() => this.#gone || this.#init !== undefined, 2000, signal);
-    this.#channel?.send(initLine('poweroff'));
+    this.link.send('poweroff');
     if (this.#init) await pollUntil(() => !isAlive(process), POWEROFF_TIMEOUT_MS, signal);
     while (isAlive(process) && !signal.aborted) await endProcess(process, 0).catch(this.options.onError);
-  }
-
-  async #keepChannel(process: ProcessId): Promise<void> {
-    const { signal } = this.#watching;
-    for (let attempt = 0; !signal.aborted && isAlive(process); attempt++) {
-      this.#channel = await connectLines(this.dir, guestFiles.channel, (line) => this.#hear(line)).catch(
-        () => undefined,
-      );
-      if (signal.aborted) this.#channel?.close();
-      if (this.options.adopted || this.#init) this.#channel?.send(initLine('status'));
-      await this.#channel?.closed;
-      await pause(attempt < 200 ? 20 : 500, signal);
-    }
-    this.#gone = !signal.aborted;
-    this.#changed.notify();
-  }
-
-  #hear(line: string): void {
-    const state = parseInitLine(line);
-    if (!state) return;
-    if (state.say === 'waiting' && !this.#init && !this.#stopWanted) this.#channel?.send(runLine(this.record.launch));
-    // Only forward steps count, so a guest cannot keep the cluster busy by changing its story.
-    const order = ['waiting', 'running', 'ready', 'failed', 'exited'];
-    if (this.#init && order.indexOf(state.say) <= order.indexOf(this.#init.say)) return;
-    this.#init = state;
-    this.#changed.notify();
   }
 
   async #checkHealth(): Promise<void> {

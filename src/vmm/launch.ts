@@ -6,13 +6,16 @@ import { checkPort } from '../runtime/port-check.js';
 import { spawnRecorded } from '../runtime/processes.js';
 import type { Accelerator } from './accelerator.js';
 import type { BootFiles } from './boot-files.js';
+import type { Fields } from './channel.js';
 import { consoleSize } from './console-log.js';
-import { type GuestRecord, writeGuestRecord } from './guest-record.js';
+import type { GuestNetwork } from './guest-network.js';
+import { type GuestRecord, volumeFile, writeGuestRecord } from './guest-record.js';
+import { commandOf, type Materials, setupSteps } from './guest-setup.js';
 import type { Passthrough } from './passthrough.js';
 import { guestFiles, qemuCommand } from './qemu-args.js';
-import { prepareScratch } from './scratch-disk.js';
 import type { VmmTools } from './tools.js';
 import { uptimeMs, watchdogCommand } from './watchdog.js';
+import { prepareDisk } from './writable-disk.js';
 
 /** What all guests of one host share. */
 export interface Machine {
@@ -20,25 +23,41 @@ export interface Machine {
   boot: BootFiles;
   accelerator: Accelerator;
   passthrough: Passthrough;
+  network: GuestNetwork;
   address: string;
+  /** The node's folder. */
+  dir: string;
 }
 
-/**
- * Starts QEMU for one instance in `dir`, and records it there. If that cannot be done, the record says why.
- * `leaseEndsAt` is read for an instance that needs a lease, and is on the clock of `uptimeMs`.
- */
+/** One boot of an instance. */
+export interface Boot {
+  instance: Instance;
+  /** Or why they cannot be had. */
+  materials: Materials | Error;
+  restarts: GuestRecord['restarts'];
+  /** Read for an instance that needs a lease. It is on the clock of `uptimeMs`. */
+  leaseEndsAt(): number;
+}
+
+/** Gives back what the guest in `dir` held of the host. Its process must be gone. */
+export async function releaseGuest(dir: string, { passthrough, network }: Machine): Promise<void> {
+  await passthrough.release(dir);
+  await network.release(dir);
+}
+
+/** Starts QEMU in `dir`, and records it there. If that cannot be done, the record says why. `setup` is for its init. */
 export async function launchGuest(
   dir: string,
-  { id: instance, launch, leaseMs }: Instance,
+  { instance: { id: instance, launch, leaseMs }, materials, restarts, leaseEndsAt }: Boot,
   machine: Machine,
-  leaseEndsAt: () => number,
-): Promise<GuestRecord> {
-  const { tools, boot, accelerator, passthrough, address } = machine;
-  const record: GuestRecord = { instance, launch, consoleOffset: await consoleSize(dir) };
+): Promise<{ record: GuestRecord; setup?: Fields }> {
+  const { tools, boot, accelerator, passthrough, network, address } = machine;
+  const record: GuestRecord = { instance, launch, restarts, consoleOffset: await consoleSize(dir) };
   let launchedUntil: number | undefined;
   try {
-    const rootDisk = boot.images[launch.image];
-    if (!rootDisk) throw new WeftError('environment', `this host has no image ${launch.image}`);
+    if (materials instanceof Error) throw materials;
+    const { rootDisk, driverDisk } = materials;
+    commandOf(launch, materials.imageConfig);
     for (const { guest, host } of launch.ports) {
       await checkPort('', { address, port: host }).catch(() => {
         const advice = 'an admin can free it, or remove the microVM and run it again to get another';
@@ -49,14 +68,22 @@ export async function launchGuest(
       });
     }
     await mkdir(dir, { recursive: true, mode: 0o700 });
-    await prepareScratch(join(dir, guestFiles.scratch), launch.scratchBytes, tools);
+    await prepareDisk(join(dir, guestFiles.scratch), launch.scratchBytes, tools);
+    for (const { uid, bytes } of launch.volumes) await prepareDisk(volumeFile(machine.dir, uid), bytes, tools);
+    const volumeDisks = launch.volumes.map(({ uid }) => volumeFile(machine.dir, uid));
     const logFile = join(dir, guestFiles.qemuLog);
     await rm(logFile, { force: true });
     const devices = launch.gpus.length > 0 ? await passthrough.attach(dir, launch.gpus) : undefined;
+    const link = await network.attach(dir, launch);
     launchedUntil = leaseMs === undefined ? undefined : leaseEndsAt();
     const child = await spawnRecorded({
       keeper: launchedUntil === undefined ? undefined : watchdogCommand(launchedUntil),
-      command: qemuCommand(tools.qemu, { instance, launch, address, rootDisk, devices }, boot, accelerator),
+      command: qemuCommand(
+        tools.qemu,
+        { instance, launch, link, rootDisk, volumeDisks, driverDisk, devices },
+        boot,
+        accelerator,
+      ),
       cwd: dir,
       env: { PATH: process.env.PATH },
       logFile,
@@ -64,13 +91,14 @@ export async function launchGuest(
       record: (process, watchdog) => writeGuestRecord(dir, Object.assign(record, { process, watchdog })),
     });
     child.unref();
-    return record;
+    return { record, setup: setupSteps(launch, materials, link) };
   } catch (error) {
     // The lease ran out first. That is no fault of the guest's, so the leader starts another instance.
-    if (launchedUntil !== undefined && launchedUntil <= uptimeMs()) return { ...record, outcome: { phase: 'stopped' } };
+    if (launchedUntil !== undefined && launchedUntil <= uptimeMs())
+      return { record: { ...record, outcome: { phase: 'stopped' } } };
     record.outcome = { phase: 'failed', reason: `cannot launch: ${messageOf(error)}`.slice(0, 2000) };
     // A full disk may be the very cause. Then the next daemon tries again, which is safe: nothing ran.
     await writeGuestRecord(dir, record).catch(() => {});
-    return record;
+    return { record };
   }
 }

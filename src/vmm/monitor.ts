@@ -8,9 +8,10 @@ const ANSWER_TIMEOUT_MS = 10_000;
 export async function queryRunState(dir: string, signal: AbortSignal): Promise<string | undefined> {
   const answered = new Notifier();
   let state: string | undefined;
-  const onLine = (line: string): void => {
+  const onLine = (line: string): boolean => {
     state ??= /^\{"return": \{.*"status": "([\w-]+)"/.exec(line)?.[1];
     answered.notify();
+    return false;
   };
   const socket = await connectLines(dir, guestFiles.monitor, onLine).catch(() => undefined);
   if (!socket) return undefined;

@@ -2,6 +2,7 @@ import type { Launch } from '../resources/guest.js';
 import { GiB, MiB } from '../resources/quantity.js';
 import type { Accelerator } from './accelerator.js';
 import type { BootFiles } from './boot-files.js';
+import type { Link } from './guest-network.js';
 
 /** Files in a guest's folder. QEMU runs there, so that long folder names cannot overflow a socket's path. */
 export const guestFiles = {
@@ -75,23 +76,29 @@ function deviceArgs({ cards, barBytes, firmware, uuid }: Devices): string[] {
 export interface GuestPlan {
   instance: string;
   launch: Launch;
-  /** Where ports are published. */
-  address: string;
+  link: Link;
   rootDisk: string;
+  /** In the order of the launch's `volumes`. */
+  volumeDisks: string[];
+  driverDisk?: string | undefined;
   devices?: Devices | undefined;
 }
 
 /** Of what a tenant chose, only numbers get here. The command and environment travel over the channel. */
 export function qemuCommand(
   qemu: string,
-  { instance, launch, address, rootDisk, devices }: GuestPlan,
+  { instance, launch, link, rootDisk, volumeDisks, driverDisk, devices }: GuestPlan,
   boot: BootFiles,
   accelerator: Accelerator,
 ): string[] {
-  const forwards = launch.ports.map(({ guest, host }) => `,hostfwd=tcp:${address}:${host}-:${guest}`).join('');
   const virtio = (kind: string, options = ''): string[] => [
     '-device',
     `virtio-${kind}-${devices ? 'pci' : 'device'}${options}`,
+  ];
+  const disk = (id: string, file: string, readOnly: boolean): string[] => [
+    '-drive',
+    `id=${id},if=none,format=raw,${readOnly ? 'readonly=on' : 'cache=writeback,werror=report'},file=${optionValue(file)}`,
+    ...virtio('blk', `,drive=${id}`),
   ];
   return [
     // VFIO pins all of a guest's RAM.
@@ -102,22 +109,12 @@ export function qemuCommand(
     ...['-smp', String(launch.vcpu), '-m', `${Math.ceil(launch.ramBytes / MiB)}M`],
     ...['-chardev', `file,id=console,path=${guestFiles.console},append=on`, '-serial', 'chardev:console'],
     ...['-qmp', `unix:${guestFiles.monitor},server=on,wait=off`],
-    ...[
-      '-drive',
-      `id=root,if=none,format=raw,readonly=on,file=${optionValue(rootDisk)}`,
-      ...virtio('blk', ',drive=root'),
-    ],
-    ...[
-      '-drive',
-      `id=scratch,if=none,format=raw,cache=writeback,werror=report,file=${guestFiles.scratch}`,
-      ...virtio('blk', ',drive=scratch'),
-    ],
-    // restrict=on keeps the guest off the host's loopback and every other address. Forwarded ports still work.
-    ...[
-      '-netdev',
-      `user,id=net,restrict=on,ipv6=off${forwards}`,
-      ...virtio('net', `,netdev=net${devices ? ',romfile=' : ''}`),
-    ],
+    ...disk('root', rootDisk, true),
+    ...disk('scratch', guestFiles.scratch, false),
+    ...volumeDisks.flatMap((file, index) => disk(`volume${index}`, file, launch.volumes[index]?.readOnly ?? true)),
+    ...(driverDisk ? disk('driver', driverDisk, true) : []),
+    ...['-netdev', link.netdev],
+    ...virtio('net', `,netdev=net${link.mac ? `,mac=${link.mac}` : ''}${devices ? ',romfile=' : ''}`),
     ...virtio('rng'),
     ...['-chardev', `socket,id=channel,path=${guestFiles.channel},server=on,wait=off`],
     ...[...virtio('serial', ',max_ports=2'), '-device', 'virtserialport,chardev=channel,name=weft'],

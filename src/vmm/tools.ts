@@ -7,6 +7,6 @@ export interface VmmTools {
   busybox: string;
   mksquashfs: string;
   mke2fs: string;
-  e2fsck: string;
-  resize2fs: string;
+  /** A C compiler that links statically. */
+  cc: string;
 }

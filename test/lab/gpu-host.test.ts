@@ -7,6 +7,7 @@ import { chooseAccelerator } from '../../src/vmm/accelerator.js';
 import { prepareBootFiles } from '../../src/vmm/boot-files.js';
 import { Guest } from '../../src/vmm/guest.js';
 import { launchGuest } from '../../src/vmm/launch.js';
+import { userNetwork } from '../../src/vmm/user-network.js';
 import { launch } from '../support/cli.js';
 import { programs } from '../support/programs.js';
 import { tempDir, testScope } from '../support/scope.js';
@@ -47,8 +48,15 @@ describe('for real GPU hosts', () => {
       ports: [],
       gpus: ['0000:00:00.0'],
     };
-    const record = await launchGuest(join(dir, 'guest'), { id: 'a'.repeat(20), launch: spec }, machine);
+    const { disk: rootDisk, config: imageConfig } = machine.boot.images.get('busybox');
+    const instance = { id: 'a'.repeat(20), launch: { ...spec, secrets: [], volumes: [] } };
+    const { record, setup } = await launchGuest(
+      join(dir, 'guest'),
+      { instance, materials: { rootDisk, imageConfig, secrets: [] } },
+      { ...machine, dir, network: userNetwork(machine.address) },
+    );
     const guest = new Guest(join(dir, 'guest'), record, {
+      setup,
       bootTimeoutMs: 200_000,
       release: async () => {},
       onChange() {},

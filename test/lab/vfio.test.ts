@@ -9,10 +9,11 @@ import { runProgram } from '../../src/runtime/processes.js';
 import { findOnPath } from '../../src/toolchain/cache.js';
 import { chooseAccelerator } from '../../src/vmm/accelerator.js';
 import { prepareBootFiles } from '../../src/vmm/boot-files.js';
-import { runLine } from '../../src/vmm/channel.js';
-import { connectLines } from '../../src/vmm/line-socket.js';
+import { connectChannel } from '../../src/vmm/channel.js';
+import { setupSteps } from '../../src/vmm/guest-setup.js';
 import { qemuCommand } from '../../src/vmm/qemu-args.js';
-import { prepareScratch } from '../../src/vmm/scratch-disk.js';
+import { userNetwork } from '../../src/vmm/user-network.js';
+import { prepareDisk } from '../../src/vmm/writable-disk.js';
 import { startAppliance } from '../support/appliance.js';
 import { programs } from '../support/programs.js';
 import { tempDir, testScope } from '../support/scope.js';
@@ -53,8 +54,11 @@ async function buildHostDisk(dir, tools, files) {
     tools.qemu,
     tools.mksquashfs,
     tools.mke2fs,
-    tools.e2fsck,
-    tools.resize2fs,
+    tools.cc,
+    tools.skopeo,
+    tools.zstd,
+    tools.nft,
+    tools.ip,
   ];
   for (const path of [process.execPath, ...found]) {
     if (path.includes('/weft-bin/')) {
@@ -100,11 +104,11 @@ async function startEmulatedHost(scope, appliance, joinToken) {
     'node.yaml': JSON.stringify(config),
     'ca.pem': appliance.ca,
     'join.token': joinToken,
-    'etc/hosts': '127.0.0.1 localhost\n10.0.2.100 weft-a.weft.internal\n',
   };
   const { disk, path } = await buildHostDisk(dir, tools, files);
   // The second function starts out on a driver of the host's, as a card's audio function does.
   const script = `/bin/busybox --install -s /bin
+    echo 10.0.2.100 weft-a.weft.internal >> /etc/hosts
     for module in ${MODULES.join(' ')}; do insmod /modules/$module.ko; done
     cd /sys/bus/pci
     echo uio_pci_generic > devices/${FUNCTIONS[1]}/driver_override; echo ${FUNCTIONS[1]} > drivers_probe
@@ -124,11 +128,15 @@ async function startEmulatedHost(scope, appliance, joinToken) {
     vcpu: 2,
     ramBytes: 1536 * 2 ** 20,
     ports: [],
+    secrets: [],
+    volumes: [],
   };
+  const link = await userNetwork('').attach(dir, launch);
   const plan = {
     instance: 'host',
     launch,
-    address: '',
+    link,
+    volumeDisks: [],
     rootDisk: disk,
     devices: { cards: [[]], barBytes: 0, uuid: crypto.randomUUID() },
   };
@@ -150,7 +158,7 @@ async function startEmulatedHost(scope, appliance, joinToken) {
       .replace('tb-size=64', 'tb-size=512'),
   );
   const edu = ['-device', 'edu,bus=port0,addr=0.0,multifunction=on', '-device', 'edu,bus=port0,addr=0.1'];
-  await prepareScratch(join(dir, 'scratch.img'), 2 ** 31, tools);
+  await prepareDisk(join(dir, 'scratch.img'), 2 ** 31, tools);
   const qemu = spawn(tools.qemu, ['-device', 'intel-iommu,intremap=on,caching-mode=on', ...args, ...edu], {
     cwd: dir,
     stdio: ['ignore', 'ignore', 'inherit'],
@@ -158,11 +166,9 @@ async function startEmulatedHost(scope, appliance, joinToken) {
   const exited = once(qemu, 'exit');
   scope.defer(() => qemu.kill('SIGKILL') && exited);
   await expect.poll(() => existsSync(join(dir, 'channel.sock'))).toBe(true);
-  const channel = await connectLines(
-    dir,
-    'channel.sock',
-    (line) => line === 'weft1 waiting' && channel.send(runLine(launch)),
-  );
+  const imageConfig = { entrypoint: [], cmd: [], env: ['HOME=/root'], user: '', workdir: '' };
+  const steps = setupSteps(launch, { rootDisk: disk, imageConfig, secrets: [] }, link);
+  const channel = await connectChannel(dir, ({ verb }) => verb === 'waiting' && channel.send('run', 0, steps));
   return () => readFileSync(join(dir, 'console.log'), 'utf8');
 }
 

@@ -10,7 +10,7 @@ export async function capacity(options: Globals): Promise<void> {
   const answer = await client.capacity(project);
   const { quota, used, flavors } = answer;
   print(options.output, answer, () => {
-    const plain = (['microvms', 'vcpu', 'ram'] as const).map((name) => ({
+    const plain = (['microvms', 'vcpu', 'ram', 'volumes', 'storage'] as const).map((name) => ({
       RESOURCE: name,
       USED: used[name],
       QUOTA: quota[name] ?? 'none',

@@ -1,9 +1,11 @@
-// The commands that write flavors, projects, hosts and rules.
+// The commands that write one record from flags.
+
 import type { Collection } from '../../client/collection.js';
 import { codeOf, WeftError } from '../../resources/errors.js';
 import type { Kind, PutBody, RecordOf, Role } from '../../resources/kind.js';
 import { kinds } from '../../resources/kinds.js';
 import { validate } from '../../resources/validation.js';
+import { readRequired } from '../../runtime/files.js';
 import { type Globals, openContext } from '../context.js';
 import { print, printRecord, printTable } from '../output.js';
 
@@ -34,11 +36,23 @@ function given(fields: object): object {
 }
 
 export async function setFlavor(
-  options: SetOptions<{ vcpu: number; ram: string; scratch: string; gpu: number; gpuType: string }>,
+  options: SetOptions<{
+    vcpu: number;
+    ram: string;
+    scratch: string;
+    gpu: number;
+    gpuType: string;
+    shm: string;
+    driverImage: string;
+  }>,
   name: string,
 ): Promise<void> {
-  const { vcpu, ram, scratch, gpu, gpuType } = options;
-  const fields = { ...(gpu === 0 && { gpuType: undefined }), ...given({ vcpu, ram, scratch, gpu, gpuType }) };
+  const { vcpu, ram, scratch, gpu, gpuType, shm, driverImage } = options;
+  const fields = {
+    ...(gpu === 0 && { gpuType: undefined }),
+    ...given({ vcpu, ram, scratch, gpu, gpuType, shm, driverImage }),
+    ...(driverImage === '' && { driverImage: undefined }),
+  };
   await set(kinds.flavors, (await openContext(options)).client.flavors, name, options, fields);
 }
 
@@ -92,19 +106,46 @@ export async function setRule(
 }
 
 export async function setQuota(
-  options: SetOptions<{ vcpu: number; ram: string; microvms: number; gpu: Record<string, string>; clear: boolean }>,
+  options: SetOptions<{
+    vcpu: number;
+    ram: string;
+    microvms: number;
+    volumes: number;
+    storage: string;
+    gpu: Record<string, string>;
+    clear: boolean;
+  }>,
   name: string,
 ): Promise<void> {
-  const { vcpu, ram, microvms, gpu, clear } = options;
+  const { vcpu, ram, microvms, volumes, storage, gpu, clear } = options;
   const counts = Object.entries(gpu ?? {}).map(([type, count]) => [type, /^\d+$/.test(count) ? Number(count) : count]);
   const { projects } = (await openContext(options)).client;
   await projects.update(name, ({ spec }) => {
     const old = clear ? {} : spec.quota;
     const quota = {
       ...old,
-      ...given({ vcpu, ram, microvms, gpus: gpu && { ...old?.gpus, ...Object.fromEntries(counts) } }),
+      ...given({ vcpu, ram, microvms, volumes, storage, gpus: gpu && { ...old?.gpus, ...Object.fromEntries(counts) } }),
     };
     return { spec: { ...spec, quota: Object.keys(quota).length > 0 ? quota : undefined } };
   });
   printRecord(options.output, kinds.projects, await projects.get(name));
+}
+
+export async function setVolume(options: SetOptions<{ size: string }>, name: string): Promise<void> {
+  const { client, project } = await openContext(options);
+  await set(kinds.volumes, client.volumes(project), name, options, given({ size: options.size }));
+}
+
+export async function setRegistry(
+  options: SetOptions<{ host: string; plainHttp: boolean; ca: string; otherHost: string[] }>,
+  name: string,
+): Promise<void> {
+  const { host, plainHttp, otherHost: otherHosts } = options;
+  const ca = options.ca && (await readRequired(options.ca, '--ca'));
+  await set(kinds.registries, (await openContext(options)).client.registries, name, options, {
+    host,
+    plainHttp,
+    ca,
+    otherHosts,
+  });
 }

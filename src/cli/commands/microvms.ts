@@ -13,7 +13,7 @@ import type { WaitOptions } from './records.js';
 /** A command may never listen on a published port, so a running guest gets only this long to. */
 const LISTEN_WAIT_MS = 10_000;
 
-async function openMicroVms(options: Globals): Promise<MicroVms> {
+export async function openMicroVms(options: Globals): Promise<MicroVms> {
   const { client, project } = await openContext(options);
   return client.microvms(project);
 }
@@ -85,13 +85,25 @@ interface RunOptions extends WaitOptions {
   hostSelector?: Record<string, string>;
   rule?: string;
   count?: number;
+  entrypoint?: string;
+  user?: string;
+  workdir?: string;
+  pullSecret?: string;
+  restart?: string;
+  stopGrace?: string;
+  config?: Record<string, string>;
+  secret?: MicroVM['spec']['secrets'];
+  volume?: MicroVM['spec']['volumes'];
 }
 
-function alreadyExists(name: string): WeftError {
-  return new WeftError(
-    'conflict',
-    `microvm ${name} already exists with another spec: add --replace, or use another name`,
-  );
+/** Its config is kept, with what `spec` sets on top: that is changed by other commands. */
+function respec(old: MicroVM | undefined, spec: MicroVM['spec'], { replace }: RunOptions): MicroVM['spec'] {
+  if (old && !replace && !isDeepStrictEqual({ ...old.spec, config: {} }, { ...spec, config: {} }))
+    throw new WeftError(
+      'conflict',
+      `microvm ${old.name} already exists with another spec: add --replace, or use another name`,
+    );
+  return old?.spec.config ? { ...spec, config: { ...old.spec.config, ...spec.config } } : spec;
 }
 
 async function runMany(options: RunOptions, names: string[], spec: MicroVM['spec']): Promise<void> {
@@ -99,11 +111,16 @@ async function runMany(options: RunOptions, names: string[], spec: MicroVM['spec
   const microvms = client.microvms(project);
   const own = async (): Promise<MicroVM[]> => (await microvms.list()).items.filter(({ name }) => names.includes(name));
   const existing = await own();
-  const other = existing.find((vm) => !isDeepStrictEqual(vm.spec, spec));
-  if (other && !options.replace) throw alreadyExists(other.name);
-  const labelsOf = (name: string) => ({ ...existing.find((vm) => vm.name === name)?.labels, ...options.label });
+  const recordOf = (name: string, old = existing.find((vm) => vm.name === name)) =>
+    ({
+      kind: 'MicroVM',
+      project,
+      name,
+      spec: respec(old, spec, options),
+      labels: { ...old?.labels, ...options.label },
+    }) as const;
   await client.apply(
-    names.map((name) => ({ kind: 'MicroVM', project, name, spec, labels: labelsOf(name) })),
+    names.map((name) => recordOf(name)),
     { together: true },
   );
   for (const { name } of existing) await microvms.start(name);
@@ -116,7 +133,20 @@ async function runMany(options: RunOptions, names: string[], spec: MicroVM['spec
 
 export async function run(options: RunOptions, name: string, command: string[]): Promise<void> {
   const { image, flavor, port: ports, env, onHostLoss, az, hostSelector, rule, label: labels = {} } = options;
+  const {
+    entrypoint,
+    user,
+    workdir,
+    pullSecret,
+    restart,
+    stopGrace,
+    config,
+    secret: secrets,
+    volume: volumes,
+  } = options;
   const wanted = JSON.stringify({
+    ...{ user, workdir, pullSecret, restart, stopGrace, config, secrets, volumes },
+    entrypoint: entrypoint === undefined ? undefined : [entrypoint].filter(Boolean),
     image,
     flavor,
     ports,
@@ -137,10 +167,7 @@ export async function run(options: RunOptions, name: string, command: string[]):
   const microvms = await openMicroVms(options);
   const vm = await microvms.put(name, { spec, labels }, { createOnly: true }).catch(async (error) => {
     if (codeOf(error) !== 'precondition_failed') throw error;
-    await microvms.update(name, (old) => {
-      if (options.replace || isDeepStrictEqual(old.spec, spec)) return { spec, labels: { ...old.labels, ...labels } };
-      throw alreadyExists(name);
-    });
+    await microvms.update(name, (old) => ({ spec: respec(old, spec, options), labels: { ...old.labels, ...labels } }));
     return microvms.start(name);
   });
   await finish(microvms, vm, options, true);

@@ -16,7 +16,8 @@ function collectionOf(
   { client, project }: Context,
   plural: Plural,
 ): Pick<Collection<Kind>, 'list' | 'get' | 'delete' | 'watch' | 'follow'> {
-  return plural === 'microvms' || plural === 'rules' ? client[plural](project) : client[plural];
+  const member = client[plural];
+  return typeof member === 'function' ? Reflect.apply(member, client, [project]) : member;
 }
 
 export async function list(

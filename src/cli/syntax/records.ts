@@ -2,25 +2,15 @@ import { type Command, Option } from 'commander';
 import { hostActions } from '../../resources/host.js';
 import { roles } from '../../resources/kind.js';
 import { kinds, type Plural } from '../../resources/kinds.js';
-import { MOST_IN_GROUP } from '../../resources/manifest.js';
-import { microVmActionNames, microVmActions } from '../../resources/microvm.js';
 import { duration, size } from '../../resources/quantity.js';
 import { levels } from '../../resources/rule.js';
-import { keyValue, lazily, parsedBy, repeated, wholeNumber, withExamples } from '../arguments.js';
+import { keyValue, lazily, parsedBy, wholeNumber, withExamples } from '../arguments.js';
+import { addMicroVm } from './microvms.js';
+import { labelOption, withWait } from './options.js';
+import { addImage, addRegistry, addSecret, addVolume } from './workload-parts.js';
 
 const records = () => import('../commands/records.js');
 const catalogues = () => import('../commands/catalogues.js');
-const microvms = () => import('../commands/microvms.js');
-
-function labelOption(description = 'set a label (repeatable)'): Option {
-  return new Option('-l, --label <key=value>', description).argParser(keyValue);
-}
-
-function withWait(command: Command, until: string): Command {
-  return command
-    .option('--wait', `wait until ${until}`)
-    .option('--timeout <duration>', 'how long --wait waits', parsedBy(duration('1s', '7d')), '5m');
-}
 
 /** `ls`, `get` and `rm`, which every kind has. */
 function addNoun(program: Command, plural: Plural): Command {
@@ -42,50 +32,6 @@ function addNoun(program: Command, plural: Plural): Command {
   return command;
 }
 
-function addMicroVm(microvm: Command): void {
-  const run = microvm
-    .command('run <name> [command...]')
-    .usage('<name> --image <image> --flavor <flavor> [options] [-- command...]')
-    .description('Create a microVM and boot it')
-    .requiredOption('--image <image>', 'the root disk: busybox')
-    .requiredOption('--flavor <flavor>', 'the size: see "weft flavor ls"')
-    .option(
-      '-p, --port <port>',
-      'publish a TCP port of the guest on its host (repeatable)',
-      repeated(wholeNumber(1, 65535)),
-    )
-
-    .addOption(
-      new Option('--on-host-loss <what>', 'stay, or move to another host with an empty disk').choices(['stay', 'move']),
-    )
-    .option('--az <az>', 'only hosts of this AZ')
-    .option('--host-selector <key=value>', 'only hosts with this label (repeatable)', keyValue)
-    .option('--rule <rule>', 'a rule that keeps it with, or apart from, the others that name it')
-    .option('--count <count>', 'create NAME-1 to NAME-COUNT, and place all or none', wholeNumber(1, MOST_IN_GROUP))
-    .option('-e, --env <key=value>', 'set an environment variable (repeatable)', keyValue)
-    .addOption(labelOption())
-    .option('--replace', 'if it exists with another spec, change it, which restarts it')
-    .action(lazily(async () => (await microvms()).run));
-  withExamples(
-    withWait(run, 'it runs and listens on its ports, or has ended'),
-    'weft microvm run web --image busybox --flavor tiny --port 80 --wait -- httpd -f -p 80 -h /etc',
-    "weft microvm run job --image busybox --flavor tiny --env WHO=world -- sh -c 'echo hello $WHO'",
-  );
-  for (const action of microVmActionNames) {
-    withWait(
-      withExamples(microvm.command(`${action} <name>`), `weft microvm ${action} web --wait`),
-      action === 'stop' ? 'it has stopped' : 'it runs',
-    )
-      .description(microVmActions[action])
-      .action(lazily(async () => (await microvms()).act.bind(undefined, action)));
-  }
-  withExamples(microvm.command('logs <name>'), 'weft microvm logs web -f --tail 20')
-    .description("Print a microVM's console")
-    .option('-f, --follow', 'keep printing until the guest ends')
-    .option('-n, --tail <lines>', 'start this many lines from the end', wholeNumber(0, 1_000_000))
-    .action(lazily(async () => (await microvms()).logs));
-}
-
 function addFlavor(flavor: Command): void {
   withExamples(
     flavor.command('set <name>'),
@@ -97,6 +43,11 @@ function addFlavor(flavor: Command): void {
     .option('--scratch <size>', 'the writable disk (default: 1Gi)', parsedBy(size('16Mi')))
     .option('--gpu <count>', 'GPUs', wholeNumber(0, 64))
     .option('--gpu-type <type>', 'such as nvidia-h200')
+    .option(
+      '--driver-image <image>',
+      'an image of the project weft-system, or a registry reference, with the driver; "" for none',
+    )
+    .option('--shm <size>', 'the size of /dev/shm (default: half the RAM)', parsedBy(size('1Mi', '64Ti')))
     .addOption(labelOption())
     .action(lazily(async () => (await catalogues()).setFlavor));
 }
@@ -113,6 +64,8 @@ function addProject(project: Command): void {
     .option('--ram <size>', 'memory', parsedBy(size()))
     .option('--gpu <type=count>', 'GPUs of one type (repeatable)', keyValue)
     .option('--microvms <count>', 'microVMs, stopped ones too', wholeNumber(0, 1e9))
+    .option('--volumes <count>', 'volumes', wholeNumber(0, 1e9))
+    .option('--storage <size>', 'the sizes of its volumes, added up', parsedBy(size()))
     .option('--clear', 'first remove every limit')
     .action(lazily(async () => (await catalogues()).setQuota));
   const forMember = (command: Command): Command =>
@@ -178,6 +131,10 @@ function addHost(host: Command): void {
 
 export function addRecordCommands(program: Command): void {
   addMicroVm(addNoun(program, 'microvms'));
+  addImage(addNoun(program, 'images'));
+  addSecret(addNoun(program, 'secrets'));
+  addVolume(addNoun(program, 'volumes'));
+  addRegistry(addNoun(program, 'registries'));
   addFlavor(addNoun(program, 'flavors'));
   addProject(addNoun(program, 'projects'));
   addHost(addNoun(program, 'hosts'));

@@ -67,7 +67,7 @@ export function addServerCommands(program: Command): void {
     .option('--address <address>', 'where to check the ports of "weft dev"', loopback)
     .action(lazily(async () => (await import('../commands/doctor.js')).doctor));
   withExamples(program.command('agent'), 'weft agent --config /etc/weft/agent.yaml')
-    .description('Run one appliance: DNS, the gateway, the scheduler and an etcd member')
+    .description('Run one appliance: DNS, the gateway, the scheduler, etcd and NATS')
     .option('--config <file>', 'its config file', '/etc/weft/agent.yaml')
     .action(lazily(async () => (await import('../commands/agent.js')).runAgent));
   const node = program.command('node').description('The daemon on every host');

@@ -1,22 +1,23 @@
-import { rename, stat, truncate, writeFile } from 'node:fs/promises';
+import { mkdir, rename, stat, truncate, writeFile } from 'node:fs/promises';
+import { dirname } from 'node:path';
 import { syncPath } from '../runtime/files.js';
 import { runProgram } from '../runtime/processes.js';
 import type { VmmTools } from './tools.js';
 
 const BLOCK_BYTES = 4096;
 
-/** Makes the sparse ext4 disk at `path`, or grows the one that is there. It never shrinks. */
-export async function prepareScratch(path: string, bytes: number, tools: VmmTools): Promise<void> {
+/** Makes the sparse ext4 disk at `path`, or grows the one that is there. It never shrinks.
+ * The guest grows the file system: the host never reads one that a tenant has written.
+ */
+export async function prepareDisk(path: string, bytes: number, tools: VmmTools): Promise<void> {
   const size = bytes - (bytes % BLOCK_BYTES);
   const existing = await stat(path).catch(() => undefined);
   if (existing) {
-    if (existing.size >= size) return;
-    // Exit code 1 means that the journal was replayed.
-    await runProgram([tools.e2fsck, '-f', '-p', path], { okCodes: [0, 1], timeoutMs: 600_000 });
-    await runProgram([tools.resize2fs, path, `${size / 1024}K`], { timeoutMs: 600_000 });
+    if (existing.size < size) await truncate(path, size);
     return;
   }
   const fresh = `${path}.new`;
+  await mkdir(dirname(path), { recursive: true, mode: 0o700 });
   await writeFile(fresh, '', { mode: 0o600 });
   await truncate(fresh, size);
   // A new sparse file reads as zeros, so nothing needs clearing.
@@ -37,4 +38,5 @@ export async function prepareScratch(path: string, bytes: number, tools: VmmTool
   ]);
   await syncPath(fresh);
   await rename(fresh, path);
+  await syncPath(dirname(path));
 }

@@ -1,0 +1,59 @@
+#include "init.h"
+#include <dirent.h>
+#include <limits.h>
+
+#define EXCHANGE 2
+
+static void make_parents(const char *path) {
+  char folder[PATH_MAX];
+  snprintf(folder, sizeof folder, "%s", path);
+  for (char *slash = folder; *slash && (slash = strchr(slash + 1, '/')); *slash = '/') {
+    *slash = 0;
+    mkdir(folder, 0755);
+  }
+}
+
+bool make_folders(const char *path) {
+  if (access(path, F_OK) == 0) return true;
+  make_parents(path);
+  return mkdir(path, 0755) == 0 || errno == EEXIST;
+}
+
+bool write_file(const char *path, const char *text, mode_t mode) {
+  int file = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, mode);
+  bool whole = file >= 0 && write(file, text, strlen(text)) == (ssize_t)strlen(text);
+  close(file);
+  return whole;
+}
+
+// The text stays in memory, and is mounted over `path`. So it is new at each boot, and a secret never reaches a disk.
+bool place_file(const char *path, const char *text, mode_t mode, const Account *owner) {
+  static int count;
+  char source[64];
+  struct stat found;
+  sprintf(source, "/run/weft/.files/%d", count++);
+  mkdir("/run/weft/.files", 0700);
+  if (lstat(path, &found) || (S_ISLNK(found.st_mode) && unlink(path) == 0)) {
+    make_parents(path);
+    write_file(path, "", 0644);
+  }
+  bool written = write_file(source, text, mode) && !(owner && chown(source, owner->uid, owner->gid));
+  return (written && mount(source, path, NULL, MS_BIND, NULL) == 0) || fail("cannot put a file at %s", path);
+}
+
+// Two folders change places, so a reader sees all of one revision. The old one stays whole until the next change.
+bool swap_config(Message *message) {
+  const char *spare = "/run/weft/.config";
+  char path[PATH_MAX];
+  mkdir(spare, 0755);
+  DIR *old = opendir(spare);
+  if (!old) return false;
+  for (struct dirent *entry; (entry = readdir(old));) unlinkat(dirfd(old), entry->d_name, 0);
+  closedir(old);
+  if (rmdir(spare) == 0) mkdir(spare, 0755);
+  for (char *key; *(key = field(message));) {
+    snprintf(path, sizeof path, "%s/%s", spare, key);
+    if (!write_file(path, field(message), 0644)) return false;
+  }
+  return syscall(SYS_renameat2, AT_FDCWD, spare, AT_FDCWD, "/run/weft/config", EXCHANGE) == 0;
+}

@@ -1,0 +1,96 @@
+// Process 1 of every guest. It is linked statically, so it needs nothing from the image. The host decides what to run
+// and how; src/vmm/channel.ts lists the messages.
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define is(text, other) (strcmp(text, other) == 0)
+
+// A message from the host. Most payloads are fields that each end with a NUL.
+typedef struct {
+  const char *verb;
+  unsigned stream;
+  char *at, *end;
+} Message;
+
+typedef struct {
+  char **items;
+  int count;
+} List;
+
+typedef struct {
+  List args, env;
+  const char *user, *workdir;
+  // Run the built-in busybox, and not a program of the image's.
+  bool builtin;
+} Program;
+
+typedef struct {
+  uid_t uid;
+  gid_t gid, groups[256];
+  int group_count;
+  char home[1024];
+} Account;
+
+// channel.c
+extern int channel;
+void open_channel(void);
+bool channel_is_backed_up(void);
+bool channel_has_output(void);
+void send_bytes(const char *verb, unsigned stream, const char *bytes, size_t length);
+void send_text(const char *verb, unsigned stream, const char *format, ...);
+void flush_channel(void);
+void drop_output(void);
+void read_channel(void (*handle)(Message *));
+char *field(Message *message);
+
+// main.c
+extern Program command;
+// Notes why the guest cannot start, with errno if that is set. Returns false.
+bool fail(const char *format, ...);
+
+// disks.c
+bool mount_root(void);
+bool mount_driver(const char *device);
+bool mount_volume(const char *device, const char *path, bool read_only, const Account *owner);
+void freeze_disks(void);
+
+// files.c
+bool make_folders(const char *path);
+bool write_file(const char *path, const char *text, mode_t mode);
+bool place_file(const char *path, const char *text, mode_t mode, const Account *owner);
+bool swap_config(Message *message);
+
+// network.c
+bool start_network(const char *address, int prefix_length, const char *gateway);
+bool listens(int port);
+int connect_to(int port);
+
+// programs.c
+extern int busybox;
+void append(List *list, const char *item);
+bool read_program_field(Program *program, const char *tag, Message *message);
+const char *find_account(const char *user, Account *account);
+pid_t spawn(const Program *program, const int stdio[3], bool terminal, bool *started);
+int exit_code(int status);
+
+// sessions.c
+#define MOST_SESSIONS 128
+void handle_session(Message *message);
+int watch_sessions(struct pollfd *fds);
+void serve_sessions(void);
+void session_ended(pid_t pid, int status);
+void close_sessions(void);

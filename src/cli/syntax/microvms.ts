@@ -1,0 +1,158 @@
+import { type Command, InvalidArgumentError, Option } from 'commander';
+import { restartPolicies } from '../../resources/guest.js';
+import { MOST_IN_GROUP } from '../../resources/manifest.js';
+import { DEFAULT_STOP_GRACE, microVmActionNames, microVmActions } from '../../resources/microvm.js';
+import { addressSchema } from '../../resources/names.js';
+import { duration } from '../../resources/quantity.js';
+import { keyValue, lazily, parsedBy, repeated, wholeNumber, withExamples } from '../arguments.js';
+import { labelOption, withWait } from './options.js';
+
+const microvms = () => import('../commands/microvms.js');
+const sessions = () => import('../commands/sessions.js');
+const configs = () => import('../commands/config.js');
+
+function secretUse(text: string): object {
+  const [, target, name, key] = /^(.+)=([^=/]+)\/([^=/]+)$/s.exec(text) ?? [];
+  if (!target) throw new InvalidArgumentError('must be VARIABLE=SECRET/KEY, or /PATH=SECRET/KEY for a file');
+  return { name, key, [target.startsWith('/') ? 'file' : 'env']: target };
+}
+
+function volumeUse(text: string): object {
+  const [, name, path, mode] = /^([^:]+):(\/[^:]*)(?::(ro|rw))?$/.exec(text) ?? [];
+  if (!name) throw new InvalidArgumentError('must be VOLUME:/PATH, or VOLUME:/PATH:ro');
+  return { name, path, readOnly: mode === 'ro' || undefined };
+}
+
+function place(text: string): { microvm: string | undefined; path: string } {
+  const [, microvm, path = text] = /^([a-z0-9-]+):(.*)$/s.exec(text) ?? [];
+  return { microvm, path: path || '.' };
+}
+
+function portPair(text: string): { local: number; guest: number } {
+  const [local = '', guest = local, extra] = text.split(':');
+  if (extra !== undefined) throw new InvalidArgumentError('must be PORT or LOCAL:GUEST');
+  return { local: wholeNumber(0, 65535)(local || '0'), guest: wholeNumber(1, 65535)(guest) };
+}
+
+function addSessions(microvm: Command): void {
+  withExamples(
+    microvm.command('exec <name> <command...>'),
+    'weft microvm exec web -- sh',
+    'weft microvm exec db -- psql < dump.sql',
+  )
+    .usage('<name> [options] -- command...')
+    .description('Run a program in a running microVM, and exit with its code')
+    .option('-t, --tty', 'give it a terminal (default: if stdin and stdout are one)')
+    .option('-T, --no-tty', 'give it none')
+    .option('-n, --no-stdin', 'give it no input')
+    .addOption(new Option('-i, --stdin').default(true).hideHelp())
+    .option('-e, --env <key=value>', 'add an environment variable (repeatable)', keyValue)
+    .option('-u, --user <user>', "USER or USER:GROUP (default: the command's)")
+    .option('-w, --workdir <path>', "the folder to run in (default: the command's)")
+    .option('--builtin', "take the program from Weft's busybox, for an image that has no shell")
+    .action(lazily(async () => (await sessions()).exec));
+  withExamples(microvm.command('cp'), 'weft microvm cp ./site web:/www', 'weft microvm cp web:/var/log/app.log .')
+    .description('Copy a file or a folder into a running microVM, or out of one')
+    .argument('<source>', 'PATH or MICROVM:PATH', place)
+    .argument('<target>', 'PATH or MICROVM:PATH', place)
+    .option('-u, --user <user>', "who reads or writes in the guest (default: the command's user)")
+    .hook('preAction', (command) => {
+      if (command.args.filter((text) => place(text).microvm).length !== 1)
+        command.error('error: exactly one side must be MICROVM:PATH; write a local name that has a colon as ./NAME');
+    })
+    .action(lazily(async () => (await sessions()).copy));
+  withExamples(
+    microvm.command('port-forward <name>'),
+    'weft microvm port-forward desk 2222:22',
+    'weft microvm port-forward web :80',
+  )
+    .description('Forward local ports to ports of a running microVM, until Ctrl-C')
+    .argument('<ports...>', 'PORT, or LOCAL:GUEST; with no LOCAL, a free one', repeated(portPair))
+    .option('--address <address>', 'where to listen', parsedBy(addressSchema), '127.0.0.1')
+    .action(lazily(async () => (await sessions()).forwardPorts));
+}
+
+function addConfig(config: Command): void {
+  withWait(
+    withExamples(config.command('set <name>'), 'weft microvm config set web LOG_LEVEL=debug --wait'),
+    'the guest has it',
+  )
+    .description('Set keys, all in one revision')
+    .argument('<key=value...>', '', keyValue)
+    .action(lazily(async () => (await configs()).set));
+  withWait(
+    withExamples(config.command('unset <name> <key...>'), 'weft microvm config unset web LOG_LEVEL'),
+    'the guest has it',
+  )
+    .description('Remove keys')
+    .action(lazily(async () => (await configs()).unset));
+  withExamples(config.command('ls <name>'), 'weft microvm config ls web')
+    .alias('list')
+    .description('Show the keys, and the revision that the guest has')
+    .action(lazily(async () => (await configs()).list));
+}
+
+export function addMicroVm(microvm: Command): void {
+  const run = microvm
+    .command('run <name> [command...]')
+    .usage('<name> --image <image> --flavor <flavor> [options] [-- command...]')
+    .description('Create a microVM and boot it')
+    .requiredOption('--image <image>', 'a registry reference such as nginx:1.27, an imported image, or busybox')
+    .requiredOption('--flavor <flavor>', 'the size: see "weft flavor ls"')
+    .option(
+      '-p, --port <port>',
+      'publish a TCP port of the guest on its host (repeatable)',
+      repeated(wholeNumber(1, 65535)),
+    )
+
+    .addOption(
+      new Option('--on-host-loss <what>', 'stay, or move to another host with an empty disk').choices(['stay', 'move']),
+    )
+    .option('--az <az>', 'only hosts of this AZ')
+    .option('--host-selector <key=value>', 'only hosts with this label (repeatable)', keyValue)
+    .option('--rule <rule>', 'a rule that keeps it with, or apart from, the others that name it')
+    .option('--count <count>', 'create NAME-1 to NAME-COUNT, and place all or none', wholeNumber(1, MOST_IN_GROUP))
+    .option('-e, --env <key=value>', 'set an environment variable (repeatable)', keyValue)
+    .option('--entrypoint <program>', "in place of the image's entrypoint and cmd; may be empty")
+    .option('-u, --user <user>', "USER or USER:GROUP, in place of the image's")
+    .option('-w, --workdir <path>', "in place of the image's working directory")
+    .option('--pull-secret <secret>', 'a secret with the username and password for the registry')
+    .option(
+      '--secret <target=secret/key>',
+      'a secret as a VARIABLE, or as a file at /PATH (repeatable)',
+      repeated(secretUse),
+    )
+    .option('-v, --volume <volume:path>', 'mount a volume; add :ro to only read it (repeatable)', repeated(volumeUse))
+    .option('--config <key=value>', 'a file in /run/weft/config (repeatable)', keyValue)
+    .addOption(
+      new Option('--restart <policy>', 'when to boot it again after it ends (default: never)').choices(restartPolicies),
+    )
+    .option(
+      '--stop-grace <duration>',
+      `the time between SIGTERM and the kill (default: ${DEFAULT_STOP_GRACE})`,
+      parsedBy(duration('0s', '1h')),
+    )
+    .addOption(labelOption())
+    .option('--replace', 'if it exists with another spec, change it, which restarts it')
+    .action(lazily(async () => (await microvms()).run));
+  withExamples(
+    withWait(run, 'it runs and listens on its ports, or has ended'),
+    'weft microvm run web --image busybox --flavor tiny --port 80 --wait -- httpd -f -p 80 -h /etc',
+    "weft microvm run job --image busybox --flavor tiny --env WHO=world -- sh -c 'echo hello $WHO'",
+  );
+  for (const action of microVmActionNames) {
+    withWait(
+      withExamples(microvm.command(`${action} <name>`), `weft microvm ${action} web --wait`),
+      action === 'stop' ? 'it has stopped' : 'it runs',
+    )
+      .description(microVmActions[action])
+      .action(lazily(async () => (await microvms()).act.bind(undefined, action)));
+  }
+  withExamples(microvm.command('logs <name>'), 'weft microvm logs web -f --tail 20')
+    .description("Print a microVM's console")
+    .option('-f, --follow', 'keep printing until the guest ends')
+    .option('-n, --tail <lines>', 'start this many lines from the end', wholeNumber(0, 1_000_000))
+    .action(lazily(async () => (await microvms()).logs));
+  addSessions(microvm);
+  addConfig(microvm.command('config').description('Files in /run/weft/config that change without a restart'));
+}

@@ -1,0 +1,13 @@
+import { type Command, Option } from 'commander';
+import { duration } from '../../resources/quantity.js';
+import { keyValue, parsedBy } from '../arguments.js';
+
+export function labelOption(description = 'set a label (repeatable)'): Option {
+  return new Option('-l, --label <key=value>', description).argParser(keyValue);
+}
+
+export function withWait(command: Command, until: string): Command {
+  return command
+    .option('--wait', `wait until ${until}`)
+    .option('--timeout <duration>', 'how long --wait waits', parsedBy(duration('1s', '7d')), '5m');
+}

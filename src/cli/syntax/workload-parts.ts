@@ -1,0 +1,55 @@
+// The commands that write what microVMs name: images, the registries that they come from, secrets and volumes.
+import type { Command } from 'commander';
+import { size } from '../../resources/quantity.js';
+import { keyValue, lazily, parsedBy, repeated, withExamples } from '../arguments.js';
+import { labelOption } from './options.js';
+
+const catalogues = () => import('../commands/catalogues.js');
+
+export function addImage(image: Command): void {
+  withExamples(image.command('import <name> <path>'), 'docker save app:1 -o app.tar && weft image import app app.tar')
+    .description('Import an OCI layout (a folder or a tar), or an archive from "docker save"')
+    .action(lazily(async () => (await import('../commands/images.js')).importImage));
+}
+
+export function addRegistry(registry: Command): void {
+  withExamples(
+    registry.command('set <name>'),
+    'weft registry set corp --host registry.example.com:5000 --ca corp-ca.pem',
+  )
+    .description('Allow a registry, or replace what is known of it')
+    .requiredOption('--host <host>', 'HOST or HOST:PORT, as image references write it')
+    .option('--plain-http', 'it has no TLS')
+    .option('--ca <file>', 'the CA of its certificate, in PEM')
+    .option(
+      '--other-host <host>',
+      'an internal token server or store that it sends clients to (repeatable)',
+      repeated(String),
+    )
+    .addOption(labelOption())
+    .action(lazily(async () => (await catalogues()).setRegistry));
+}
+
+export function addSecret(secret: Command): void {
+  withExamples(
+    secret.command('set <name>'),
+    'weft secret set ssh --from-file authorized_keys=$HOME/.ssh/id_ed25519.pub',
+    'weft secret set pull --from-env username=REGISTRY_USER --from-file password=-',
+  )
+    .description(
+      'Create a secret, or replace all its keys. No value is taken as an argument, where others could see it',
+    )
+    .option('--from-file <key=file>', 'a key from a file, or from stdin with "-" (repeatable)', keyValue)
+    .option('--from-env <key[=variable]>', 'a key from an environment variable (repeatable)', repeated(String))
+    .addOption(labelOption())
+    .action(lazily(async () => (await import('../commands/secrets.js')).setSecret));
+}
+
+export function addVolume(volume: Command): void {
+  withExamples(volume.command('set <name>'), 'weft volume set home --size 100Gi')
+    .alias('create')
+    .description('Create a volume, or grow it')
+    .option('--size <size>', 'such as 100Gi; a new volume needs it', parsedBy(size('16Mi')))
+    .addOption(labelOption())
+    .action(lazily(async () => (await catalogues()).setVolume));
+}

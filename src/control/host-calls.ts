@@ -1,0 +1,101 @@
+// Calls from any agent straight to the host of a microVM.
+import { once } from 'node:events';
+import type { Client, ClientReadableStream } from '@grpc/grpc-js';
+import type { State } from '../raft-view/state.js';
+import { WeftError } from '../resources/errors.js';
+import { hostCertificateName } from '../resources/names.js';
+import type { OpenSession } from '../resources/session.js';
+import type { StoredMicroVm } from '../resources/stored.js';
+import { attachMethod, type LogsRequest, logsMethod } from '../rpc/contract.js';
+import { detailsOf, isRefusal, writeAll } from '../rpc/streams.js';
+import { dialRpc } from '../rpc/transport.js';
+import type { AgentPki } from '../runtime/pki.js';
+
+const LOGS_TIMEOUT_MS = 4000;
+/** The guest has to answer too. */
+const SESSION_TIMEOUT_MS = 25_000;
+
+interface Means {
+  view: State;
+  pki: AgentPki;
+}
+
+/** It fails here, not later, if the host does not answer. */
+async function callHost<Message>(
+  { view, pki }: Means,
+  name: string,
+  start: (client: Client) => ClientReadableStream<Message>,
+  timeoutMs: number,
+  signal: AbortSignal,
+): Promise<AsyncIterable<Message>> {
+  const explain = (error: unknown): WeftError =>
+    isRefusal(error)
+      ? new WeftError('conflict', detailsOf(error))
+      : new WeftError(
+          'host_unreachable',
+          `the microVM is on host ${name}, which does not answer (${detailsOf(error)})`,
+        );
+  const host = view.get('hosts', name)?.row;
+  const { address, servicePort: port } = host?.status ?? {};
+  if (!host || !address || !port) throw explain('it was removed');
+  const client = dialRpc(
+    { address, port },
+    { ...pki.tls, ca: pki.hostsCa.cert },
+    { name: hostCertificateName(name), keyHash: host.internal.keyHash },
+  );
+  const call = start(client).on('error', () => {});
+  const close = (): void => {
+    call.cancel();
+    client.close();
+  };
+  signal.addEventListener('abort', close);
+  try {
+    await once(call, 'metadata', { signal: AbortSignal.timeout(timeoutMs) });
+    signal.throwIfAborted();
+  } catch (error) {
+    close();
+    throw explain(error);
+  }
+  return (async function* () {
+    try {
+      yield* call;
+    } catch (error) {
+      throw explain(error);
+    } finally {
+      close();
+    }
+  })();
+}
+
+export async function openLogs(
+  means: Means,
+  { internal: { claim } }: StoredMicroVm,
+  query: Omit<LogsRequest, 'uid'>,
+  signal: AbortSignal,
+): Promise<AsyncIterable<Uint8Array> | Uint8Array[]> {
+  if (!claim) return [];
+  const { path, requestSerialize, responseDeserialize } = logsMethod;
+  const start = (client: Client) =>
+    client.makeServerStreamRequest(path, requestSerialize, responseDeserialize, { ...query, uid: claim.uid });
+  const chunks = await callHost(means, claim.host, start, LOGS_TIMEOUT_MS, signal);
+  return (async function* () {
+    for await (const { data } of chunks) yield data;
+  })();
+}
+
+/** Throws at once unless the microVM may be running. A session names the instance, so it cannot land in another. */
+export function sessionsOf(means: Means, { name, status, internal: { claim } }: StoredMicroVm): OpenSession {
+  const instance = claim?.instance?.id;
+  if (!claim || !instance || status.phase === 'Starting')
+    throw new WeftError('conflict', `microvm ${name} is not running: it is ${status.phase}`);
+  const { path, requestSerialize, responseDeserialize } = attachMethod;
+  return (request, inputs, signal) => {
+    const start = (client: Client) => {
+      const call = client.makeBidiStreamRequest(path, requestSerialize, responseDeserialize);
+      call.write({ open: { ...request, uid: claim.uid, instance } });
+      writeAll(call, inputs, signal).catch(() => call.cancel());
+      return call;
+    };
+    return callHost(means, claim.host, start, SESSION_TIMEOUT_MS, signal);
+  };
+}

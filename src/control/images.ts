@@ -1,0 +1,136 @@
+// Which image a name stands for, and what keeps an imported one.
+import { isDeepStrictEqual } from 'node:util';
+import type { BlobStore } from '../jetstream/blob-store.js';
+import type { GroupCommit } from '../raft-view/group-commit.js';
+import type { State } from '../raft-view/state.js';
+import { invalidField, listSome, quote, WeftError } from '../resources/errors.js';
+import { flavorKind } from '../resources/flavor.js';
+import { builtInImages, imageKind, SYSTEM_PROJECT } from '../resources/image.js';
+import { parseReference } from '../resources/image-reference.js';
+import type { ImageSource, RegistryAccess } from '../resources/image-source.js';
+import { type Registry, registryKind } from '../resources/registry.js';
+import { recordId, type Tables } from '../resources/stored.js';
+import { randomId } from '../runtime/secrets.js';
+import type { Policy, Target } from './commands.js';
+import { type Incoming, revise } from './revise.js';
+
+/** A blob is written before the record that names it. */
+const UNCLAIMED_BLOB_MS = 10 * 60_000;
+
+export function pinKey(record: Target & { kind: string }): string {
+  return `${record.kind} ${recordId(record)}`;
+}
+
+export function allowanceOf(spec: Registry['spec'] | undefined): RegistryAccess['allowed'] {
+  return spec && { plainHttp: spec.plainHttp ?? false, ca: spec.ca, otherHosts: spec.otherHosts ?? [] };
+}
+
+/** What `image` stands for now, in `project`. Undefined for a built-in one. */
+export function sourceOf(
+  state: State,
+  record: Target & { kind: string },
+  field: string,
+  image: string,
+  project: string,
+  { pins }: Policy,
+): ImageSource | undefined {
+  if (parseReference(image)) {
+    const pin = pins[pinKey(record)];
+    if (!pin) throw new WeftError('unavailable', 'the record changed while its image was looked up: try again');
+    if ('source' in pin) return pin.source;
+    throw pin.problem.code === 'invalid' ? invalidField(field, pin.problem.detail) : new WeftError(pin.problem);
+  }
+  const own = state.get('images', `${project}/${image}`)?.row.internal.source;
+  if (own || builtInImages.includes(image)) return own;
+  const names = [
+    ...state
+      .find('images', 'project', project)
+      .map(({ row }) => row.name)
+      .sort(),
+    ...builtInImages,
+  ];
+  throw invalidField(
+    field,
+    `there is no image ${quote(image)} in project ${project}; the images are: ${listSome(names)}. For a registry's, add a tag, as in ${quote(`${image}:latest`)}`,
+  );
+}
+
+export function admitImage(
+  _state: State,
+  incoming: Incoming,
+  old: Tables['images'] | undefined,
+  { pins }: Policy,
+): Tables['images'] {
+  const image = revise(imageKind, incoming, old);
+  const pin = pins[pinKey(image)];
+  const source = pin && 'source' in pin ? pin.source : old?.internal.source;
+  if (!source?.blob) throw new WeftError('invalid', `image ${recordId(image)} has no archive: use "weft image import"`);
+  const changed = old && old.status.digest !== source.digest;
+  const generation = image.generation + (changed ? 1 : 0);
+  return {
+    ...image,
+    generation,
+    status: { ...image.status, observedGeneration: generation, digest: source.digest, bytes: source.blob.bytes },
+    internal: { ...image.internal, tag: changed ? randomId() : image.internal.tag, source },
+  };
+}
+
+export function usersOfImage(state: State, { project = '', name }: Tables['images']): string[] {
+  const vms = state
+    .find('microvms', 'project', project)
+    .filter(({ row }) => row.spec.image === name && row.internal.source);
+  const flavors =
+    project === SYSTEM_PROJECT ? state.all('flavors').filter(({ row }) => row.spec.driverImage === name) : [];
+  return [...vms.map(({ id }) => `microvm ${id}`), ...flavors.map(({ id }) => `flavor ${id}`)];
+}
+
+/** A driver from a registry is pinned when the flavor first names it, and an imported one at each write. */
+export function admitFlavor(
+  state: State,
+  incoming: Incoming,
+  old: Tables['flavors'] | undefined,
+  policy: Policy,
+): Tables['flavors'] {
+  const flavor = revise(flavorKind, incoming, old);
+  const { driverImage } = flavor.spec;
+  if (driverImage && driverImage === old?.spec.driverImage && parseReference(driverImage)) return flavor;
+  const driver = driverImage
+    ? sourceOf(state, flavor, 'spec.driverImage', driverImage, SYSTEM_PROJECT, policy)
+    : undefined;
+  if (driverImage && !driver) throw invalidField('spec.driverImage', `${driverImage} is no driver image`);
+  return isDeepStrictEqual(driver, old?.internal.driver)
+    ? flavor
+    : { ...flavor, internal: { ...flavor.internal, driver } };
+}
+
+export function admitRegistry(
+  state: State,
+  incoming: Incoming,
+  old: Tables['registries'] | undefined,
+): Tables['registries'] {
+  const registry = revise(registryKind, incoming, old);
+  const twin = state.find('registries', 'host', registry.spec.host).find(({ id }) => id !== registry.name);
+  if (twin) throw new WeftError('conflict', `registry ${twin.id} has the host ${registry.spec.host} already`);
+  return registry;
+}
+
+function blobsInUse(state: State): Set<string | undefined> {
+  const sources = [
+    ...state.all('images').map(({ row }) => row.internal.source),
+    ...state.all('flavors').map(({ row }) => row.internal.driver),
+    ...state.all('microvms').flatMap(({ row: { internal } }) => {
+      const launch = internal.claim?.instance?.launch;
+      return [internal.source, internal.size.driver, launch?.source, launch?.driver];
+    }),
+  ];
+  return new Set(sources.map((source) => source?.blob?.id));
+}
+
+/** Removes the blobs that nothing names any more. */
+export async function collectBlobs(blobs: BlobStore, term: GroupCommit, now = Date.now()): Promise<void> {
+  const old = (await blobs.list()).filter(({ writtenAt }) => now - writtenAt > UNCLAIMED_BLOB_MS);
+  if (old.length === 0) return;
+  // Among the writes, so that a leader that is cut off, and has missed some, removes nothing.
+  const { value: used } = await term.submit(blobsInUse);
+  for (const blob of old) if (!used.has(blob.id)) await blobs.remove(blob);
+}

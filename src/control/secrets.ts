@@ -1,0 +1,75 @@
+import { isDeepStrictEqual } from 'node:util';
+import type { State } from '../raft-view/state.js';
+import { invalidField, listSome, quote } from '../resources/errors.js';
+import type { RegistryAccess } from '../resources/image-source.js';
+import { secretKind } from '../resources/secret.js';
+import { recordId, type StoredMicroVm, type Tables } from '../resources/stored.js';
+import { validate } from '../resources/validation.js';
+import { type Keyring, randomId, seal, unseal } from '../runtime/secrets.js';
+import type { Policy } from './commands.js';
+import { type Incoming, revise } from './revise.js';
+
+type Values = Record<string, string>;
+
+function open(keyring: Keyring, secret: Tables['secrets']): Values {
+  return JSON.parse(unseal(keyring, secret.internal.data, `secrets/${recordId(secret)}`));
+}
+
+export function valuesOf(
+  state: State,
+  keyring: Keyring,
+  project: string | undefined,
+  name: string,
+): Values | undefined {
+  const secret = state.get('secrets', `${project}/${name}`)?.row;
+  return secret && open(keyring, secret);
+}
+
+/** The values are sealed, and kept out of the spec, so that no answer, event or diff can hold them. */
+export function admitSecret(
+  _state: State,
+  incoming: Incoming,
+  old: Tables['secrets'] | undefined,
+  { keyring }: Policy,
+): Tables['secrets'] {
+  const { data } = validate(secretKind.spec, incoming.spec);
+  const secret = revise(secretKind, { ...incoming, spec: {} }, old);
+  if (old && (!data || isDeepStrictEqual(data, open(keyring, old))))
+    return { ...old, labels: secret.labels, internal: { ...old.internal, tag: secret.internal.tag } };
+  if (!data) throw invalidField('spec.data', 'is required for a new secret');
+  const generation = (old?.generation ?? 0) + 1;
+  return {
+    ...secret,
+    generation,
+    status: { ...secret.status, observedGeneration: generation, keys: Object.keys(data).sort() },
+    internal: {
+      ...secret.internal,
+      tag: randomId(),
+      data: seal(keyring, JSON.stringify(data), `secrets/${recordId(secret)}`),
+    },
+  };
+}
+
+export function usersOfSecret(state: State, { project = '', name }: Tables['secrets']): string[] {
+  return state
+    .find('microvms', 'project', project)
+    .filter(({ row: { spec } }) => spec.pullSecret === name || spec.secrets?.some((use) => use.name === name))
+    .map(({ id }) => `microvm ${id}`);
+}
+
+/** Throws unless every secret that `vm` names is there, with its keys. */
+export function checkSecrets(state: State, { project, spec }: StoredMicroVm): void {
+  const check = (field: string, name: string, key: string): void => {
+    const keys = state.get('secrets', `${project}/${name}`)?.row.status.keys;
+    if (!keys) throw invalidField(field, `there is no secret ${quote(name)} in project ${project}`);
+    if (!keys.includes(key))
+      throw invalidField(field, `secret ${name} has no key ${quote(key)}; its keys are: ${listSome(keys)}`);
+  };
+  for (const [index, { name, key }] of (spec.secrets ?? []).entries()) check(`spec.secrets[${index}]`, name, key);
+  if (spec.pullSecret) for (const key of ['username', 'password']) check('spec.pullSecret', spec.pullSecret, key);
+}
+
+export function credentialsOf({ username, password }: Values = {}): RegistryAccess['credentials'] {
+  // A value from a file mostly ends with a newline.
+  return username && password ? { username: username.trim(), password: password.replace(/\r?\n$/, '') } : undefined;
+}

@@ -1,0 +1,87 @@
+// Who may have a volume, and where. It has one writer or any number of readers.
+import type { Draft } from '../raft-view/draft.js';
+import type { State } from '../raft-view/state.js';
+import { invalidField, quote, WeftError } from '../resources/errors.js';
+import type { Launch } from '../resources/guest.js';
+import { parseSize } from '../resources/quantity.js';
+import { type Claim, recordId, type StoredMicroVm, type Tables } from '../resources/stored.js';
+
+type Vm = StoredMicroVm;
+type Volume = Tables['volumes'];
+
+export function volumesOf(state: State, { project, spec }: Vm): Volume[] {
+  return (spec.volumes ?? []).flatMap(({ name }) => state.get('volumes', `${project}/${name}`)?.row ?? []);
+}
+
+export function claimOfVolume({ internal, spec, status }: Volume): Claim {
+  return { uid: internal.uid, host: status.host ?? '', scratchBytes: parseSize(spec.size), ports: [] };
+}
+
+export function mountsOf(state: State, { project, spec }: Vm): Launch['volumes'] {
+  return (spec.volumes ?? []).flatMap(({ name, path, readOnly = false }) => {
+    const volume = state.get('volumes', `${project}/${name}`)?.row;
+    return volume ? [{ uid: volume.internal.uid, bytes: parseSize(volume.spec.size), path, readOnly }] : [];
+  });
+}
+
+function othersThatMount(state: State, { project = '', internal }: Vm | Volume): Vm[] {
+  return state
+    .find('microvms', 'mounting', project)
+    .flatMap(({ row }) => (row.internal.uid === internal.uid ? [] : [row]));
+}
+
+/** Throws unless `vm` can have its volumes, now or once another microVM has finished stopping. */
+export function checkVolumes(state: State, vm: Vm): void {
+  let home = vm.internal.claim && { host: vm.internal.claim.host, of: 'its scratch disk' };
+  for (const [index, { name, readOnly }] of (vm.spec.volumes ?? []).entries()) {
+    const field = `spec.volumes[${index}]`;
+    const volume = state.get('volumes', `${vm.project}/${name}`)?.row;
+    if (!volume) throw invalidField(field, `there is no volume ${quote(name)} in project ${vm.project}`);
+    if (vm.internal.goal !== 'run') continue;
+    const { phase, host } = volume.status;
+    if (phase === 'Lost') throw invalidField(field, `volume ${name} was lost with host ${host}`);
+    if (readOnly && !host) throw invalidField(field, `volume ${name} is empty: no microVM has written to it yet`);
+    if (host && home && host !== home.host)
+      throw invalidField(field, `volume ${name} is on ${host}, but ${home.of} is on ${home.host}`);
+    if (host) home ??= { host, of: `volume ${name}` };
+    const rival = othersThatMount(state, vm).find(
+      ({ spec, internal }) =>
+        internal.goal === 'run' && spec.volumes?.some((use) => use.name === name && !(readOnly && use.readOnly)),
+    );
+    if (rival)
+      throw new WeftError(
+        'in_use',
+        `volume ${name} is in use by microvm ${rival.name}, and takes one writer or many readers: stop that one first`,
+      );
+  }
+}
+
+/** A volume is free only once the host has confirmed that the process which had it is gone. */
+export function whyVolumesAreBusy(state: State, vm: Vm): string | undefined {
+  const wanted = mountsOf(state, vm);
+  if (wanted.length === 0) return undefined;
+  const lost = volumesOf(state, vm).find(({ status }) => status.phase === 'Lost');
+  if (lost) return `volume ${lost.name} was lost with its host`;
+  const holder = othersThatMount(state, vm).find(({ internal }) =>
+    internal.claim?.instance?.launch.volumes.some((held) =>
+      wanted.some(({ uid, readOnly }) => uid === held.uid && !(readOnly && held.readOnly)),
+    ),
+  );
+  return holder && `it waits for microvm ${holder.name} to let go of a volume`;
+}
+
+/** Puts those of its volumes that have no host yet on `host`. */
+export function placeVolumes(draft: Draft, vm: Vm, host: string): void {
+  for (const volume of volumesOf(draft, vm).filter(({ status }) => !status.host))
+    draft.put('volumes', recordId(volume), { ...volume, status: { ...volume.status, phase: 'Placed', host } });
+}
+
+export function usersOfVolume(state: State, volume: Volume): string[] {
+  return othersThatMount(state, volume)
+    .filter(
+      ({ spec, internal }) =>
+        spec.volumes?.some(({ name }) => name === volume.name) ||
+        internal.claim?.instance?.launch.volumes.some(({ uid }) => uid === volume.internal.uid),
+    )
+    .map((vm) => `microvm ${recordId(vm)}`);
+}

@@ -1,0 +1,43 @@
+import { connect, type NatsConnection } from '@nats-io/transport-node';
+import { hostPort } from '../resources/names.js';
+import type { Endpoint } from '../runtime/listen.js';
+import type { MutualTls } from '../runtime/pki.js';
+import type { Running } from '../runtime/teardown.js';
+
+/** A connection to the first of `servers` that answers, made when it is needed. Nothing else waits for NATS. */
+export class Nats implements Running {
+  #connection: Promise<NatsConnection> | undefined;
+  #stopped = false;
+
+  constructor(
+    readonly servers: readonly Endpoint[],
+    /** `servername` is in every appliance's certificate. */
+    private readonly tls: MutualTls & { servername: string },
+  ) {}
+
+  connection(): Promise<NatsConnection> {
+    if (this.#stopped) return Promise.reject(new Error('the appliance is stopping'));
+    if (this.#connection) return this.#connection;
+    const connection = connect({
+      servers: this.servers.map(({ address, port }) => hostPort(address, port)),
+      tls: this.tls,
+      noRandomize: true,
+      ignoreClusterUpdates: true,
+      // Its own reconnection would hold calls in a buffer. This way they fail at once, and the next one connects anew.
+      reconnect: false,
+      timeout: 2000,
+      pingInterval: 2000,
+    });
+    const forget = (): void => {
+      this.#connection = undefined;
+    };
+    this.#connection = connection;
+    connection.then((open) => open.closed()).then(forget, forget);
+    return connection;
+  }
+
+  async stop(): Promise<void> {
+    this.#stopped = true;
+    await this.#connection?.then((open) => open.close()).catch(() => {});
+  }
+}

@@ -1,0 +1,107 @@
+import type { ImageCache, RootImage } from '../oci/image-cache.js';
+import { codeOf, messageOf, WeftError } from '../resources/errors.js';
+import type { Instance, Supplies } from '../resources/guest.js';
+import type { ImageSource } from '../resources/image-source.js';
+import { pause } from '../runtime/waiting.js';
+import type { BootFiles } from '../vmm/boot-files.js';
+import type { Materials } from '../vmm/guest-setup.js';
+import type { Supplier } from './supplier.js';
+
+/** Each change of a status is a write to the cluster's store. */
+const PROGRESS_EVERY_MS = 1000;
+const LONGEST_RETRY_MS = 30_000;
+
+export interface Sources {
+  builtIn: BootFiles['images'];
+  cache: Pick<ImageCache, 'acquire' | 'has'>;
+  supplier: Pick<Supplier, 'supplies' | 'archive'>;
+}
+
+interface Preparation {
+  cancel: AbortController;
+  result?: Materials | Error;
+  /** What it is doing, for the status. */
+  reason?: string;
+}
+
+/** Gathers the images and secrets of the instances that are about to boot. What may pass is tried again for ever. */
+export class Preparations {
+  readonly #all = new Map<string, Preparation>();
+
+  constructor(
+    private readonly sources: Sources,
+    private readonly onChange: () => void,
+  ) {}
+
+  /** Starts on `instances`, and gives up on every other. */
+  keep(instances: readonly Instance[]): void {
+    const wanted = new Set(instances.map(({ id }) => id));
+    for (const id of this.#all.keys()) if (!wanted.has(id)) this.forget(id);
+    for (const instance of instances.filter(({ id }) => !this.#all.has(id))) {
+      const preparation = { cancel: new AbortController() };
+      this.#all.set(instance.id, preparation);
+      void this.#prepare(instance, preparation);
+    }
+  }
+
+  forget(instance: string): void {
+    this.#all.get(instance)?.cancel.abort();
+    this.#all.delete(instance);
+  }
+
+  /** Undefined while it goes on. */
+  resultOf(instance: string): Materials | Error | undefined {
+    return this.#all.get(instance)?.result;
+  }
+
+  reasonOf(instance: string): string | undefined {
+    return this.#all.get(instance)?.reason;
+  }
+
+  async #prepare(instance: Instance, preparation: Preparation): Promise<void> {
+    const { signal } = preparation.cancel;
+    let toldAt = Number.NEGATIVE_INFINITY;
+    const tell = (reason: string): void => {
+      toldAt = performance.now();
+      preparation.reason = reason.slice(0, 2000);
+      this.onChange();
+    };
+    const onProgress = (text: string): void => void (performance.now() - toldAt > PROGRESS_EVERY_MS && tell(text));
+    for (let retryMs = 100; !preparation.result && !signal.aborted; retryMs = Math.min(2 * retryMs, LONGEST_RETRY_MS)) {
+      try {
+        preparation.result = await this.#gather(instance, onProgress, signal);
+      } catch (error) {
+        if (error instanceof Error && codeOf(error) === 'invalid') preparation.result = error;
+        // The first tries mostly fail because an agent is a moment behind.
+        else if (retryMs > 200) tell(`${messageOf(error)}; trying again`);
+        if (!preparation.result) await pause(retryMs, signal);
+      }
+    }
+    preparation.reason = undefined;
+    this.onChange();
+  }
+
+  async #gather({ id, launch }: Instance, onProgress: (text: string) => void, signal: AbortSignal): Promise<Materials> {
+    const { builtIn, cache, supplier } = this.sources;
+    const { source, driver } = launch;
+    // With no secrets and its images at hand, a guest boots while the control plane is away.
+    const mustAsk = launch.secrets.length > 0 || [source, driver].some((each) => each?.registry && !cache.has(each));
+    const supplies: Supplies = mustAsk ? await supplier.supplies(id, signal) : { secrets: [], image: {}, driver: {} };
+    const acquire = async (source: ImageSource, which: 'image' | 'driver'): Promise<RootImage> => {
+      const image = await cache.acquire({
+        source,
+        access: supplies[which],
+        openBlob: (reading) => supplier.archive(id, source.blob?.id ?? '', reading),
+        onProgress: (text) => onProgress(which === 'driver' ? `driver image: ${text}` : text),
+        signal,
+      });
+      // From here on it is kept because its instance is assigned to this host.
+      image.release();
+      return image;
+    };
+    const root = source ? await acquire(source, 'image') : builtIn.get(launch.image);
+    if (!root) throw new WeftError('invalid', `this host has no built-in image ${launch.image}`);
+    const driverDisk = driver && (await acquire(driver, 'driver')).disk;
+    return { rootDisk: root.disk, imageConfig: root.config, driverDisk, secrets: supplies.secrets };
+  }
+}

@@ -1,0 +1,19 @@
+import type { Launch } from '../resources/guest.js';
+
+/** One guest's way onto the network. */
+export interface Link {
+  /** The value of QEMU's -netdev, with the id "net". */
+  netdev: string;
+  mac?: string;
+  address: string;
+  prefixLength: number;
+  gateway: string;
+  nameservers: string[];
+}
+
+export interface GuestNetwork {
+  /** `dir` is the guest's folder. */
+  attach(dir: string, launch: Launch): Promise<Link>;
+  /** Called once the process is gone, perhaps more than once. */
+  release(dir: string): Promise<void>;
+}

@@ -1,0 +1,76 @@
+// What a guest's init is told to do. It all travels over the channel, so none of it is in a process's arguments.
+import { WeftError } from '../resources/errors.js';
+import type { Launch } from '../resources/guest.js';
+import type { ImageConfig } from '../resources/image-source.js';
+import type { Fields } from './channel.js';
+import type { Link } from './guest-network.js';
+
+const DEFAULT_PATH = '/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin';
+const DRIVER = '/run/weft/driver';
+
+/** What one boot takes beside its `Launch`. */
+export interface Materials {
+  rootDisk: string;
+  imageConfig: ImageConfig;
+  driverDisk?: string | undefined;
+  /** In the order of the launch's `secrets`. */
+  secrets: string[];
+}
+
+/** As under Docker, a new entrypoint drops the image's cmd. */
+export function commandOf({ entrypoint, command }: Launch, image: ImageConfig): string[] {
+  const args = [...(entrypoint?.args ?? image.entrypoint), ...(command.length > 0 || entrypoint ? command : image.cmd)];
+  if (args.length === 0)
+    throw new WeftError('invalid', 'the image has no entrypoint or cmd: give the microVM a command');
+  return args;
+}
+
+function environmentOf(launch: Launch, { imageConfig, secrets }: Materials): string[] {
+  const env = new Map([
+    ['PATH', DEFAULT_PATH],
+    ['HOSTNAME', launch.hostname],
+  ]);
+  for (const pair of imageConfig.env.filter((each) => each.indexOf('=') > 0))
+    env.set(pair.slice(0, pair.indexOf('=')), pair.slice(pair.indexOf('=') + 1));
+  for (const [name, value] of Object.entries(launch.env)) env.set(name, value);
+  for (const [index, use] of launch.secrets.entries()) if (use.env) env.set(use.env, secrets[index] ?? '');
+  if (launch.driver) {
+    env.set('PATH', `${env.get('PATH')}:${DRIVER}/bin`);
+    env.set('LD_LIBRARY_PATH', [env.get('LD_LIBRARY_PATH'), `${DRIVER}/lib`].filter(Boolean).join(':'));
+  }
+  return [...env].map((pair) => pair.join('='));
+}
+
+/** Disks come in the order of QEMU's arguments: the root, the scratch disk, the volumes, and the driver. */
+function deviceAfterScratch(index: number): string {
+  return `/dev/vd${'cdefghijk'[index]}`;
+}
+
+export function setupSteps(launch: Launch, materials: Materials, link: Link): Fields {
+  const { hostname, volumes, shmBytes } = launch;
+  const { imageConfig, secrets } = materials;
+  const hosts = `127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n${link.address} ${hostname}\n`;
+  const mounts = volumes
+    .map(({ path, readOnly }, index) => ({
+      path,
+      step: ['volume', deviceAfterScratch(index), path, readOnly ? 'ro' : 'rw'],
+    }))
+    // One that lies inside another must come after it.
+    .sort((a, b) => a.path.length - b.path.length);
+  return [
+    ...['user', launch.user ?? imageConfig.user],
+    ...['workdir', launch.workdir ?? (imageConfig.workdir || '/')],
+    ...['hostname', hostname],
+    ...['network', link.address, link.prefixLength, link.gateway],
+    ...['file', '/etc/hostname', `${hostname}\n`],
+    ...['file', '/etc/hosts', hosts],
+    ...['file', '/etc/resolv.conf', link.nameservers.map((address) => `nameserver ${address}\n`).join('')],
+    ...(shmBytes ? ['shm', `size=${shmBytes}`] : []),
+    ...(launch.driver ? ['driver', deviceAfterScratch(volumes.length)] : []),
+    ...mounts.flatMap(({ step }) => step),
+    ...launch.secrets.flatMap(({ file }, index) => (file ? ['secret', file, secrets[index] ?? ''] : [])),
+    ...launch.ports.flatMap(({ guest }) => ['port', guest]),
+    ...environmentOf(launch, materials).flatMap((pair) => ['env', pair]),
+    ...commandOf(launch, imageConfig).flatMap((arg) => ['arg', arg]),
+  ];
+}
