@@ -2,6 +2,7 @@ import { beforeAll, describe, expect, it } from 'vitest';
 import { allOperations } from '../src/gateway/operations.js';
 import { createKey, publicKeyOf } from '../src/runtime/certificates.js';
 import { startAppliance } from './support/appliance.js';
+import { archiveOf, layer } from './support/oci.js';
 import { suiteScope } from './support/scope.js';
 import { addHost } from './support/scripted-host.js';
 
@@ -66,6 +67,26 @@ const table = {
   stopMicroVM: members,
   restartMicroVM: members,
   getMicroVMLogs: viewers,
+  // The microVM is not running, so being allowed shows as 409.
+  execInMicroVM: [401, 404, 403, 409, 409, 409],
+  connectToMicroVM: [401, 404, 403, 409, 409, 409],
+  importImage: members,
+  listRegistries: signedIn,
+  getRegistry: signedIn,
+  putRegistry: clusterAdmins,
+  deleteRegistry: clusterAdmins,
+  listImages: viewers,
+  getImage: viewers,
+  putImage: members,
+  deleteImage: members,
+  listSecrets: viewers,
+  getSecret: viewers,
+  putSecret: members,
+  deleteSecret: members,
+  listVolumes: viewers,
+  getVolume: viewers,
+  putVolume: members,
+  deleteVolume: members,
   listRules: viewers,
   getRule: viewers,
   putRule: members,
@@ -98,12 +119,17 @@ const bodies = {
   Flavor: { spec: { vcpu: 1, ram: '1Gi' } },
   Host: { spec: { az: 'a' } },
   Rule: { spec: { host: 'different' } },
+  Registry: { spec: { host: 'registry.example.com' } },
+  Image: { spec: {} },
+  Secret: { spec: { data: { key: 'value' } } },
+  Volume: { spec: { size: '1Gi' } },
   MicroVM: { spec: { image: 'busybox', flavor: 'tiny' } },
 };
 
 describe('every route, as every role', () => {
   const scope = suiteScope();
   const tokens = {};
+  const raw = archiveOf(scope, { layers: [layer([{ name: 'file' }])] });
   let appliance;
 
   beforeAll(async () => {
@@ -140,11 +166,16 @@ describe('every route, as every role', () => {
         .replace('{project}', 'acme')
         .replace('{name}', { Project: 'acme', Lock: `${id}-${caller}`.toLowerCase() }[tag] ?? 'thing');
       const record = /^.*\/thing/.exec(url)?.[0];
+      if (tag === 'Image') await appliance.call('PUT', `${record}/archive`, { raw });
       if (record && bodies[tag])
         expect((await appliance.call('PUT', record, { body: bodies[tag] })).status).toBeLessThan(300);
       if (/renew|release/.test(id))
         body = { lease: (await appliance.call('POST', url.replace(/\w+$/, 'acquire'))).body.lease };
-      const { status } = await appliance.call(method.toUpperCase(), url, { token: tokens[caller], body });
+      const { status } = await appliance.call(
+        method.toUpperCase(),
+        url + (id === 'connectToMicroVM' ? '?port=80' : ''),
+        { token: tokens[caller], ...(id === 'importImage' ? { raw } : { body }) },
+      );
       got[caller] = status < 300 ? ok : status;
     }
     expect(got).toEqual(Object.fromEntries(Object.keys(callers).map((caller) => [caller, table[id][sortOf(caller)]])));

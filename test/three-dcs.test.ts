@@ -1,9 +1,13 @@
 import { Resolver } from 'node:dns/promises';
+import { readFileSync } from 'node:fs';
+import { Readable } from 'node:stream';
 import { beforeAll, describe, expect, it } from 'vitest';
 import { WeftClient } from '../src/client/index.js';
 import { identify } from '../src/runtime/processes.js';
 import { fetchText, HELLO, newUser, startDev, TINY } from './support/cli.js';
 import { httpClient } from './support/http.js';
+import { archiveOf, layer } from './support/oci.js';
+import { programs } from './support/programs.js';
 import { suiteScope, testScope } from './support/scope.js';
 import { connectHost, joinHost } from './support/scripted-host.js';
 
@@ -104,6 +108,29 @@ describe('weft dev --dcs 3', () => {
     await expect.poll(() => watched).toEqual(written);
     watching.abort();
     await watch;
+  });
+
+  it('runs an image whose importing DC is lost, imports more meanwhile, and execs through any gateway', async () => {
+    const [leader, second, third] = await settled();
+    const program = { name: 'sleep', content: readFileSync((await programs()).busybox), mode: 0o755 };
+    const raw = archiveOf(testScope(), { layers: [layer([program])], config: { Cmd: ['/sleep', '999'] } });
+    expect((await gateway[leader]('PUT', '/projects/default/images/app/archive', { raw })).status).toBe(201);
+    const nats = dev.pid('nats', leader);
+    await user.weft('dev', 'kill', leader);
+    expect(identify(nats)).toBeUndefined();
+    await dev.client.images('default').import('later', () => Readable.from([raw]));
+    await user.json('microvm', 'run', 'imported', '--image', 'app', '--flavor', 'tiny', '--az', second, '--wait');
+    await user.weft('dev', 'revive', leader);
+    await settled();
+    for (const dc of [leader, second, third]) {
+      const client = new WeftClient({ servers: [`https://${addressOf(dc)}:7443`], ca: dev.ca, token: dev.token });
+      testScope().defer(() => client.close());
+      const outputs = await Readable.from(
+        client.microvms('default').exec('imported', { command: ['hostname'], builtin: true }),
+      ).toArray();
+      expect(outputs).toEqual([{ stdout: Buffer.from('imported\n') }, { exitCode: 0 }]);
+    }
+    await user.weft('microvm', 'rm', 'imported', '--wait');
   });
 
   it('passes no quota, overfills no host and gives no GPU twice, through all gateways and a leader kill', async () => {

@@ -1,6 +1,6 @@
 import { agentTools, hostTools, program, provide } from '../../src/toolchain/tools.js';
 
-function debian(name, packageName, path) {
+export function debian(name, packageName, path) {
   const bundle = {
     name,
     packages: [packageName],

@@ -1,4 +1,5 @@
 // The commands that reach into a running guest.
+import { spawnSync } from 'node:child_process';
 import { once } from 'node:events';
 import { realpath, stat } from 'node:fs/promises';
 import { createServer, type Socket } from 'node:net';
@@ -30,6 +31,8 @@ function keyboard(): AsyncIterable<SessionInput> {
   const { stdin, stdout } = process;
   const input = new PassThrough({ objectMode: true });
   stdin.setRawMode(true).on('data', (data: Buffer) => input.write({ data }));
+  // Node's raw mode still turns each newline into two characters. Leaving raw mode undoes this too.
+  spawnSync('stty', ['-opost'], { stdio: ['inherit', 'ignore', 'ignore'] });
   stdout.on('resize', () => input.write({ resize: { rows: stdout.rows, columns: stdout.columns } }));
   return input;
 }
