@@ -30,8 +30,8 @@ const TARGET = 1.2;
 const ADDRESS = '127.0.12.1';
 const SERVE = ['httpd', '-f', '-p', '80', '-h', '/etc'];
 const MODULES = [
-  'virtio',
   'virtio_ring',
+  'virtio',
   'virtio_mmio',
   'virtio_blk',
   'failover',
