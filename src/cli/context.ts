@@ -1,5 +1,6 @@
 import { existsSync } from 'node:fs';
 import { join, resolve } from 'node:path';
+import { setFlagsFromString } from 'node:v8';
 import type { ClientOptions } from '../client/transport.js';
 import { WeftClient } from '../client/weft-client.js';
 import { defaultDevDir, devPaths } from '../dev/layout.js';
@@ -58,6 +59,8 @@ export async function connectionOf({ servers, zone, dnsServers, caFile }: Client
 }
 
 export async function openContext(globals: Globals): Promise<Context> {
+  // V8 would optimize undici's HTTP parser in the background, and the command could not exit for another 200 ms.
+  setFlagsFromString('--liftoff-only');
   const config = await findConfig();
   const connection = await connectionOf(config);
   const token = async (): Promise<string> => {
