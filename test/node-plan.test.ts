@@ -76,8 +76,7 @@ describe('a host', () => {
   it('ignores a desired state older than one that it has applied, even after a restart', async () => {
     const scope = testScope();
     const options = {
-      dir: tempDir(scope),
-      machine: { accelerator: { kind: 'tcg' } },
+      machine: { dir: tempDir(scope), accelerator: { kind: 'tcg' } },
       bootTimeoutMs: 1000,
       log: quietLog,
     };

@@ -153,7 +153,7 @@ describe('the image cache', () => {
     expect(readdirSync(dir, { recursive: true })).toEqual(['work']);
   });
 
-  it('runs two builds at a time', async () => {
+  it('runs two builds at a time for one project', async () => {
     const cache = await openCache(testScope());
     const requests = ['a', 'b', 'c'].map((content) => gated(archive(content), { onProgress: vi.fn() }));
     const all = Promise.all(requests.map((request) => cache.acquire(request)));

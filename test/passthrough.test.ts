@@ -178,7 +178,10 @@ describe('passthrough', () => {
       if (how === 'fails') await expect(attaching).rejects.toThrow('EIO');
       await reached;
       const next = await reopen();
-      if (how !== 'fails') await (await Guests.open({ dir, machine: { passthrough: next }, log: quietLog })).stop();
+      if (how !== 'fails')
+        await (
+          await Guests.open({ machine: { dir, passthrough: next, network: { release() {} } }, log: quietLog })
+        ).stop();
       expect(pci.bindings()).toEqual(before);
       expect((await next.attach(guest('b'), [at('41')])).cards).toHaveLength(1);
     }

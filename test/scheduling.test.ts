@@ -156,6 +156,8 @@ describe('a quota', () => {
       vcpu: 2,
       ram: '2Gi',
       gpus: { [H200]: 2 },
+      volumes: 0,
+      storage: '0B',
     });
   });
 

@@ -11,6 +11,8 @@ import { suiteScope, tempDir, testScope } from './support/scope.js';
 
 const SECRET = `it's a "secret",\n${randomBytes(8).toString('hex')}`;
 
+const CAN_SETUID = { 'SCHILY.xattr.security.capability': Buffer.from('0100000280'.padEnd(40, '0'), 'hex') };
+
 describe("tenants' workloads in real guests", () => {
   const scope = suiteScope();
   let user;
@@ -41,7 +43,7 @@ describe("tenants' workloads in real guests", () => {
     microvms = dev.client.microvms('default');
     // It has no shell: its one program is busybox under the name httpd.
     const base = layer([
-      { name: 'opt/bin/httpd', content: readFileSync((await programs()).busybox), mode: 0o755 },
+      { name: 'opt/bin/httpd', content: readFileSync((await programs()).busybox), mode: 0o755, pax: CAN_SETUID },
       { name: 'etc/passwd', content: 'root:x:0:0::/root:\napp:x:1000:1001::/home/app:\n' },
       { name: 'etc/group', content: 'app:x:1001:\nvideo:x:44:app\n' },
       { name: 'site/index.html', content: 'old\n' },
@@ -88,6 +90,7 @@ describe("tenants' workloads in real guests", () => {
       'uid=1000(app) gid=1001(app) groups=44(video),1001(app)\n/site\nindex.html\n/home/app image mine\n0:0 755\n1000:1001 750\n1000:1001 700\n1000:1001 400\nfirst',
     );
     expect(await sh('app', 'printf %s "$PW"; cat /etc/db/pw; sync')).toBe(SECRET + SECRET);
+    expect(await sh('app', 'grep CapPrm /proc/$(pidof httpd)/status')).toMatch(/\t0+80\n$/);
     expect(await exec('app', { command: ['sh'] })).toMatchObject({
       exitCode: 127,
       stderr: 'weft: sh: no such program in the image\n',

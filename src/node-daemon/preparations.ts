@@ -89,6 +89,7 @@ export class Preparations {
     const supplies: Supplies = mustAsk ? await supplier.supplies(id, signal) : { secrets: [], image: {}, driver: {} };
     const acquire = async (source: ImageSource, which: 'image' | 'driver'): Promise<RootImage> => {
       const image = await cache.acquire({
+        project: launch.project,
         source,
         access: supplies[which],
         openBlob: (reading) => supplier.archive(id, source.blob?.id ?? '', reading),

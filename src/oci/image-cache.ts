@@ -10,7 +10,8 @@ import { DiskStore } from './disk-store.js';
 import { roughSize } from './messages.js';
 import { SharedBuild } from './shared-build.js';
 
-const MAX_BUILDS = 2;
+/** One project's slow registry must not hold up the others. */
+const MAX_BUILDS = { all: 4, project: 2 };
 const QUEUE_MS = 2 * 3_600_000;
 /** Left free for everything else on the file system. */
 const SPARE_BYTES = 256 * MiB;
@@ -23,6 +24,7 @@ export interface RootImage {
 }
 
 export interface ImageRequest {
+  project: string;
   source: ImageSource;
   access: RegistryAccess;
   openBlob(signal: AbortSignal): AsyncIterable<Uint8Array>;
@@ -61,7 +63,7 @@ export class ImageCache {
   readonly #holds = new Set<{ key: string }>();
   readonly #builds = new Set<{ key: string; leader: ImageRequest; build: SharedBuild }>();
   /** One for each build that runs, with the room that its present step may still take. */
-  readonly #slots = new Set<{ bytes: number }>();
+  readonly #slots = new Set<{ project: string; bytes: number }>();
   readonly #slotFreed = new Notifier();
   #stopped: WeftError | undefined;
 
@@ -121,12 +123,15 @@ export class ImageCache {
 
   #start(key: string, leader: ImageRequest): { leader: ImageRequest; build: SharedBuild } {
     const { tools, maxImageBytes: maxBytes } = this.#options;
-    const { source, access } = leader;
+    const { project, source, access } = leader;
+    const hasTurn = (): boolean =>
+      this.#slots.size < MAX_BUILDS.all &&
+      [...this.#slots].filter((slot) => slot.project === project).length < MAX_BUILDS.project;
     const build = new SharedBuild(async (signal, onProgress) => {
-      const slot = { bytes: 0 };
-      while (this.#slots.size >= MAX_BUILDS) {
+      const slot = { project, bytes: 0 };
+      while (!hasTurn()) {
         onProgress('waiting for other images');
-        const free = await this.#slotFreed.until(() => this.#slots.size < MAX_BUILDS, QUEUE_MS, signal);
+        const free = await this.#slotFreed.until(hasTurn, QUEUE_MS, signal);
         signal.throwIfAborted();
         if (!free) throw new WeftError('unavailable', 'this host has been busy with other images for 2 hours');
       }

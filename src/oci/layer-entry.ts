@@ -21,7 +21,7 @@ export interface Attributes {
   capability?: string;
 }
 
-export function attributesOf({ header, pax }: TarItem): Attributes {
+export function attributesOf({ header, pax, capability }: TarItem): Attributes {
   const refuse = (why: string): Error => badImage(`${quoteName(header.name)} ${why}`);
   const number = (value: unknown, most: number, what: string): number => {
     const parsed = Number(value);
@@ -54,14 +54,6 @@ export function attributesOf({ header, pax }: TarItem): Attributes {
       minor: number(header.devminor, 0xfffff, 'device number'),
     };
   }
-  const capability = type === 'file' ? capabilityIn(pax['SCHILY.xattr.security.capability']) : undefined;
-  if (capability) attributes.capability = capability;
+  if (type === 'file' && capability && [12, 20, 24].includes(capability.length)) attributes.capability = capability;
   return attributes;
-}
-
-/** The parser reads pax values as UTF-8. One that it has mangled is dropped, or it would grant other rights. */
-function capabilityIn(text: string | undefined): string | undefined {
-  if (text === undefined || text.includes('\ufffd')) return undefined;
-  const bytes = Buffer.from(text);
-  return [12, 20, 24].includes(bytes.length) ? bytes.toString('latin1') : undefined;
 }
