@@ -27,4 +27,7 @@ while lease_holds; do
   printf -v pause '0.%03d' $((left < 200 ? left : 200))
   if read -r -t "$pause" later <&5 && [[ $later =~ ^[1-9][0-9]*$ ]] && ((later > lease_ends)); then lease_ends=$later; fi
 done
+# A QEMU that its guest has taken over could have cleared the kernel's signal.
+exec 2>/dev/null
+kill -KILL %%
 exit 1

@@ -46,6 +46,9 @@ export async function writeConfigs(dir: string, settings: DevSettings, keys: Clu
       joinTokenFile: joinTokenFile(dc),
       // Twenty tiny guests. Their RAM and disks are only backed as they are used.
       capacity: { vcpu: 20, ram: '8Gi', scratch: '40Gi' },
+      // Dev mode leaves the machine's own network as it is, and runs in a container too.
+      network: { mode: 'user', egress: settings.allowEgress ?? false },
+      confinement: { required: false },
     };
     await writeAgentPki(join(dc.dir, 'pki'), keys, dc, DEFAULT_ZONE);
     await writeYaml(join(dc.dir, 'agent.yaml'), agent);

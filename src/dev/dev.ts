@@ -58,12 +58,17 @@ async function claimFolder({ dir, progress, signal, ...given }: DevOptions, tear
   if (last) await clearLeftovers(dir, last);
   if (last?.oidcIssuer && !settings.oidcIssuer)
     progress(`warning: without --oidc-issuer ${last.oidcIssuer}, the embedded issuer lets anyone in`);
+  if (settings.allowEgress)
+    progress(
+      'warning: with --allow-egress, guests reach all that this machine can, its loopback and the embedded issuer included',
+    );
   const stopGuests = async (): Promise<void> => {
     await Promise.all(
       dcsOf(dir, settings).map((dc) => stopAllGuests(dc.nodeDir, (error) => progress(messageOf(error)))),
     );
   };
-  if (last && last.address !== settings.address) await stopGuests();
+  // Guests that a killed run left behind have its address and its egress.
+  if (last && (last.address !== settings.address || last.allowEgress !== settings.allowEgress)) await stopGuests();
   for (const { what, protocol, ...endpoint } of devPorts(settings)) await checkPort(what, endpoint, protocol);
   await provide({ ...agentTools, ...hostTools }, { progress, signal });
   await writeState(devPaths(dir).settings, settings);

@@ -26,7 +26,12 @@ export function devPaths(dir: string) {
   };
 }
 
-const settingsSchema = z.object({ address: z.string(), dcs: z.int(), oidcIssuer: z.string().optional() });
+const settingsSchema = z.object({
+  address: z.string(),
+  dcs: z.int(),
+  oidcIssuer: z.string().optional(),
+  allowEgress: z.boolean().optional(),
+});
 
 /** What the folder was last started with. Its presence also marks the folder as dev mode's. */
 export type DevSettings = z.output<typeof settingsSchema>;

@@ -7,8 +7,8 @@ import { type DevSettings, dcsOf, devPaths } from './layout.js';
 
 /** The settings for this start. An address or a count of DCs that is left out stays as the folder last had it. */
 export function chooseSettings(dir: string, given: Partial<DevSettings>, last: DevSettings | undefined): DevSettings {
-  const { address = last?.address ?? '127.0.0.1', dcs = last?.dcs ?? 1, oidcIssuer } = given;
-  const settings = { address, dcs, oidcIssuer };
+  const { address = last?.address ?? '127.0.0.1', dcs = last?.dcs ?? 1, oidcIssuer, allowEgress } = given;
+  const settings = { address, dcs, oidcIssuer, allowEgress };
   if (dcs > 1 && isIP(address) === 6)
     throw new WeftError('invalid', '--dcs 3 needs an address in 127.0.0.0/8: IPv6 has only one on loopback');
   for (const dc of dcsOf(dir, settings)) {

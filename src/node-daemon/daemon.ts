@@ -16,14 +16,15 @@ import { assemble, type Running } from '../runtime/teardown.js';
 import { pause, startLoop } from '../runtime/waiting.js';
 import { chooseAccelerator } from '../vmm/accelerator.js';
 import { prepareBootFiles } from '../vmm/boot-files.js';
+import { Confinement } from '../vmm/confinement.js';
 import { Passthrough } from '../vmm/passthrough.js';
 import { Pci } from '../vmm/pci.js';
 import type { VmmTools } from '../vmm/tools.js';
-import { userNetwork } from '../vmm/user-network.js';
 import { Guests } from './guests.js';
 import { serveHost } from './host-service.js';
 import { joinCluster, loadIdentity } from './identity.js';
 import { takeInventory } from './inventory.js';
+import { startNetwork } from './network.js';
 import { Supplier } from './supplier.js';
 import { Uplink } from './uplink.js';
 
@@ -55,7 +56,8 @@ export function startNodeDaemon(
       tools,
       accelerator,
       passthrough,
-      network: userNetwork(address),
+      confinement: await Confinement.open({ nodeDir: dir, config: config.confinement, tools, accelerator, log }),
+      network: await startNetwork(config, dir, tools, log, teardown),
       address,
       dir,
       boot: await prepareBootFiles(join(dir, 'boot'), tools),

@@ -1,8 +1,10 @@
 // The config files. Relative paths in them are read from the file's own folder.
 
 import { z } from 'zod';
+import { dnsServerSchema } from './dns-servers.js';
 import { gpuConfigSchema } from './gpu.js';
 import { portRangeSchema } from './host.js';
+import { confinementConfigSchema, networkConfigSchema } from './isolation.js';
 import { addressSchema, DEFAULT_ZONE, isLoopback, nameSchema, portSchema, zoneSchema } from './names.js';
 import { duration, size } from './quantity.js';
 
@@ -95,11 +97,6 @@ export const agentConfigSchema = z
 
 export type AgentConfig = z.output<typeof agentConfigSchema>;
 
-const dnsServer = z.string().refine((text) => {
-  const [, address = text, port = '53'] = /^\[(.+)\](?::(\d+))?$/.exec(text) ?? /^([\d.]+):(\d+)$/.exec(text) ?? [];
-  return addressSchema.safeParse(address).success && portSchema.safeParse(Number(port)).success;
-}, 'must be an address, with or without a port');
-
 /** How to find the gateways: by URL, or else by SRV. */
 const connection = {
   servers: z
@@ -107,7 +104,7 @@ const connection = {
     .min(1)
     .optional(),
   zone: zoneSchema.optional(),
-  dnsServers: z.array(dnsServer).min(1).optional(),
+  dnsServers: z.array(dnsServerSchema).min(1).optional(),
 };
 
 export const clientConfigSchema = z.strictObject({
@@ -135,6 +132,8 @@ export const nodeConfigSchema = z.strictObject({
     .default({}),
   images: z.strictObject({ cache: size().default('100Gi'), largest: size('1Mi').default('64Gi') }).prefault({}),
   gpus: gpuConfigSchema.prefault({}),
+  network: networkConfigSchema.prefault({}),
+  confinement: confinementConfigSchema.prefault({}),
   accelerator: z.enum(['auto', 'kvm', 'tcg']).default('auto'),
   bootTimeout: duration('1s', '1h').default('60s'),
   logLevel,

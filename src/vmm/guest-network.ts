@@ -4,6 +4,8 @@ import type { Launch } from '../resources/guest.js';
 export interface Link {
   /** The value of QEMU's -netdev, with the id "net". */
   netdev: string;
+  /** The tap that `netdev` names, for a QEMU that may not open it itself. */
+  tap?: string;
   mac?: string;
   address: string;
   prefixLength: number;

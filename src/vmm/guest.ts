@@ -172,7 +172,9 @@ export class Guest {
   /** The kernel's own words, or QEMU's, come before `likelyCause`. */
   async #failure(what: string, likelyCause?: string): Promise<GuestState> {
     const { lines, panic } = await consoleTail(this.dir, this.record.consoleOffset);
-    const qemuSaid = (await this.#qemuLog()).findLast((line) => /^(qemu|prlimit)/.test(line))?.slice(0, 500);
+    const qemuSaid = (await this.#qemuLog())
+      .findLast((line) => /^(qemu|prlimit|weft-jailer)/.test(line))
+      ?.slice(0, 500);
     const cause = panic ? `kernel panic: ${panic}` : qemuSaid || likelyCause;
     return { phase: 'failed', reason: cause ? `${what}: ${cause}` : what, console: lines };
   }

@@ -6,13 +6,15 @@ import { checkPort } from '../runtime/port-check.js';
 import { spawnRecorded } from '../runtime/processes.js';
 import type { Accelerator } from './accelerator.js';
 import type { BootFiles } from './boot-files.js';
+import { removeCgroups } from './cgroups.js';
 import type { Fields } from './channel.js';
+import type { Confinement } from './confinement.js';
 import { consoleSize } from './console-log.js';
 import type { GuestNetwork } from './guest-network.js';
 import { type GuestRecord, volumeFile, writeGuestRecord } from './guest-record.js';
 import { commandOf, type Materials, setupSteps } from './guest-setup.js';
 import type { Passthrough } from './passthrough.js';
-import { guestFiles, qemuCommand } from './qemu-args.js';
+import { guestFiles } from './qemu-args.js';
 import type { VmmTools } from './tools.js';
 import { uptimeMs, watchdogCommand } from './watchdog.js';
 import { prepareDisk } from './writable-disk.js';
@@ -24,6 +26,7 @@ export interface Machine {
   accelerator: Accelerator;
   passthrough: Passthrough;
   network: GuestNetwork;
+  confinement: Confinement;
   address: string;
   /** The node's folder. */
   dir: string;
@@ -43,6 +46,7 @@ export interface Boot {
 export async function releaseGuest(dir: string, { passthrough, network }: Machine): Promise<void> {
   await passthrough.release(dir);
   await network.release(dir);
+  await removeCgroups(dir);
 }
 
 /** Starts QEMU in `dir`, and records it there. If that cannot be done, the record says why. `setup` is for its init. */
@@ -51,7 +55,7 @@ export async function launchGuest(
   { instance: { id: instance, launch, leaseMs }, materials, restarts, leaseEndsAt }: Boot,
   machine: Machine,
 ): Promise<{ record: GuestRecord; setup?: Fields }> {
-  const { tools, boot, accelerator, passthrough, network, address } = machine;
+  const { tools, boot, passthrough, network, confinement, address } = machine;
   const record: GuestRecord = { instance, launch, restarts, consoleOffset: await consoleSize(dir) };
   let launchedUntil: number | undefined;
   try {
@@ -75,20 +79,19 @@ export async function launchGuest(
     await rm(logFile, { force: true });
     const devices = launch.gpus.length > 0 ? await passthrough.attach(dir, launch.gpus) : undefined;
     const link = await network.attach(dir, launch);
+    const plan = { instance, launch, link, rootDisk, volumeDisks, driverDisk, devices };
     launchedUntil = leaseMs === undefined ? undefined : leaseEndsAt();
     const child = await spawnRecorded({
       keeper: launchedUntil === undefined ? undefined : watchdogCommand(launchedUntil),
-      command: qemuCommand(
-        tools.qemu,
-        { instance, launch, link, rootDisk, volumeDisks, driverDisk, devices },
-        boot,
-        accelerator,
-      ),
+      command: confinement.command(dir, plan, boot),
       cwd: dir,
       env: { PATH: process.env.PATH },
       logFile,
       diesWithParent: false,
-      record: (process, watchdog) => writeGuestRecord(dir, Object.assign(record, { process, watchdog })),
+      record: async (process, watchdog) => {
+        await confinement.limit(dir, plan, process, watchdog);
+        await writeGuestRecord(dir, Object.assign(record, { process, watchdog }));
+      },
     });
     child.unref();
     return { record, setup: setupSteps(launch, materials, link) };

@@ -3,6 +3,7 @@ import { GiB, MiB } from '../resources/quantity.js';
 import type { Accelerator } from './accelerator.js';
 import type { BootFiles } from './boot-files.js';
 import type { Link } from './guest-network.js';
+import { byPath, type Handover, optionValue } from './handover.js';
 
 /** Files in a guest's folder. QEMU runs there, so that long folder names cannot overflow a socket's path. */
 export const guestFiles = {
@@ -26,11 +27,6 @@ export interface Devices {
   uuid: string;
 }
 
-/** In a QEMU option, a comma ends the value unless it is doubled. */
-function optionValue(text: string): string {
-  return text.replaceAll(',', ',,');
-}
-
 export function machineArgs(
   { kind, tscKhz }: Pick<Accelerator, 'kind' | 'tscKhz'>,
   kernel: string,
@@ -52,7 +48,7 @@ export function machineArgs(
 }
 
 /** CUDA wants each card behind a root port of its own. */
-function deviceArgs({ cards, barBytes, firmware, uuid }: Devices): string[] {
+function deviceArgs({ cards, barBytes, firmware, uuid }: Devices, files: Handover): string[] {
   // Twice the BARs, since each must be aligned to its own size.
   const windowMiB = 2 ** Math.ceil(Math.log2(Math.max(2 * barBytes, 32 * GiB) / MiB));
   const window = [
@@ -70,7 +66,7 @@ function deviceArgs({ cards, barBytes, firmware, uuid }: Devices): string[] {
     });
     return [port, ...devices].flatMap((device) => ['-device', device]);
   });
-  return ['-uuid', uuid, ...(firmware ? ['-bios', firmware, ...window] : []), ...ports];
+  return ['-uuid', uuid, ...(firmware ? ['-bios', files.image(firmware), ...window] : []), ...ports];
 }
 
 export interface GuestPlan {
@@ -85,11 +81,11 @@ export interface GuestPlan {
 }
 
 /** Of what a tenant chose, only numbers get here. The command and environment travel over the channel. */
-export function qemuCommand(
-  qemu: string,
+export function qemuArgs(
   { instance, launch, link, rootDisk, volumeDisks, driverDisk, devices }: GuestPlan,
   boot: BootFiles,
   accelerator: Accelerator,
+  files: Handover = byPath,
 ): string[] {
   const virtio = (kind: string, options = ''): string[] => [
     '-device',
@@ -97,27 +93,41 @@ export function qemuCommand(
   ];
   const disk = (id: string, file: string, readOnly: boolean): string[] => [
     '-drive',
-    `id=${id},if=none,format=raw,${readOnly ? 'readonly=on' : 'cache=writeback,werror=report'},file=${optionValue(file)}`,
+    `id=${id},if=none,format=raw,${readOnly ? 'readonly=on' : 'cache=writeback,werror=report'},${files.disk(file, readOnly)}`,
     ...virtio('blk', `,drive=${id}`),
   ];
-  return [
-    // VFIO pins all of a guest's RAM.
-    ...(devices ? ['prlimit', `--memlock=${launch.ramBytes + GiB}`] : []),
-    ...[qemu, '-name', `weft-${instance}`],
-    ...machineArgs(accelerator, boot.kernel, 'quiet loglevel=2', devices !== undefined),
-    ...['-initrd', boot.initrd],
+  const args = [
+    ...['-name', `weft-${instance}`],
+    ...machineArgs(accelerator, files.image(boot.kernel), 'quiet loglevel=2', devices !== undefined),
+    ...['-initrd', files.image(boot.initrd)],
     ...['-smp', String(launch.vcpu), '-m', `${Math.ceil(launch.ramBytes / MiB)}M`],
-    ...['-chardev', `file,id=console,path=${guestFiles.console},append=on`, '-serial', 'chardev:console'],
-    ...['-qmp', `unix:${guestFiles.monitor},server=on,wait=off`],
+    ...['-chardev', `file,id=console,${files.log(guestFiles.console)},append=on`, '-serial', 'chardev:console'],
+    ...[
+      '-chardev',
+      `socket,id=monitor,${files.socket(guestFiles.monitor)},server=on,wait=off`,
+      '-mon',
+      'chardev=monitor,mode=control',
+    ],
     ...disk('root', rootDisk, true),
     ...disk('scratch', guestFiles.scratch, false),
     ...volumeDisks.flatMap((file, index) => disk(`volume${index}`, file, launch.volumes[index]?.readOnly ?? true)),
     ...(driverDisk ? disk('driver', driverDisk, true) : []),
-    ...['-netdev', link.netdev],
+    ...['-netdev', files.netdev(link)],
     ...virtio('net', `,netdev=net${link.mac ? `,mac=${link.mac}` : ''}${devices ? ',romfile=' : ''}`),
     ...virtio('rng'),
-    ...['-chardev', `socket,id=channel,path=${guestFiles.channel},server=on,wait=off`],
+    ...['-chardev', `socket,id=channel,${files.socket(guestFiles.channel)},server=on,wait=off`],
     ...[...virtio('serial', ',max_ports=2'), '-device', 'virtserialport,chardev=channel,name=weft'],
-    ...(devices ? deviceArgs(devices) : []),
+    ...(devices ? deviceArgs(devices, files) : []),
   ];
+  return [...args, ...files.args()];
+}
+
+/** What goes in front of QEMU. VFIO pins all of a guest's RAM. */
+export function memlockCommand({ launch, devices }: GuestPlan): string[] {
+  return devices ? ['prlimit', `--memlock=${launch.ramBytes + GiB}`] : [];
+}
+
+/** QEMU as the caller's own user. */
+export function qemuCommand(qemu: string, plan: GuestPlan, boot: BootFiles, accelerator: Accelerator): string[] {
+  return [...memlockCommand(plan), qemu, ...qemuArgs(plan, boot, accelerator)];
 }

@@ -9,4 +9,6 @@ export interface VmmTools {
   mke2fs: string;
   /** A C compiler that links statically. */
   cc: string;
+  nft: string;
+  ip: string;
 }

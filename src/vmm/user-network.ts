@@ -1,12 +1,13 @@
 import type { GuestNetwork } from './guest-network.js';
 
 /** QEMU's own user networking, which needs no root. Ports are published on `address`. */
-export function userNetwork(address: string): GuestNetwork {
+export function userNetwork(address: string, egress = false): GuestNetwork {
   return {
     attach: async (_dir, { ports }) => {
       const forwards = ports.map(({ guest, host }) => `,hostfwd=tcp:${address}:${host}-:${guest}`).join('');
       // restrict=on keeps the guest off the host's loopback and every other address. Forwarded ports still work.
-      const netdev = `user,id=net,restrict=on,ipv6=off${forwards}`;
+      // Without it the loopback is open too: QEMU has no option for the one without the other.
+      const netdev = `user,id=net,restrict=${egress ? 'off' : 'on'},ipv6=off${forwards}`;
       return { netdev, address: '10.0.2.15', prefixLength: 24, gateway: '10.0.2.2', nameservers: ['10.0.2.3'] };
     },
     release: async () => {},

@@ -108,6 +108,7 @@ export async function startCluster(scope, { build = packageFile(''), withHosts =
       caFile: 'pki/ca.pem',
       joinTokenFile: 'join.token',
       capacity: { vcpu: 20, ram: '8Gi', scratch: '40Gi' },
+      network: { mode: 'user' },
     };
     await start(dc, 'node', dc.host, config, 'node', 'run', '--dir', dc.nodeDir);
   }

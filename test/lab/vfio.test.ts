@@ -1,4 +1,5 @@
 // The real node daemon, inside a guest with an emulated IOMMU, passes a real PCI device to guests of its own.
+// That guest is also where cgroup v2 and Debian's own kernel meet the jailer and the bridge.
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { cpSync, existsSync, mkdirSync, readdirSync, readFileSync, realpathSync, writeFileSync } from 'node:fs';
@@ -29,6 +30,31 @@ const MODULES = [
   'vfio-pci',
   'uio',
   'uio_pci_generic',
+  ...[
+    'llc',
+    'stp',
+    'bridge',
+    'tun',
+    'nfnetlink',
+
+    'libcrc32c',
+    'nf_tables',
+    'nf_defrag_ipv4',
+    'nf_defrag_ipv6',
+  ],
+  ...[
+    'nf_conntrack',
+    'nf_nat',
+    'nft_ct',
+    'nft_nat',
+    'nft_masq',
+    'nft_chain_nat',
+    'nft_reject',
+    'nf_reject_ipv4',
+    'nf_reject_ipv6',
+    'nft_reject_inet',
+    'nft_meta_bridge',
+  ],
 ];
 
 const READ_REGISTER = `for device in /sys/bus/pci/devices/*; do
@@ -36,6 +62,7 @@ const READ_REGISTER = `for device in /sys/bus/pci/devices/*; do
   echo 1 > $device/enable
   echo "register $(devmem $(head -n 1 $device/resource | cut -d ' ' -f 1))"
 done
+for port in 7443 7444; do nc -w 30 10.0.2.100 $port -e true 2>/dev/null && echo "reaches $port"; done
 exit 42`;
 
 /** A root disk with this machine's Node, the built package, and the programs that a host needs, at the same paths. */
@@ -43,8 +70,10 @@ async function buildHostDisk(dir, tools, files) {
   const root = join(dir, 'root');
   const copy = (from, to = from, filter?) =>
     cpSync(from, join(root, to), { recursive: true, dereference: !filter, verbatimSymlinks: Boolean(filter), filter });
-  const modules = readdirSync(tools.modules, { recursive: true }).filter((path) =>
-    /\/(virtio|vfio|uio|irqbypass|squashfs|overlay|\w*failover)[^/]*\.ko$/.test(path),
+  const modules = readdirSync(tools.modules, { recursive: true }).filter(
+    (path) =>
+      /\/(virtio|squashfs|overlay|\w*failover)[^/]*\.ko$/.test(path) ||
+      MODULES.some((name) => path.endsWith(`/${name}.ko`)),
   );
   for (const path of modules) copy(join(tools.modules, path), join('/modules', path.split('/').at(-1)));
   copy(tools.kernel, '/vmlinuz');
@@ -110,6 +139,15 @@ async function startEmulatedHost(scope, appliance, joinToken) {
   const script = `/bin/busybox --install -s /bin
     echo 10.0.2.100 weft-a.weft.internal >> /etc/hosts
     for module in ${MODULES.join(' ')}; do insmod /modules/$module.ko; done
+    grep -q cgroup2 /proc/mounts || mount -t cgroup2 none /sys/fs/cgroup
+    confined() {
+      for group in /sys/fs/cgroup/weft/weft-*; do
+        read pid < $group/cgroup.procs || continue
+        echo confined $(($(stat -c %u /proc/$pid) - pid)) $(cd $group; cat memory.max cpu.max pids.max) $(ls /proc/$pid/root/dev/vfio)
+      done 2>/dev/null
+      echo cgroups $(ls /sys/fs/cgroup/weft 2>/dev/null | grep -c weft-)
+    }
+    while sleep 3; do state=$(confined); [ "$state" = "$before" ] || echo "$state"; before=$state; done &
     cd /sys/bus/pci
     echo uio_pci_generic > devices/${FUNCTIONS[1]}/driver_override; echo ${FUNCTIONS[1]} > drivers_probe
     driver() { basename "$(readlink devices/$1/driver || echo none)"; }
@@ -204,7 +242,10 @@ describe('VFIO', () => {
     const statusOf = async (name) => (await microvms.get(name)).status;
     const readsRegisters = async (name) => {
       await expect.poll(async () => (await statusOf(name)).phase, SLOW).toBe('Failed');
-      expect(await statusOf(name)).toMatchObject({ exitCode: 42, console: Array(2).fill('register 0x010000ED') });
+      expect(await statusOf(name)).toMatchObject({
+        exitCode: 42,
+        console: [...Array(2).fill('register 0x010000ED'), 'reaches 7443'],
+      });
     };
     expect((await run('first')).status).toMatchObject({ phase: 'Starting', gpus: [FUNCTIONS[0]] });
     expect((await run('second')).status).toMatchObject({
@@ -218,6 +259,14 @@ describe('VFIO', () => {
     const drivers = () => hostConsole().match(/^drivers .*/gm);
     await expect.poll(() => drivers().at(-1)).toBe('drivers none uio_pci_generic');
     expect(drivers()).toContain('drivers vfio-pci vfio-pci');
+    expect(hostConsole()).toMatch(new RegExp(`^confined 1900000000 ${422 * 2 ** 20} 150000 100000 257 \\d+ vfio`, 'm'));
+    await expect
+      .poll(() =>
+        hostConsole()
+          .match(/^cgroups \d+/gm)
+          .at(-1),
+      )
+      .toBe('cgroups 0');
     expect((await client.capacity('acme')).flavors).toContainEqual({ name: 'edu', fits: 1, onHosts: 1 });
   }, 900_000);
 });

@@ -48,12 +48,18 @@ export async function runDev(options: Partial<DevSettings> & { dir?: string }): 
       '"weft dev" needs Linux, with etcd and QEMU: run it in a Debian 12 VM, or under WSL 2',
     );
   }
-  const { address, dcs, oidcIssuer } = options;
+  const { address, dcs, oidcIssuer, allowEgress } = options;
   const dir = devDirOf(options);
   const signal = stopSignal();
-  const cluster = await startDev({ dir, address, dcs, oidcIssuer, signal, progress: progressLines() }).catch((error) =>
-    signal.aborted ? undefined : Promise.reject(error),
-  );
+  const cluster = await startDev({
+    dir,
+    address,
+    dcs,
+    oidcIssuer,
+    allowEgress,
+    signal,
+    progress: progressLines(),
+  }).catch((error) => (signal.aborted ? undefined : Promise.reject(error)));
   if (!cluster) return;
   console.log(`\n${paint(process.stdout, 'bold', 'Weft is ready.')}\n\n${plain(banner(dir, cluster))}`);
   await aborted(signal);

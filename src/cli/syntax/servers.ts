@@ -30,6 +30,7 @@ function addDev(program: Command): void {
       parsedBy(z.enum(['1', '3'], 'must be 1 or 3').transform(Number)),
     )
     .option('--oidc-issuer <url>', 'trust this issuer instead of the embedded one', parsedBy(issuerSchema))
+    .option('--allow-egress', 'let guests reach whatever this machine can, its loopback included')
     .action(lazily(async () => (await dev()).runDev));
   withExamples(
     command.command('token'),
