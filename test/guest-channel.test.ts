@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { Readable } from 'node:stream';
 import { describe, expect, it } from 'vitest';
 import { unpackTo } from '../src/cli/tar-files.js';
-import { dueToBoot, reportOn } from '../src/node-daemon/plan.js';
+import { dueToBoot, planHost, reportOn } from '../src/node-daemon/plan.js';
 import { restartAfter } from '../src/node-daemon/restarts.js';
 import { microVmKind } from '../src/resources/microvm.js';
 import { commandOf } from '../src/vmm/guest-setup.js';
@@ -92,17 +92,30 @@ describe('a restart', () => {
   });
 });
 
+describe('boots', () => {
+  it('are taken in turns by projects, and a guest whose kernel is up holds up none', () => {
+    const wanted = ['a1', 'a2', 'a3', 'b1'].map((uid) => ({
+      uid,
+      remove: false,
+      instance: { id: uid, launch: { project: uid[0] } },
+    }));
+    const hung = { uid: 'a1', instance: 'a1', state: { phase: 'booting' }, kernelUp: true };
+    expect(planHost(wanted, [hung], 1, () => true)).toMatchObject([{ act: 'launch', uid: 'b1' }]);
+  });
+});
+
 describe('a hostile guest', () => {
-  it('cannot make its host hold more than a window of output', async () => {
+  it.each([
+    [16_384, 9],
+    [1, 289],
+  ])('cannot make its host hold more than a window of output, in pieces of %i', async (size, most) => {
     let stream;
     const sessions = new Sessions({ send: (_, id) => (stream = id), closed: new Promise(() => {}) });
     const opening = sessions.open({ port: 80 }, Readable.from([]), testScope().signal);
     sessions.hear({ verb: 'opened', stream, payload: '' });
     const outputs = await opening;
-    const taken = Array.from({ length: 100 }, () =>
-      sessions.hear({ verb: 'out', stream, payload: 'x'.repeat(16_384) }),
-    );
-    expect(taken.filter(Boolean)).toHaveLength(10);
+    const taken = Array.from({ length: 1000 }, () => sessions.hear({ verb: 'out', stream, payload: 'x'.repeat(size) }));
+    expect(taken.filter(Boolean)).toHaveLength(most);
     await expect(Readable.from(outputs).toArray()).rejects.toThrow('more than it was asked for');
   });
 

@@ -55,7 +55,10 @@ describe('real guests, through the CLI', () => {
     const script =
       'mkdir -p /www; echo boot >> /www/index.html; df -m / > /www/df; (trap "sleep 1; echo term >> /www/index.html; exit" TERM; httpd -p 80 -h /www; sleep 999 & wait); true';
     const endpoint = (await run('keeper', script, '--port', '80')).status.endpoints[80];
-    expect((await user.json('microvm', 'stop', 'keeper', '--wait')).status.phase).toBe('Stopped');
+    expect((await user.json('microvm', 'stop', 'keeper', '--wait')).status).toMatchObject({
+      phase: 'Stopped',
+      exitCode: 143,
+    });
     expect(dev.qemus().keeper).toBeUndefined();
     await user.json('microvm', 'start', 'keeper', '--wait');
     await user.json('flavor', 'set', 'tiny', '--scratch', '2Gi');
@@ -77,6 +80,20 @@ describe('real guests, through the CLI', () => {
     await reaches('job', 'Failed');
     expect(await statusOf('job')).toMatchObject({ exitCode: 3, console: expect.arrayContaining(['last']) });
     expect(await logsOf('job', '--tail', '1')).toBe('last\n');
+  });
+
+  it('cuts a long grace time short when forced', async () => {
+    await run(
+      'stubborn',
+      'trap "echo term" TERM; httpd -p 80; while :; do sleep 0.2; done',
+      '-p',
+      '80',
+      '--stop-grace',
+      '1h',
+    );
+    await microvms.stop('stubborn');
+    await expect.poll(() => logsOf('stubborn')).toBe('term\n');
+    expect(await user.weft('microvm', 'rm', 'stubborn', '--force', '--wait')).toMatchObject({ code: 0 });
   });
 
   it("cannot reach the host's loopback", async () => {

@@ -102,6 +102,7 @@ describe('an imported image', () => {
     const { scope, client, put, host } = cluster;
     const [big, small] = [randomBytes(9 * 2 ** 20), 'new'].map((content) => archiveOf(scope, imageWith(content)));
     expect((await importAs(client, 'app', big)).status).toMatchObject({ digest: sha256(big), bytes: big.length });
+    expect((await importAs(client, 'app', big)).generation).toBe(1);
     await client.projects.put('other', { spec: {} });
     await expect(client.microvms('other').put('web', { spec: { image: 'app', flavor: 'tiny' } })).rejects.toThrow(
       'there is no image "app"',
@@ -139,7 +140,7 @@ describe('an imported image', () => {
       for (let at = 0, whole = archive(40_000); at < whole.length; at += 8000)
         yield await pause(250).then(() => whole.subarray(at, at + 8000));
     });
-    expect((await call('PUT', '/projects/acme/images/two/archive', { raw: archive(40_000) })).body.code).toBe(
+    expect((await call('PUT', '/projects/acme/images/two/archive', { raw: archive(40_001) })).body.code).toBe(
       'quota_exceeded',
     );
   });

@@ -79,7 +79,8 @@ describe('a manifest', () => {
     [bomb, 'alias'],
     [Buffer.from([0x6b, 0xe9, 0x3a]), 'not UTF-8'],
     ['# nothing', 'there are no records'],
-    [CLEAN.replace('"no"', '!secret x'), 'm.yaml:12: the tag !secret'],
+    [CLEAN.replace('"no"', '!secret x'), 'm.yaml:12: a tag'],
+    [CLEAN.replace('"no"', '*hunter2'), 'm.yaml:12: an alias ("*") has no anchor before it; put'],
     [CLEAN.replace('"no"', 'null'), 'spec.env.FLAG: has no value'],
   ])('is refused with its place and cause (%#)', async (content, message) => {
     await expect(read(content)).rejects.toThrow(message);

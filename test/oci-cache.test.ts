@@ -38,7 +38,7 @@ describe('an archive', () => {
   async function check(bytes) {
     const file = join(tempDir(files), 'image.tar');
     writeFileSync(file, bytes);
-    await checkArchive(file, await programs(), new AbortController().signal);
+    await checkArchive(file, new AbortController().signal);
   }
 
   const hex = (digit) => digit.repeat(64);
@@ -151,6 +151,11 @@ describe('the image cache', () => {
     const request = importRequest(archive(Buffer.alloc(2 ** 23)), { onProgress });
     await expect(cache.acquire(request)).rejects.toMatchObject({ code: 'unavailable' });
     expect(readdirSync(dir, { recursive: true })).toEqual(['work']);
+  });
+
+  it('takes no room that is promised to guests, even for images in use', async () => {
+    const cache = await openCache(testScope(), { limitBytes: 1000 });
+    await expect(cache.acquire(importRequest(archive('a')))).rejects.toThrow('no room for the image');
   });
 
   it('runs two builds at a time for one project', async () => {

@@ -1,5 +1,15 @@
 import { randomBytes } from 'node:crypto';
-import { mkdirSync, readdirSync, readFileSync, readlinkSync, statSync, symlinkSync, writeFileSync } from 'node:fs';
+import {
+  mkdirSync,
+  readdirSync,
+  readFileSync,
+  readlinkSync,
+  renameSync,
+  statSync,
+  symlinkSync,
+  truncateSync,
+  writeFileSync,
+} from 'node:fs';
 import { join } from 'node:path';
 import { PassThrough } from 'node:stream';
 import { beforeAll, describe, expect, it } from 'vitest';
@@ -84,10 +94,10 @@ describe("tenants' workloads in real guests", () => {
     expect(
       await sh(
         'app',
-        'id; pwd; ls; echo $HOME $A $B; stat -c "%u:%g %a" / /run/app /data /etc/db/pw; ls -A /data; cat /run/weft/config/mode',
+        'id; pwd; ls; echo $HOME $A $B; stat -c "%u:%g %a" / /run/app /data /etc/db /etc/db/pw; ls -A /data; cat /run/weft/config/mode',
       ),
     ).toBe(
-      'uid=1000(app) gid=1001(app) groups=44(video),1001(app)\n/site\nindex.html\n/home/app image mine\n0:0 755\n1000:1001 750\n1000:1001 700\n1000:1001 400\nfirst',
+      'uid=1000(app) gid=1001(app) groups=44(video),1001(app)\n/site\nindex.html\n/home/app image mine\n0:0 755\n1000:1001 750\n1000:1001 700\n1000:1001 755\n1000:1001 400\nfirst',
     );
     expect(await sh('app', 'printf %s "$PW"; cat /etc/db/pw; sync')).toBe(SECRET + SECRET);
     expect(await sh('app', 'grep CapPrm /proc/$(pidof httpd)/status')).toMatch(/\t0+80\n$/);
@@ -207,6 +217,12 @@ describe("tenants' workloads in real guests", () => {
       stderr: expect.stringContaining('Permission denied'),
     });
 
+    writeFileSync(join(user.home, 'endless'), '');
+    truncateSync(join(user.home, 'endless'), 2 ** 32);
+    await sh('app', 'echo old > /dev/shm/endless');
+    expect((await user.weft('microvm', 'cp', 'endless', 'app:/dev/shm')).stderr).toContain('No space left');
+    expect(await sh('app', 'cat /dev/shm/endless; ls -A /dev/shm')).toBe('old\nendless\n');
+
     await sh('app', 'httpd -p 127.0.0.1:81 -h /data');
     const forward = user.start(['microvm', 'port-forward', 'app', ':81', ':82']);
     await expect.poll(() => forward.stdout).toContain('app:82');
@@ -246,7 +262,12 @@ describe("tenants' workloads in real guests", () => {
     expect(
       await sh('heir', 'cat /data/kept; ps | grep -c "[h]ttpd -f -p 8080"; dd if=/dev/zero of=/fill bs=1M count=32'),
     ).toMatch(/^copied\n1\n.*No space left/s);
-    await weft('microvm', 'restart', 'heir', '--wait');
+    await weft('microvm', 'stop', 'heir', '--wait');
+    const volumes = join(dev.dir, 'a/node/volumes');
+    renameSync(volumes, `${volumes}.away`);
+    expect((await user.weft('microvm', 'start', 'heir', '--wait')).stderr).toContain('is missing from its host');
+    renameSync(`${volumes}.away`, volumes);
+    await weft('microvm', 'start', 'heir', '--wait');
     expect(await sh('heir', 'rm /fill && touch /again && echo writable')).toBe('writable\n');
     await weft('microvm', 'rm', 'heir', '--wait');
     expect(readdirSync(join(dev.dir, 'a/node/volumes'))).toHaveLength(2);
@@ -282,7 +303,7 @@ describe("tenants' workloads in real guests", () => {
     await expect
       .poll(() => statusOf('phoenix'))
       .toMatchObject({ phase: 'Running', restarts: 1, instance: status.instance });
-    await weft('microvm', 'stop', 'phoenix', '--wait');
+    expect((await user.json('microvm', 'stop', 'phoenix', '--wait')).status.exitCode).toBe(137);
     expect(await weft('microvm', 'logs', 'phoenix')).toContain('term\n');
     expect(await user.weft('microvm', 'exec', 'phoenix', '--', 'true')).toMatchObject({
       code: 1,

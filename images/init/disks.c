@@ -35,8 +35,11 @@ bool mount_root(void) {
   mkdir("/scratch/work", 0700);
   if (!mount_at("overlay", "/root", 0, "lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work")) return false;
   if (chdir("/root") || mount(".", "/", NULL, MS_MOVE, NULL) || chroot(".")) return fail("cannot enter the image");
-  return mount_at("proc", "/proc", 0, NULL) && mount_at("sysfs", "/sys", 0, NULL) && mount_at("devtmpfs", "/dev", 0, NULL) &&
-         mount_at("devpts", "/dev/pts", 0, "gid=5,mode=620") && mount_at("tmpfs", "/dev/shm", MS_NOSUID | MS_NODEV, "mode=1777") &&
+  if (!mount_at("proc", "/proc", 0, NULL) || !mount_at("sysfs", "/sys", 0, NULL) || !mount_at("devtmpfs", "/dev", 0, NULL)) return false;
+  // A kernel may lack these two.
+  mount("cgroup2", "/sys/fs/cgroup", "cgroup2", 0, NULL);
+  if (mkdir("/dev/mqueue", 0755) == 0) mount("mqueue", "/dev/mqueue", "mqueue", 0, NULL);
+  return mount_at("devpts", "/dev/pts", 0, "gid=5,mode=620") && mount_at("tmpfs", "/dev/shm", MS_NOSUID | MS_NODEV, "mode=1777") &&
          mount_at("tmpfs", "/run/weft", MS_NODEV, "mode=755") && make_folders("/run/weft/config") &&
          !symlink("/proc/self/fd", "/dev/fd") && !symlink("fd/0", "/dev/stdin") && !symlink("fd/1", "/dev/stdout") &&
          !symlink("fd/2", "/dev/stderr");

@@ -4,18 +4,18 @@
 
 #define EXCHANGE 2
 
-static void make_parents(const char *path) {
+static void make_parents(const char *path, const Account *owner) {
   char folder[PATH_MAX];
   snprintf(folder, sizeof folder, "%s", path);
   for (char *slash = folder; *slash && (slash = strchr(slash + 1, '/')); *slash = '/') {
     *slash = 0;
-    mkdir(folder, 0755);
+    if (mkdir(folder, 0755) == 0 && owner && chown(folder, owner->uid, owner->gid)) perror(folder);
   }
 }
 
 bool make_folders(const char *path) {
   if (access(path, F_OK) == 0) return true;
-  make_parents(path);
+  make_parents(path, NULL);
   return mkdir(path, 0755) == 0 || errno == EEXIST;
 }
 
@@ -33,8 +33,10 @@ bool place_file(const char *path, const char *text, mode_t mode, const Account *
   struct stat found;
   sprintf(source, "/run/weft/.files/%d", count++);
   mkdir("/run/weft/.files", 0700);
-  if (lstat(path, &found) || (S_ISLNK(found.st_mode) && unlink(path) == 0)) {
-    make_parents(path);
+  if (stat(path, &found)) {
+    // Images often have a link that leads nowhere as their resolv.conf.
+    unlink(path);
+    make_parents(path, owner);
     write_file(path, "", 0644);
   }
   bool written = write_file(source, text, mode) && !(owner && chown(source, owner->uid, owner->gid));

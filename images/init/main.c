@@ -121,14 +121,14 @@ static void handle(Message *message) {
     if (is(state, "waiting") && !command_pid && !stopping) run(message);
   } else if (is(verb, "stop")) {
     stopping = true;
-    if (command_pid > 0) kill(-command_pid, SIGTERM);
-    else command_code = 128 + SIGTERM;
+    if (command_pid <= 0) command_code = 128 + SIGTERM;
+    else if (command_code < 0) kill(command_pid, SIGTERM);
   } else if (is(verb, "poweroff")) power_off();
 }
 
 // Returns how long until it is worth looking again, in milliseconds.
 static int follow_command(void) {
-  static int tries;
+  static int tries, group_told;
   int status;
   for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
     if (pid == command_pid && command_code < 0) command_code = exit_code(status);
@@ -136,8 +136,8 @@ static int follow_command(void) {
   }
   if (is(state, "exited") || is(state, "failed")) return -1;
   if (command_code >= 0) {
-    // The grace time of a stop is for the whole group, such as a server under a shell.
-    if (stopping && command_pid > 0 && kill(-command_pid, 0) == 0) return 50;
+    // What is left of the grace time is for the rest of its group, such as a server under a shell.
+    if (stopping && command_pid > 0 && kill(-command_pid, group_told++ ? 0 : SIGTERM) == 0) return 50;
     tcdrain(1);
     sprintf(detail, "%d", command_code);
     say("exited");

@@ -24,6 +24,12 @@ bool read_program_field(Program *program, const char *tag, Message *message) {
 
 static bool is_number(const char *text) { return *text && !text[strspn(text, "0123456789")] && strtoull(text, NULL, 10) < 0xffffffff; }
 
+// A FIFO or a device in its place would never end.
+static FILE *open_table(const char *path) {
+  struct stat kind;
+  return stat(path, &kind) == 0 && S_ISREG(kind.st_mode) ? fopen(path, "re") : NULL;
+}
+
 // `user` is NAME or UID, perhaps with :GROUP or :GID. Returns what is wrong, or NULL.
 const char *find_account(const char *user, Account *account) {
   char name[256];
@@ -35,7 +41,7 @@ const char *find_account(const char *user, Account *account) {
   strcpy(account->home, "/");
 
   struct passwd *entry = NULL;
-  FILE *file = fopen("/etc/passwd", "re");
+  FILE *file = open_table("/etc/passwd");
   while (file && (entry = fgetpwent(file)) && !(is_number(name) ? entry->pw_uid == account->uid : is(entry->pw_name, name))) {}
   if (file) fclose(file);
   if (!entry && is(name, "root")) account->uid = 0;
@@ -48,7 +54,7 @@ const char *find_account(const char *user, Account *account) {
 
   bool known = !*group || is_number(group);
   if (*group) account->gid = strtoul(group, NULL, 10);
-  file = fopen("/etc/group", "re");
+  file = open_table("/etc/group");
   for (struct group *each; file && (each = fgetgrent(file));) {
     if (!known && (known = is(each->gr_name, group))) account->gid = each->gr_gid;
     for (char **member = each->gr_mem; entry && !*group && *member && account->group_count < 255; member++)

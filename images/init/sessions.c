@@ -4,6 +4,8 @@
 #include <sys/socket.h>
 
 #define WINDOW (128 * 1024)
+// Charged for each message of output, since the host holds more than its bytes.
+#define MESSAGE_COST 512
 
 typedef struct {
   unsigned stream;
@@ -159,7 +161,7 @@ static void pass_output(Session *session, int which) {
       if (!session->pid) send_text("eof", session->stream, "");
       return;
     }
-    session->credit -= count;
+    session->credit -= count + MESSAGE_COST;
     send_bytes(which ? "err" : "out", session->stream, bytes, count);
   }
 }

@@ -12,6 +12,11 @@ export interface LogOptions extends CallOptions {
   tail?: number;
 }
 
+export interface StopOptions extends WriteOptions {
+  /** Give it no grace time. */
+  force?: boolean;
+}
+
 export class MicroVms extends Collection<typeof microVmKind> {
   constructor(transport: Transport, project: string) {
     super(transport, microVmKind, project);
@@ -21,12 +26,16 @@ export class MicroVms extends Collection<typeof microVmKind> {
     return this.write('POST', `${this.pathOf(name)}/start`, {}, options);
   }
 
-  async stop(name: string, options: WriteOptions = {}): Promise<MicroVM> {
-    return this.write('POST', `${this.pathOf(name)}/stop`, {}, options);
+  async stop(name: string, options: StopOptions = {}): Promise<MicroVM> {
+    return this.write('POST', `${this.pathOf(name)}/stop`, { force: options.force }, options);
   }
 
-  async restart(name: string, options: WriteOptions = {}): Promise<MicroVM> {
-    return this.write('POST', `${this.pathOf(name)}/restart`, {}, options);
+  async restart(name: string, options: StopOptions = {}): Promise<MicroVM> {
+    return this.write('POST', `${this.pathOf(name)}/restart`, { force: options.force }, options);
+  }
+
+  override async delete(name: string, options: StopOptions = {}): Promise<void> {
+    await this.write('DELETE', this.pathOf(name) + (options.force ? '?force=true' : ''), undefined, options);
   }
 
   /** Runs a program in the guest. The last output has its exit code. */

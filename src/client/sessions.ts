@@ -8,6 +8,8 @@ import { type Frame, inputFrames, readOutput } from '../resources/session-frames
 import { describeTarget } from './discovery.js';
 import { type CallOptions, problemOf, type Transport } from './transport.js';
 
+const SILENCE_MS = 40_000;
+
 export interface SessionOptions extends CallOptions {
   /** Default: none, and so end-of-file at once. */
   input?: AsyncIterable<SessionInput> | Iterable<SessionInput>;
@@ -35,12 +37,16 @@ async function openSocket(
     socket
       .on('open', resolve)
       .on('error', (error) => reject(new WeftError('unavailable', `cannot open a session: ${messageOf(error)}`)));
-    socket.on('upgrade', (response) => response.socket.setKeepAlive(true, 15_000));
+
     socket.on('unexpected-response', async (_, response: IncomingMessage) => {
       reject(problemOf({ status: response.statusCode ?? 500, text: await text(response).catch(() => '') }));
       socket.terminate();
     });
   });
+  // The gateway pings every 15 s. They go unheard while the reader holds the socket up.
+  const silence = setTimeout(() => (socket.isPaused ? silence.refresh() : socket.terminate()), SILENCE_MS).unref();
+  for (const event of ['ping', 'message']) socket.on(event, () => silence.refresh());
+  socket.on('close', () => clearTimeout(silence));
   return stream;
 }
 

@@ -12,6 +12,7 @@ import { authorize } from './grants.js';
 import { actOnHost } from './host-actions.js';
 import { once } from './idempotency.js';
 import { issueJoinToken, join } from './joining.js';
+import { hurried } from './lifecycle.js';
 import type { Locks } from './locks.js';
 import { actOn } from './microvm-admission.js';
 import { checkPrecondition, deleteRecord, putRecord, requireRecord, store } from './records.js';
@@ -43,7 +44,13 @@ function run(draft: Draft, { command, identity, pins }: WriteRequest, { locks, c
     case 'act': {
       const vm = requireRecord(draft, 'microvms', command).row;
       checkPrecondition(command, vm);
-      return store(draft, 'microvms', actOn(draft, vm, command.action), 200, policy);
+      return store(
+        draft,
+        'microvms',
+        actOn(draft, hurried(vm, command.force && command.action !== 'start'), command.action),
+        200,
+        policy,
+      );
     }
     case 'act-on-host':
       return store(draft, 'hosts', actOnHost(requireRecord(draft, 'hosts', command).row, command.action), 200, policy);

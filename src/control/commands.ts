@@ -41,7 +41,7 @@ export interface DeleteCommand extends Target, Precondition {
 export type Command =
   | PutCommand
   | DeleteCommand
-  | ({ op: 'act'; action: MicroVmAction } & Target & Precondition)
+  | ({ op: 'act'; action: MicroVmAction; force?: boolean | undefined } & Target & Precondition)
   | { op: 'act-on-host'; action: HostAction; name: string }
   | ({ op: 'acquire'; ttl: string } & Target)
   | ({ op: 'renew' | 'release'; lease: string } & Target)
@@ -52,7 +52,7 @@ export type Command =
   | { op: 'join'; name: string; tokenHash: string; keyHash: string };
 
 /** What the gateway found for each record that names an image outside the store, by `KIND ID`. */
-export type Pins = Record<string, { source: ImageSource } | { problem: Problem }>;
+export type Pins = Record<string, { source: ImageSource; shared?: boolean } | { problem: Problem }>;
 
 export interface WriteRequest {
   identity: Identity;

@@ -56,7 +56,7 @@ export function sourceOf(
 }
 
 export function admitImage(
-  _state: State,
+  state: State,
   incoming: Incoming,
   old: Tables['images'] | undefined,
   { pins }: Policy,
@@ -65,6 +65,12 @@ export function admitImage(
   const pin = pins[pinKey(image)];
   const source = pin && 'source' in pin ? pin.source : old?.internal.source;
   if (!source?.blob) throw new WeftError('invalid', `image ${recordId(image)} has no archive: use "weft image import"`);
+  // Once no image names a blob it may be collected at any moment, so it cannot be taken up again.
+  const named = state
+    .find('images', 'project', image.project ?? '')
+    .some(({ row }) => row.internal.source.blob?.id === source.blob?.id);
+  if (pin && 'source' in pin && pin.shared && !named)
+    throw new WeftError('unavailable', 'an image was removed meanwhile: try again');
   const changed = old && old.status.digest !== source.digest;
   const generation = image.generation + (changed ? 1 : 0);
   return {

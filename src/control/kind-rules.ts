@@ -9,7 +9,7 @@ import { recordId, type Tables } from '../resources/stored.js';
 import type { Policy } from './commands.js';
 import { namesUser } from './grants.js';
 import { admitFlavor, admitImage, admitRegistry, usersOfImage } from './images.js';
-import { advance, withInternal } from './lifecycle.js';
+import { advance, hurried, withInternal } from './lifecycle.js';
 import { admitMicroVm, writeMicroVm } from './microvm-admission.js';
 import { type Incoming, revise } from './revise.js';
 import { openScheduler, waitingGroups } from './scheduling.js';
@@ -27,7 +27,7 @@ interface KindRules<Row> {
   /** What uses the row, and so forbids deleting it. */
   usedBy(state: State, row: Row): string[];
   /** What stays listed after a DELETE until the work is done. Undefined if the row can go at once. */
-  beginDelete?(draft: Draft, row: Row): Row | undefined;
+  beginDelete?(draft: Draft, row: Row, force: boolean | undefined): Row | undefined;
   /** Whether it can be deleted by force while in use. */
   canForce?: true;
 }
@@ -152,7 +152,8 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
     admit: admitVolume,
     usedBy: usersOfVolume,
     beginDelete: (draft, volume) => {
-      if (volume.status.phase === 'Placed') draft.put('remnants', volume.internal.uid, claimOfVolume(volume));
+      if (volume.status.phase === 'Placed')
+        draft.put('remnants', volume.internal.uid, { ...claimOfVolume(volume), volume: true });
       return undefined;
     },
   },
@@ -160,7 +161,7 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
     admit: admitMicroVm,
     write: writeMicroVm,
     usedBy: () => [],
-    beginDelete: (state, vm) =>
-      vm.internal.claim && advance(state, withInternal(vm, { goal: 'delete', waiting: undefined })),
+    beginDelete: (state, vm, force) =>
+      vm.internal.claim && advance(state, withInternal(hurried(vm, force), { goal: 'delete', waiting: undefined })),
   },
 };

@@ -9,7 +9,7 @@ import { hostPort } from '../resources/names.js';
 import { parseDuration } from '../resources/quantity.js';
 import type { StoredMicroVm } from '../resources/stored.js';
 import { choose, chooseElsewhere, claimOn, openScheduler } from './scheduling.js';
-import { placeVolumes } from './volumes.js';
+import { markVolumesUsed, placeVolumes } from './volumes.js';
 
 type Vm = StoredMicroVm;
 type Condition = Pick<
@@ -50,6 +50,11 @@ export function retire(vm: Vm): Vm {
   return claim?.instance ? withInternal(vm, { claim: { ...claim, instance: { ...claim.instance, stop: true } } }) : vm;
 }
 
+/** With `force`, its current instance gets no grace time. */
+export function hurried(vm: Vm, force: boolean | undefined): Vm {
+  return force ? withInternal(vm, { killed: vm.internal.claim?.instance?.id }) : vm;
+}
+
 /** Takes the step towards the goal that needs no word from the host, if there is one. */
 export function advance(state: Draft, vm: Vm): Vm {
   const { goal, claim } = vm.internal;
@@ -59,7 +64,7 @@ export function advance(state: Draft, vm: Vm): Vm {
     return withStatus(state, retire(vm), { phase: 'Stopping', reason });
   }
   if (claim?.instance) return silent ? withStatus(state, vm, { phase: 'Unknown', reason }) : vm;
-  if (goal === 'stop') return withStatus(state, vm, { phase: 'Stopped' });
+  if (goal === 'stop') return withStatus(state, vm, { phase: 'Stopped', exitCode: vm.status.exitCode });
   if (goal === 'ended') return vm;
   if (vm.internal.waiting)
     return vm.status.phase === 'Pending'
@@ -145,6 +150,7 @@ export function applyReport(state: Draft, vm: Vm, { instance: reported, state: g
   const { goal, claim } = vm.internal;
   if (guest.phase === 'removed') return goal === 'delete' ? undefined : vm;
   if (!claim?.instance || claim.instance.id !== reported) return advance(state, vm);
+  if (guest.phase === 'running' || guest.exitCode !== undefined) markVolumesUsed(state, vm);
   if (!hasEnded(guest)) {
     if (claim.instance.stop) return advance(state, vm);
     const { ready, reason, exitCode, restarts, configRevision: appliedConfigRevision } = guest;
@@ -153,7 +159,8 @@ export function applyReport(state: Draft, vm: Vm, { instance: reported, state: g
     return withStatus(state, vm, { phase, ready, reason, exitCode, console, restarts, appliedConfigRevision });
   }
   const freed = withInternal(vm, { claim: { ...claim, instance: undefined } });
-  if (claim.instance.stop || guest.phase === 'stopped') return advance(state, freed);
+  if (claim.instance.stop || guest.phase === 'stopped')
+    return advance(state, { ...freed, status: { ...freed.status, exitCode: guest.exitCode } });
   const { exitCode, reason = `the command exited with code ${exitCode}` } = guest;
   const { restarts } = guest;
   const failure: Condition = { phase: 'Failed', restarts, exitCode, reason, console: guest.console };
@@ -169,8 +176,12 @@ export function assignmentsOf(state: State, host: string): Assignment[] {
   const current = state.find('microvms', 'host', host).flatMap(({ row: { internal, spec } }) => {
     const { claim, goal, configRevision: revision } = internal;
     const config = revision && claim?.instance ? { revision, values: spec.config ?? {} } : undefined;
-    const stopGraceMs = spec.stopGrace === undefined ? undefined : parseDuration(spec.stopGrace);
+    const grace = internal.killed && internal.killed === claim?.instance?.id ? '0s' : spec.stopGrace;
+    const stopGraceMs = grace === undefined ? undefined : parseDuration(grace);
     return claim ? [{ uid: claim.uid, instance: claim.instance, remove: goal === 'delete', config, stopGraceMs }] : [];
   });
-  return [...current, ...state.find('remnants', 'host', host).map(({ id }) => ({ uid: id, remove: true }))];
+  return [
+    ...current,
+    ...state.find('remnants', 'host', host).map(({ id, row }) => ({ uid: id, remove: true, volume: row.volume })),
+  ];
 }

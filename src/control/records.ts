@@ -77,7 +77,7 @@ export function deleteRecord<P extends Plural>(draft: Draft, plural: P, command:
     );
   }
   // No body: it would be kept for the idempotency key, and a delete must free space.
-  const remaining = rules.beginDelete?.(draft, entry.row);
+  const remaining = rules.beginDelete?.(draft, entry.row, command.force);
   if (remaining) draft.put(plural, entry.id, remaining);
   else draft.delete(plural, entry.id);
   return { status: remaining ? 202 : 204 };

@@ -20,7 +20,17 @@ export function claimOfVolume({ internal, spec, status }: Volume): Claim {
 export function mountsOf(state: State, { project, spec }: Vm): Launch['volumes'] {
   return (spec.volumes ?? []).flatMap(({ name, path, readOnly = false }) => {
     const volume = state.get('volumes', `${project}/${name}`)?.row;
-    return volume ? [{ uid: volume.internal.uid, bytes: parseSize(volume.spec.size), path, readOnly }] : [];
+    return volume
+      ? [
+          {
+            uid: volume.internal.uid,
+            bytes: parseSize(volume.spec.size),
+            path,
+            readOnly,
+            used: volume.internal.used ?? false,
+          },
+        ]
+      : [];
   });
 }
 
@@ -74,6 +84,15 @@ export function whyVolumesAreBusy(state: State, vm: Vm): string | undefined {
 export function placeVolumes(draft: Draft, vm: Vm, host: string): void {
   for (const volume of volumesOf(draft, vm).filter(({ status }) => !status.host))
     draft.put('volumes', recordId(volume), { ...volume, status: { ...volume.status, phase: 'Placed', host } });
+}
+
+/** Call once the current instance of `vm` has run. */
+export function markVolumesUsed(draft: Draft, vm: Vm): void {
+  const mounts = vm.internal.claim?.instance?.launch.volumes ?? [];
+  if (mounts.every(({ used }) => used)) return;
+  for (const { id, row } of draft.find('volumes', 'project', vm.project ?? ''))
+    if (!row.internal.used && mounts.some(({ uid }) => uid === row.internal.uid))
+      draft.put('volumes', id, { ...row, internal: { ...row.internal, used: true } });
 }
 
 export function usersOfVolume(state: State, volume: Volume): string[] {

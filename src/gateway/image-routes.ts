@@ -9,6 +9,7 @@ import { checkArchive } from '../oci/archive.js';
 import type { AgentConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
 import { imageKind } from '../resources/image.js';
+import type { Blob, ImageSource } from '../resources/image-source.js';
 import { collectionPath, recordSchema } from '../resources/kind.js';
 import { nameSchema } from '../resources/names.js';
 import { parseDuration, parseSize, roundSize } from '../resources/quantity.js';
@@ -23,13 +24,19 @@ export function uploadsFolder({ dataDir }: AgentConfig): string {
   return join(dataDir, 'uploads');
 }
 
-/** Saves the body, and gives its digest. `check` throws if that many bytes are too many. */
 async function receive(
   incoming: IncomingMessage,
   file: string,
   idleMs: number,
-  check: (bytes: number) => void,
-): Promise<string> {
+  limit: string,
+): Promise<{ digest: string; bytes: number }> {
+  const check = (bytes: number): void => {
+    if (bytes > parseSize(limit))
+      throw new WeftError(
+        'too_large',
+        `the archive is larger than the limit of ${limit}: push the image to a registry instead`,
+      );
+  };
   check(Number(incoming.headers['content-length'] ?? 0));
   const hash = createHash('sha256');
   const output = await open(file, 'wx', 0o600);
@@ -43,7 +50,7 @@ async function receive(
       await output.appendFile(chunk);
       idle.refresh();
     }
-    return `sha256:${hash.digest('hex')}`;
+    return { digest: `sha256:${hash.digest('hex')}`, bytes };
   } catch (error) {
     throw incoming.destroyed ? new WeftError('bad_request', 'the body was cut off') : error;
   } finally {
@@ -52,37 +59,47 @@ async function receive(
   }
 }
 
+/** The project's own copy of this very archive, if it has one that is whole. */
+function twinOf({ services, project = '' }: Call, digest: string, stored: readonly Blob[]): ImageSource | undefined {
+  return services.view
+    .find('images', 'project', project)
+    .map(({ row }) => row.internal.source)
+    .find(
+      (source) =>
+        source.digest === digest &&
+        stored.some(({ id, bytes }) => id === source.blob?.id && bytes === source.blob.bytes),
+    );
+}
+
 async function importImage(call: Call): Promise<Reply> {
   const { project = '', name, incoming, outgoing } = call;
-  const { config, blobs, tools, view } = call.services;
+  const { config, blobs, view } = call.services;
   const { archive, projectBlobs, requestTime } = config.limits;
   validate(z.object({ name: nameSchema }), { name });
   requireProject(view, project);
   call.takeTime();
-  const usedBytes = (await blobs.list()).reduce((sum, blob) => sum + (blob.project === project ? blob.bytes : 0), 0);
-  const check = (bytes: number): void => {
-    if (bytes > parseSize(archive))
-      throw new WeftError(
-        'too_large',
-        `the archive is larger than the limit of ${archive}: push the image to a registry instead`,
-      );
+  const stored = (await blobs.list()).filter((blob) => blob.project === project);
+  const left = new AbortController();
+  outgoing.on('close', () => left.abort());
+  const file = join(uploadsFolder(config), randomId());
+  const store = async (digest: string, bytes: number): Promise<ImageSource> => {
+    const usedBytes = stored.reduce((sum, blob) => sum + blob.bytes, 0);
     if (usedBytes + bytes > parseSize(projectBlobs))
       throw new WeftError(
         'quota_exceeded',
         `project ${project} may store ${projectBlobs} of images, and has ${roundSize(usedBytes)}: remove some, and allow ten minutes for that to count`,
       );
+    await checkArchive(file, left.signal);
+    return { digest, blob: await blobs.write(project, file, left.signal) };
   };
-  const left = new AbortController();
-  outgoing.on('close', () => left.abort());
-  const file = join(uploadsFolder(config), randomId());
   await mkdir(uploadsFolder(config), { recursive: true, mode: 0o700 });
   try {
-    const digest = await receive(incoming, file, parseDuration(requestTime), check);
-    await checkArchive(file, tools, left.signal);
-    const source = { digest, blob: await blobs.write(project, file, left.signal) };
+    const { digest, bytes } = await receive(incoming, file, parseDuration(requestTime), archive);
+    const twin = twinOf(call, digest, stored);
+    const pin = { source: twin ?? (await store(digest, bytes)), shared: twin !== undefined };
     return await call.write(
       { op: 'import-image', project, name, digest },
-      { pins: { [pinKey({ kind: imageKind.name, project, name })]: { source } } },
+      { pins: { [pinKey({ kind: imageKind.name, project, name })]: pin } },
     );
   } finally {
     await rm(file, { force: true });

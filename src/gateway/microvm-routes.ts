@@ -12,6 +12,8 @@ const logsQuerySchema = z.strictObject({
   tail: countSchema(0, 1_000_000).describe('Start this many lines from the end.'),
 });
 
+const stopSchema = z.strictObject({ force: z.boolean().optional().describe('Give it no grace time.') });
+
 export function microVmRoutes(): Operation[] {
   const path = `${collectionPath(microVmKind, '{project}')}/{name}`;
   const actions = microVmActionNames.map(
@@ -22,12 +24,21 @@ export function microVmRoutes(): Operation[] {
       path: `${path}/${action}`,
       summary: microVmActions[action],
       access: microVmKind.access.write,
-      body: z.strictObject({}),
+      body: action === 'start' ? z.strictObject({}) : stopSchema,
       headers: ['If-Match'],
       answers: { 200: { description: 'The record, with the change under way', schema: recordSchema(microVmKind) } },
       handle: async (call) => {
-        await call.body(z.strictObject({}));
-        return call.write({ op: 'act', action, project: call.project, name: call.name, ...preconditionOf(call) });
+        const { force }: z.output<typeof stopSchema> = await call.body(
+          action === 'start' ? z.strictObject({}) : stopSchema,
+        );
+        return call.write({
+          op: 'act',
+          action,
+          force,
+          project: call.project,
+          name: call.name,
+          ...preconditionOf(call),
+        });
       },
     }),
   );

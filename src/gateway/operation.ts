@@ -24,7 +24,7 @@ export interface Services {
   write: WritePath;
   blobs: BlobStore;
   pins: ImagePins;
-  tools: { skopeo: string };
+
   cluster(): Cluster;
 }
 

@@ -30,7 +30,9 @@ const listQuerySchema = readQuerySchema.extend({
 });
 
 const forceQuerySchema = z.strictObject({
-  force: flagSchema.describe('Remove it although it has microVMs, because the machine is gone for good.'),
+  force: flagSchema.describe(
+    'A host: although it has microVMs, because the machine is gone for good. A microVM: with no grace time.',
+  ),
 });
 
 export function preconditionOf({ header }: Call): Precondition {
@@ -140,7 +142,7 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
       summary: `Delete a ${noun}`,
       access: access.delete,
       headers: ['If-Match'],
-      query: plural === 'hosts' ? forceQuerySchema : undefined,
+      query: plural === 'hosts' || plural === 'microvms' ? forceQuerySchema : undefined,
       answers: {
         204: { description: 'Gone' },
         202: plural === 'microvms' ? { description: 'Listed as Stopping until its host has removed it' } : undefined,

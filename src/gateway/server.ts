@@ -49,7 +49,7 @@ function refuseConnection(code: unknown, socket: Duplex, tokenLimit: string): vo
 }
 
 export function startGateway(
-  parts: Omit<Services, 'tokens' | 'pins'>,
+  { tools, ...parts }: Omit<Services, 'tokens' | 'pins'> & { tools: { skopeo: string } },
   addresses: readonly string[],
   log: Log,
   metrics: Registry,
@@ -75,7 +75,7 @@ export function startGateway(
     const deadlines = new BodyDeadlines(requestTimeout, ({ socket }) =>
       refuseConnection('ERR_HTTP_REQUEST_TIMEOUT', socket, limits.token),
     );
-    const pins = new ImagePins(parts.view, parts.pki.keyring, parts.tools, () => parts.replica.catchUp());
+    const pins = new ImagePins(parts.view, parts.pki.keyring, tools, () => parts.replica.catchUp());
     const app = createApp(
       { ...parts, pins, tokens: new TokenVerifier(oidc, jwks, parts.pki.adminPublicKey) },
       audit,

@@ -11,6 +11,7 @@ const PING_MS = 15_000;
 /** Sends streamed replies and holds WebSockets, for as long as the caller's token and grant hold. */
 export class Streams {
   #open = 0;
+  readonly #openBy = new Map<string, number>();
 
   get open(): number {
     return this.#open;
@@ -78,6 +79,15 @@ export class Streams {
     const { view, tokens, config } = services;
     if (this.#open >= config.limits.watches)
       throw new WeftError('unavailable', 'this gateway has too many open streams');
+    const owner = need.project ?? identity.user;
+    const count = (change: number): void => {
+      this.#open += change;
+      const own = (this.#openBy.get(owner) ?? 0) + change;
+      if (own > 0) this.#openBy.set(owner, own);
+      else this.#openBy.delete(owner);
+    };
+    if (!identity.admin && (this.#openBy.get(owner) ?? 0) >= config.limits.watches / 4)
+      throw new WeftError('too_many_requests', `${owner} has a quarter of this gateway's streams open already`);
     const ended = new AbortController();
     const end = (): void => ended.abort();
     const recheckGrant = (): void => {
@@ -93,11 +103,11 @@ export class Streams {
     const timer = setInterval(() => tokens.verify(token).catch(end), RECHECK_MS);
     outgoing.on('close', end);
     if (outgoing.destroyed || incoming.socket.destroyed) end();
-    this.#open++;
+    count(1);
     try {
       await work(ended.signal);
     } finally {
-      this.#open--;
+      count(-1);
       end();
       stopListening();
       clearInterval(timer);

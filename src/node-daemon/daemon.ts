@@ -23,7 +23,7 @@ import type { VmmTools } from '../vmm/tools.js';
 import { Guests } from './guests.js';
 import { serveHost } from './host-service.js';
 import { joinCluster, loadIdentity } from './identity.js';
-import { takeInventory } from './inventory.js';
+import { shareDisk, takeInventory } from './inventory.js';
 import { startNetwork } from './network.js';
 import { Supplier } from './supplier.js';
 import { Uplink } from './uplink.js';
@@ -70,6 +70,7 @@ export function startNodeDaemon(
       await ImageCache.open(join(dir, 'images'), {
         tools,
         maxBytes: parseSize(config.images.cache),
+        limitBytes: (await shareDisk(config, dir)).imageBytes,
         maxImageBytes: parseSize(config.images.largest),
         inUse: () => inUse(),
       }),

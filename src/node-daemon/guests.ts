@@ -2,16 +2,8 @@ import { rm } from 'node:fs/promises';
 import { availableParallelism } from 'node:os';
 import { join } from 'node:path';
 import { messageOf } from '../resources/errors.js';
-import {
-  type DesiredState,
-  desiredStateSchema,
-  type GuestReport,
-  type GuestState,
-  hasEnded,
-  type Instance,
-} from '../resources/guest.js';
+import { type DesiredState, type GuestReport, type GuestState, hasEnded, type Instance } from '../resources/guest.js';
 import type { ImageSource } from '../resources/image-source.js';
-import { readState, writeState } from '../runtime/files.js';
 import type { Log } from '../runtime/log.js';
 import { isAlive } from '../runtime/processes.js';
 import type { Running } from '../runtime/teardown.js';
@@ -19,9 +11,10 @@ import { type Loop, Notifier, startLoop } from '../runtime/waiting.js';
 import type { Fields } from '../vmm/channel.js';
 import { endedByItself } from '../vmm/console-log.js';
 import { Guest } from '../vmm/guest.js';
-import { type GuestRecord, guestsFolder, listGuestUids, readGuestRecord, volumeFile } from '../vmm/guest-record.js';
+import { type GuestRecord, guestsFolder, listGuestUids, readGuestRecord } from '../vmm/guest-record.js';
 import { launchGuest, type Machine, releaseGuest } from '../vmm/launch.js';
-import { uptimeMs } from '../vmm/watchdog.js';
+import { DesiredCopy } from './desired-copy.js';
+import { Leases } from './leases.js';
 import { dueToBoot, type Holding, type HostAction, planHost, reportOn } from './plan.js';
 import { Preparations, type Sources } from './preparations.js';
 import { type Restart, restartAfter } from './restarts.js';
@@ -47,23 +40,22 @@ export class Guests implements Running {
   readonly changed = new Notifier();
   readonly #slots = new Map<string, Slot>();
   readonly #stopping = new AbortController();
-  /** When the lease of each instance ends. It is never on disk: a daemon that restarts launches nothing on an old one. */
-  #leases = new Map<string, number>();
+  readonly #leases = new Leases();
+  readonly #desired: DesiredCopy;
   /** Of guests that have ended. `at` is on the clock of `performance.now`. */
   readonly #restarts = new WeakMap<Guest, Restart & { at: number }>();
   readonly #preparations: Preparations;
   #loop: Loop | undefined;
-  #desired: DesiredState | undefined;
-  #received: DesiredState | undefined;
 
   private constructor(private readonly options: GuestsOptions) {
+    this.#desired = new DesiredCopy(options.machine.dir, options.log);
     this.#preparations = new Preparations(options.sources, () => this.#loop?.wake());
   }
 
   /** Adopts the guests that are running, and carries on from the desired state on disk. */
   static async open(options: GuestsOptions): Promise<Guests> {
     const guests = new Guests(options);
-    guests.#desired = await readState(guests.#desiredFile, desiredStateSchema);
+    await guests.#desired.load();
     const uids = await listGuestUids(options.machine.dir);
     const records = await Promise.all(uids.map((uid) => readGuestRecord(guests.folderOf(uid))));
     for (const [index, uid] of uids.entries()) {
@@ -86,27 +78,21 @@ export class Guests implements Running {
     return join(guestsFolder(this.options.machine.dir), uid);
   }
 
-  /** A state older than one already taken is ignored: it comes from an agent that lags. */
   want(desired: DesiredState): void {
-    if (desired.revision <= ((this.#received ?? this.#desired)?.revision ?? 0)) return;
-    this.#received = desired;
+    this.#desired.receive(desired);
     this.#loop?.wake();
   }
 
-  /** Takes a grant from the leader, which answers the heartbeat that was sent at `sentAtMs`. */
-  grant(sentAtMs: number, instances: readonly string[]): void {
-    const leases = new Map<string, number>();
-    for (const { uid, instance } of (this.#received ?? this.#desired)?.assignments ?? []) {
-      if (!instance?.leaseMs) continue;
-      // Counted from the send, not from the answer: the leader's clock for this lease starts later than ours.
-      const granted = instances.includes(instance.id) ? sentAtMs + instance.leaseMs : 0;
-      const endsAt = Math.max(granted, this.#leases.get(instance.id) ?? 0);
-      leases.set(instance.id, endsAt);
-      const guest = this.#slots.get(uid)?.guest;
-      if (guest?.instance !== instance.id) this.#loop?.wake();
-      else if (granted) guest.extendLease(endsAt);
+  grant(sentAtMs: number, granted: readonly string[]): void {
+    const leased = this.#desired.latest.flatMap(({ uid, instance }) =>
+      instance?.leaseMs ? [{ uid, ...instance }] : [],
+    );
+    this.#leases.renew(leased, sentAtMs, granted);
+    for (const { uid, id } of leased) {
+      const guest = this.find(uid, id);
+      if (!guest || this.#restarts.has(guest)) this.#loop?.wake();
+      else if (granted.includes(id)) guest.extendLease(this.#leases.endOf(id));
     }
-    this.#leases = leases;
   }
 
   holdings(): Holding[] {
@@ -119,13 +105,14 @@ export class Guests implements Running {
         uid,
         instance: guest?.instance,
         state,
+        kernelUp: guest?.link.state !== undefined,
         restart: restart && { delayMs: restart.delayMs, due: restart.at <= performance.now() },
       };
     });
   }
 
   report(): GuestReport[] {
-    return reportOn(this.#desired?.assignments ?? [], this.holdings()).map((report) => {
+    return reportOn(this.#desired.applied ?? [], this.holdings()).map((report) => {
       const reason = this.#preparations.reasonOf(report.instance ?? '');
       return reason ? { ...report, state: { ...report.state, reason } } : report;
     });
@@ -137,7 +124,7 @@ export class Guests implements Running {
   }
 
   imagesInUse(): ImageSource[] {
-    const assigned = this.#desired?.assignments.map(({ instance }) => instance?.launch) ?? [];
+    const assigned = this.#desired.applied?.map(({ instance }) => instance?.launch) ?? [];
     const running = [...this.#slots.values()].map(({ guest }) =>
       guest?.state && hasEnded(guest.state) ? undefined : guest?.record.launch,
     );
@@ -146,7 +133,7 @@ export class Guests implements Running {
 
   /** Whether the microVM's console may still get more output. */
   isActive(uid: string): boolean {
-    const assignments = (this.#received ?? this.#desired)?.assignments.filter((each) => each.uid === uid) ?? [];
+    const assignments = this.#desired.latest.filter((each) => each.uid === uid);
     const [report] = reportOn(assignments, this.holdings());
     return assignments[0]?.instance !== undefined && !(report && hasEnded(report.state));
   }
@@ -159,30 +146,15 @@ export class Guests implements Running {
     for (const { guest } of this.#slots.values()) guest?.detach();
   }
 
-  get #desiredFile(): string {
-    return join(this.options.machine.dir, 'desired.json');
-  }
-
   async #reconcile(): Promise<void> {
-    const received = this.#received;
-    if (received && received !== this.#desired) {
-      // On disk first, so that a restart cannot launch what was reported as stopped. With no copy, it launches nothing.
-      await writeState(this.#desiredFile, received).catch(async (error) => {
-        this.options.log.error({ cause: messageOf(error) }, 'cannot save the desired state');
-        await rm(this.#desiredFile, { force: true });
-      });
-      // Before it is taken over, since from then on a volume is reported as removed.
-      for (const { uid } of received.assignments.filter(({ remove }) => remove))
-        await rm(volumeFile(this.options.machine.dir, uid), { force: true });
-      this.#desired = received;
-    }
-    if (!this.#desired) return;
+    await this.#desired.catchUp();
+    const assignments = this.#desired.applied;
+    if (!assignments) return;
     // Emulated boots that share a core would all miss their deadline together.
     const mostBooting = availableParallelism() * (this.options.machine.accelerator.kind === 'kvm' ? 4 : 1);
-    const { assignments } = this.#desired;
     this.#preparations.keep(dueToBoot(assignments, this.holdings()).map(({ instance }) => instance));
-    const mayBoot = ({ id, leaseMs }: Instance): boolean =>
-      this.#preparations.resultOf(id) !== undefined && (!leaseMs || (this.#leases.get(id) ?? 0) > uptimeMs());
+    const mayBoot = (instance: Instance): boolean =>
+      this.#preparations.resultOf(instance.id) !== undefined && this.#leases.allows(instance);
     for (const action of planHost(assignments, this.holdings(), mostBooting, mayBoot)) this.#begin(action);
     for (const { uid, instance, config } of assignments)
       if (instance && config) this.find(uid, instance.id)?.link.configure(config);
@@ -214,7 +186,7 @@ export class Guests implements Running {
     const restarts = slot.guest?.instance === instance.id ? this.#restarts.get(slot.guest)?.restarts : undefined;
     slot.launching = { instance: instance.id, restarts: restarts?.count };
     this.options.log.info({ uid, instance: instance.id, name: instance.launch.hostname }, 'launching a guest');
-    const leaseEndsAt = (): number => this.#leases.get(instance.id) ?? 0;
+    const leaseEndsAt = (): number => this.#leases.endOf(instance.id);
     const { record, setup } = await launchGuest(
       this.folderOf(uid),
       { instance, materials, restarts, leaseEndsAt },
@@ -223,7 +195,7 @@ export class Guests implements Running {
     slot.guest = this.#follow(uid, record, false, setup);
     // The next boot fetches its secrets anew.
     this.#preparations.forget(instance.id);
-    const { config } = this.#desired?.assignments.find((each) => each.uid === uid) ?? {};
+    const { config } = this.#desired.applied?.find((each) => each.uid === uid) ?? {};
     if (config) slot.guest.link.configure(config);
     if (instance.leaseMs) slot.guest.extendLease(leaseEndsAt());
   }
@@ -241,11 +213,11 @@ export class Guests implements Running {
     const release = (): Promise<void> => releaseGuest(this.folderOf(uid), this.options.machine);
     const log = this.options.log.child({ uid, instance: record.instance });
     const onError = (error: unknown): void => log.error({ cause: messageOf(error) }, 'trouble with a guest');
-    const startedAt = performance.now();
+
     // In the same step as the end shows, or that would be reported, and the claim lost.
     const onEnd = (end: GuestState): void => {
       log.info({ phase: end.phase, reason: end.reason }, 'a guest ended');
-      const restart = restartAfter(record.launch.restart, end, performance.now() - startedAt, record.restarts);
+      const restart = restartAfter(record.launch.restart, end, guest.ranForMs, record.restarts);
       if (!restart) return;
       this.#restarts.set(guest, { ...restart, at: performance.now() + restart.delayMs });
       setTimeout(onChange, restart.delayMs + 5).unref();

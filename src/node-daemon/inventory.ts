@@ -10,13 +10,24 @@ function wholeMebibytes(bytes: number): string {
   return formatSize(Math.max(0, Math.floor(bytes / MiB)) * MiB);
 }
 
+/** How the node's file system is shared out. Guests' disks are sparse, so images must keep out of what looks free. */
+export async function shareDisk(
+  { capacity, images }: NodeConfig,
+  dir: string,
+): Promise<{ scratchBytes: number; imageBytes: number }> {
+  const { blocks, bsize } = await statfs(dir);
+  const total = blocks * bsize;
+  const least = Math.min(parseSize(images.cache), total * 0.2);
+  const scratchBytes = capacity.scratch === undefined ? total * 0.8 - least : parseSize(capacity.scratch);
+  return { scratchBytes, imageBytes: Math.max(least, total * 0.9 - scratchBytes) };
+}
+
 /** What this host offers. Unless the config says otherwise, it keeps back RAM and disk for itself. */
 export async function takeInventory(
   config: NodeConfig,
   dir: string,
   accelerator: Accelerator,
 ): Promise<Omit<Inventory, 'gpus'>> {
-  const { blocks, bsize } = await statfs(dir);
   const { vcpu = availableParallelism(), ram, scratch } = config.capacity;
   return {
     address: config.address,
@@ -25,8 +36,7 @@ export async function takeInventory(
     hypervisorNote: accelerator.note,
     vcpu,
     ram: ram ?? wholeMebibytes(totalmem() - Math.max(GiB, totalmem() * 0.05)),
-    scratch:
-      scratch ?? wholeMebibytes(blocks * bsize * 0.8 - Math.min(parseSize(config.images.cache), blocks * bsize * 0.2)),
+    scratch: scratch ?? wholeMebibytes((await shareDisk(config, dir)).scratchBytes),
     publishedPorts: config.publishedPorts,
     version,
     startedAt: new Date().toISOString(),

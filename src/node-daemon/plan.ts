@@ -7,6 +7,8 @@ export interface Holding {
   instance?: string | undefined;
   /** Undefined while an adopted guest has not answered. */
   state?: GuestState | undefined;
+  /** From then on its boot is in its tenant's hands, and holds up no other. */
+  kernelUp?: boolean;
   /** Set if it has ended, and its restart policy boots it again. */
   restart?: { delayMs: number; due: boolean } | undefined;
 }
@@ -32,6 +34,25 @@ export function dueToBoot(
   });
 }
 
+/** Projects with fewer live guests here go first, so that one's long queue does not hold up another. */
+function inTurns<Due extends { instance: Instance }>(
+  due: readonly Due[],
+  holdings: readonly Holding[],
+  wanted: Map<string, Assignment>,
+): Due[] {
+  const counts = new Map<string | undefined, number>();
+  const count = (instance: Instance | undefined): number => {
+    const turn = counts.get(instance?.launch.project) ?? 0;
+    counts.set(instance?.launch.project, turn + 1);
+    return turn;
+  };
+  for (const { uid } of holdings.filter(isLive)) count(wanted.get(uid)?.instance);
+  return due
+    .map((each) => ({ each, turn: count(each.instance) }))
+    .sort((a, b) => a.turn - b.turn)
+    .map(({ each }) => each);
+}
+
 /** What this host must do now to match `assignments`. At most `mostBooting` guests boot at a time, and each only once `mayBoot`. */
 export function planHost(
   assignments: readonly Assignment[],
@@ -54,8 +75,8 @@ export function planHost(
   }
   // The cluster has no claim for a guest that it does not know, and may have promised its RAM and ports to another.
   if (strangers) return actions;
-  let room = mostBooting - holdings.filter(({ state }) => state?.phase === 'booting').length;
-  for (const due of dueToBoot(assignments, holdings))
+  let room = mostBooting - holdings.filter(({ state, kernelUp }) => state?.phase === 'booting' && !kernelUp).length;
+  for (const due of inTurns(dueToBoot(assignments, holdings), holdings, wanted))
     if (mayBoot(due.instance) && room-- > 0) actions.push({ act: 'launch', ...due });
   return actions;
 }

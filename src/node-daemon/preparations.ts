@@ -1,5 +1,5 @@
 import type { ImageCache, RootImage } from '../oci/image-cache.js';
-import { codeOf, messageOf, WeftError } from '../resources/errors.js';
+import { messageOf, WeftError } from '../resources/errors.js';
 import type { Instance, Supplies } from '../resources/guest.js';
 import type { ImageSource } from '../resources/image-source.js';
 import { pause } from '../runtime/waiting.js';
@@ -10,6 +10,7 @@ import type { Supplier } from './supplier.js';
 /** Each change of a status is a write to the cluster's store. */
 const PROGRESS_EVERY_MS = 1000;
 const LONGEST_RETRY_MS = 30_000;
+const TURN_NOTICE_MS = 2000;
 
 export interface Sources {
   builtIn: BootFiles['images'];
@@ -22,6 +23,7 @@ interface Preparation {
   result?: Materials | Error;
   /** What it is doing, for the status. */
   reason?: string;
+  readyAt?: number;
 }
 
 /** Gathers the images and secrets of the instances that are about to boot. What may pass is tried again for ever. */
@@ -55,7 +57,8 @@ export class Preparations {
   }
 
   reasonOf(instance: string): string | undefined {
-    return this.#all.get(instance)?.reason;
+    const { reason, readyAt = Number.POSITIVE_INFINITY } = this.#all.get(instance) ?? {};
+    return performance.now() - readyAt > TURN_NOTICE_MS ? 'it waits for its turn to boot' : reason;
   }
 
   async #prepare(instance: Instance, preparation: Preparation): Promise<void> {
@@ -71,13 +74,15 @@ export class Preparations {
       try {
         preparation.result = await this.#gather(instance, onProgress, signal);
       } catch (error) {
-        if (error instanceof Error && codeOf(error) === 'invalid') preparation.result = error;
+        // A lack of room is final too, or the image would be fetched over and over.
+        if (error instanceof WeftError && ['invalid', 'environment'].includes(error.code)) preparation.result = error;
         // The first tries mostly fail because an agent is a moment behind.
         else if (retryMs > 200) tell(`${messageOf(error)}; trying again`);
         if (!preparation.result) await pause(retryMs, signal);
       }
     }
     preparation.reason = undefined;
+    preparation.readyAt = performance.now();
     this.onChange();
   }
 

@@ -22,7 +22,7 @@ const savedImagesSchema = z.array(
  * Checks that `file` is an OCI layout or a `docker save` archive with one linux/amd64 image.
  * Its layers must be there, but are not looked into.
  */
-export async function checkArchive(file: string, _tools: { skopeo: string }, signal: AbortSignal): Promise<void> {
+export async function checkArchive(file: string, signal: AbortSignal): Promise<void> {
   const late = new WeftError('unavailable', 'checking the archive took too long: try again');
   await withDeadline(signal, CHECK_MS, late, (signal) => openArchive(file, signal));
 }

@@ -52,7 +52,7 @@ async function fetchArchive(options: BuildOptions): Promise<PackedImage> {
   await options.needRoom(total);
   const file = join(options.work, 'archive.tar');
   const mismatch = badImage('the stored archive does not match its digest. Import it again');
-  const stalled = new WeftError('registry_unreachable', 'the blob store stopped sending the image');
+  const stalled = new WeftError('unavailable', 'the blob store stopped sending the image');
   const hash = createHash('sha256');
   const done = new AbortController();
   const output = await open(file, 'wx', 0o600);

@@ -11,7 +11,7 @@ import { roughSize } from './messages.js';
 import { SharedBuild } from './shared-build.js';
 
 /** One project's slow registry must not hold up the others. */
-const MAX_BUILDS = { all: 4, project: 2 };
+const MAX_BUILDS = { all: 8, project: 2 };
 const QUEUE_MS = 2 * 3_600_000;
 /** Left free for everything else on the file system. */
 const SPARE_BYTES = 256 * MiB;
@@ -36,6 +36,8 @@ export interface ImageCacheOptions {
   tools: { skopeo: string; mksquashfs: string; zstd: string };
   /** Of all disks. Those in use are kept even beyond it. */
   maxBytes: number;
+  /** Of all disks and builds, whatever is in use. The rest of the file system is promised to guests. */
+  limitBytes: number;
   /** Of one image, both as it is fetched and as its layers are when uncompressed. */
   maxImageBytes: number;
   inUse(): Iterable<ImageSource>;
@@ -160,7 +162,7 @@ export class ImageCache {
     slot.bytes = bytes;
     for (;;) {
       const needed = [...this.#slots].reduce((sum, other) => sum + other.bytes, SPARE_BYTES);
-      const free = await this.#store.freeBytes();
+      const free = Math.min(await this.#store.freeBytes(), this.#options.limitBytes + SPARE_BYTES - this.#store.bytes);
       if (free >= needed) return;
       // An image that cannot fit anyway must not empty the cache.
       if (free + this.#store.bytes >= needed && (await this.#evictOne())) continue;

@@ -28,7 +28,18 @@ export const launchSchema = z.object({
   secrets: z
     .array(z.object({ name: z.string(), key: z.string(), env: z.string().optional(), file: z.string().optional() }))
     .default([]),
-  volumes: z.array(z.object({ uid: idSchema, bytes: z.int(), path: z.string(), readOnly: z.boolean() })).default([]),
+  volumes: z
+    .array(
+      z.object({
+        uid: idSchema,
+        bytes: z.int(),
+        path: z.string(),
+        readOnly: z.boolean(),
+        /** Whether a guest has had it. Then its file must be there. */
+        used: z.boolean(),
+      }),
+    )
+    .default([]),
   shmBytes: z.int().optional(),
   vcpu: z.int(),
   ramBytes: z.int(),
@@ -55,11 +66,13 @@ const guestConfigSchema = z.object({ revision: z.int(), values: z.record(z.strin
 /** The files of /run/weft/config. */
 export type GuestConfig = z.output<typeof guestConfigSchema>;
 
-/** What a host is to do about one microVM. Without an instance it only keeps the disk, or removes it; a volume is removed so too. */
+/** What a host is to do about one microVM. Without an instance it only keeps the disk, or removes it. */
 export const assignmentSchema = z.object({
   uid: idSchema,
   instance: instanceSchema.optional(),
   remove: z.boolean(),
+  /** Whether `uid` names a volume, which is only ever mentioned to have it removed. */
+  volume: z.boolean().optional(),
   /** These two change under a running instance. */
   config: guestConfigSchema.optional(),
   stopGraceMs: z.int().optional(),

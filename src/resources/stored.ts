@@ -60,6 +60,8 @@ export type StoredMicroVm = Stored<
     source?: ImageSource;
     /** Counts changes to `spec.config`. */
     configRevision?: number;
+    /** The instance that gets no grace time. */
+    killed?: string | undefined;
     waiting?: Waiting;
     claim?: Claim;
     /** The lease of its next instance, if it may move. */
@@ -107,14 +109,14 @@ export interface Tables {
   /** Its `spec` is empty. */
   secrets: Stored<Kinds['secrets'], { data: Sealed }>;
   /** Its uid names its file on its host. */
-  volumes: Stored<Kinds['volumes']>;
+  volumes: Stored<Kinds['volumes'], { used?: true }>;
   hosts: StoredHost;
   rules: Stored<Kinds['rules']>;
   microvms: StoredMicroVm;
   replies: StoredReply;
   locks: StoredLock;
   /** Claims that their microVMs have moved away from, and deleted volumes. They still count, until the host has cleared them. */
-  remnants: Claim;
+  remnants: Claim & { volume?: true };
   /** Hosts that were removed by force, until nothing names them. */
   removedHosts: Record<string, never>;
   /** One row, `current`: the agent that holds office. */

@@ -105,16 +105,19 @@ export function* readPieces(name: string, text: string): Generator<Piece> {
       const tag = document.warnings.find(
         ({ code, pos }) => code === 'TAG_RESOLVE_FAILED' && !/^!!(int|float|bool)/.test(part.slice(...pos)),
       );
-      if (tag)
-        throw fail(
-          start + tag.pos[0],
-          `the tag ${part.slice(...tag.pos)} means nothing here; put the value in quotes if it is text`,
-        );
+      if (tag) throw fail(start + tag.pos[0], 'a tag ("!") means nothing here; put the value in quotes if it is text');
       const place = (path: Path): string => at(start + offsetIn(document, path));
       let value: unknown;
       try {
         value = document.toJS({ maxAliasCount: MOST_ALIASES });
       } catch (cause) {
+        // The parser would name the alias, which may be a password that begins with "*".
+        const [, alias] = /^Unresolved alias.*?: (.*)/s.exec(messageOf(cause)) ?? [];
+        if (alias)
+          throw fail(
+            start + part.indexOf(`*${alias}`),
+            'an alias ("*") has no anchor before it; put the value in quotes if it is text',
+          );
         throw fail(start + offsetIn(document, []), messageOf(cause));
       }
       if (isTooDeep(value, 0))

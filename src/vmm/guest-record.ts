@@ -40,8 +40,3 @@ export async function listGuestUids(nodeDir: string): Promise<string[]> {
   const names = await readdir(guestsFolder(nodeDir)).catch(() => []);
   return names.filter((name) => idSchema.safeParse(name).success);
 }
-
-/** A volume's file. It is removed only when the cluster says so, never because it is not mentioned. */
-export function volumeFile(nodeDir: string, uid: string): string {
-  return join(nodeDir, 'volumes', `${uid}.img`);
-}

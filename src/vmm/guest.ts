@@ -15,6 +15,7 @@ import { ENDED_BY_ITSELF, extendLease, uptimeMs } from './watchdog.js';
 
 /** It may have much to write to its disks. */
 const POWEROFF_TIMEOUT_MS = 30_000;
+const KILLED = 128 + 9;
 const HEALTH_EVERY_MS = 5000;
 
 export interface GuestOptions {
@@ -39,10 +40,11 @@ export class Guest {
   readonly #watching = new AbortController();
   readonly link: InitLink;
   private readonly options: Omit<GuestOptions, 'setup'>;
-  #graceMs = 0;
+
+  #graceMs = Number.POSITIVE_INFINITY;
   #trouble: string | undefined;
   #gone = false;
-  #ran = false;
+  #ranAt: number | undefined;
   #stopWanted = false;
   #leaseEndsAt = Number.POSITIVE_INFINITY;
   #ended: GuestState | undefined;
@@ -55,7 +57,7 @@ export class Guest {
     this.instance = record.instance;
     this.options = options;
     this.link = new InitLink(dir, setup, () => {
-      this.#ran ||= this.#init?.say === 'running' || this.#init?.say === 'ready';
+      if (this.#init?.say === 'running' || this.#init?.say === 'ready') this.#ranAt ??= performance.now();
       // Its daemon died before telling it what to run, and took the secrets along. Another instance takes its place.
       if (options.adopted && this.#init?.say === 'waiting') this.stop();
       this.#changed.notify();
@@ -68,14 +70,18 @@ export class Guest {
   get state(): GuestState | undefined {
     if (this.#ended) return this.#ended;
     if (this.#trouble) return { phase: 'unresponsive', reason: this.#trouble };
-    if (this.#ran)
+    if (this.#ranAt)
       return { phase: 'running', ready: this.#init?.say === 'ready', configRevision: this.link.configRevision };
     return this.#init || !this.options.adopted ? { phase: 'booting' } : undefined;
   }
 
-  /** SIGTERM to the command, a grace time, then power off. */
+  get ranForMs(): number {
+    return performance.now() - (this.#ranAt ?? performance.now());
+  }
+
+  /** SIGTERM to the command, a grace time, then power off. Asking again can shorten that time. */
   stop(graceMs = parseDuration(DEFAULT_STOP_GRACE)): void {
-    if (this.#stopWanted) return;
+    if (graceMs >= this.#graceMs) return;
     this.#graceMs = graceMs;
     this.#stopWanted = true;
     this.#changed.notify();
@@ -117,6 +123,7 @@ export class Guest {
     if (process) await this.#powerOff(process);
     if (signal.aborted) return;
     await this.options.release().catch(this.options.onError);
+    if (process) await trimConsole(this.dir).catch(() => {});
     this.#ended = outcome;
     this.options.onEnd?.(outcome);
     this.#changed.notify();
@@ -134,13 +141,7 @@ export class Guest {
 
     if (adopted) await this.#changed.until(() => this.#gone || this.#init !== undefined, 2000, signal);
     // A command that had already ended keeps its outcome, or it would be run again.
-    if (!commandOver()) {
-      this.link.send('stop');
-      // A stopping guest gets no more grants, and should sync its disk before the watchdog strikes.
-      const graceMs = Math.min(this.#graceMs, this.#leaseEndsAt - uptimeMs() - 2000);
-      if (this.#init) await this.#changed.until(commandOver, graceMs, signal);
-      return { phase: 'stopped' };
-    }
+    if (!commandOver()) return this.#stopCommand(commandOver);
     if (this.#init?.say === 'exited') {
       const exitCode = this.#init.code;
       const console = exitCode === 0 ? undefined : (await consoleTail(this.dir, this.record.consoleOffset)).lines;
@@ -155,6 +156,18 @@ export class Guest {
       'the guest could not boot',
       'it stopped before its init ran; the flavor may have too little RAM',
     );
+  }
+
+  async #stopCommand(isOver: () => boolean): Promise<GuestState> {
+    const { signal } = this.#watching;
+    const sentAt = uptimeMs();
+    this.link.send('stop');
+    // A stopping guest gets no more grants, and should sync its disk before the watchdog strikes.
+    const leftMs = (): number => Math.min(sentAt + this.#graceMs, this.#leaseEndsAt - 2000) - uptimeMs();
+    while (this.#init && !isOver() && leftMs() > 0 && !signal.aborted)
+      await this.#changed.until(() => isOver() || leftMs() <= 0, Math.min(leftMs(), 1000), signal);
+    if (!this.#ranAt) return { phase: 'stopped' };
+    return { phase: 'stopped', exitCode: this.#init?.say === 'exited' ? this.#init.code : KILLED };
   }
 
   async #qemuLog(): Promise<string[]> {
@@ -183,7 +196,8 @@ export class Guest {
     const { signal } = this.#watching;
     if (this.options.adopted) await this.#changed.until(() => this.#gone || this.#init !== undefined, 2000, signal);
     this.link.send('poweroff');
-    if (this.#init) await pollUntil(() => !isAlive(process), POWEROFF_TIMEOUT_MS, signal);
+    const patienceMs = this.#init?.say === 'waiting' ? POWEROFF_TIMEOUT_MS / 10 : POWEROFF_TIMEOUT_MS;
+    if (this.#init) await pollUntil(() => !isAlive(process), patienceMs, signal);
     while (isAlive(process) && !signal.aborted) await endProcess(process, 0).catch(this.options.onError);
   }
 

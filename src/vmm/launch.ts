@@ -11,11 +11,12 @@ import type { Fields } from './channel.js';
 import type { Confinement } from './confinement.js';
 import { consoleSize } from './console-log.js';
 import type { GuestNetwork } from './guest-network.js';
-import { type GuestRecord, volumeFile, writeGuestRecord } from './guest-record.js';
+import { type GuestRecord, readGuestRecord, writeGuestRecord } from './guest-record.js';
 import { commandOf, type Materials, setupSteps } from './guest-setup.js';
 import type { Passthrough } from './passthrough.js';
 import { guestFiles } from './qemu-args.js';
 import type { VmmTools } from './tools.js';
+import { prepareVolumes, withUsedVolumes } from './volumes.js';
 import { uptimeMs, watchdogCommand } from './watchdog.js';
 import { prepareDisk } from './writable-disk.js';
 
@@ -52,10 +53,11 @@ export async function releaseGuest(dir: string, { passthrough, network }: Machin
 /** Starts QEMU in `dir`, and records it there. If that cannot be done, the record says why. `setup` is for its init. */
 export async function launchGuest(
   dir: string,
-  { instance: { id: instance, launch, leaseMs }, materials, restarts, leaseEndsAt }: Boot,
+  { instance: { id: instance, launch: wanted, leaseMs }, materials, restarts, leaseEndsAt }: Boot,
   machine: Machine,
 ): Promise<{ record: GuestRecord; setup?: Fields }> {
   const { tools, boot, passthrough, network, confinement, address } = machine;
+  const launch = withUsedVolumes(wanted, await readGuestRecord(dir));
   const record: GuestRecord = { instance, launch, restarts, consoleOffset: await consoleSize(dir) };
   let launchedUntil: number | undefined;
   try {
@@ -73,8 +75,7 @@ export async function launchGuest(
     }
     await mkdir(dir, { recursive: true, mode: 0o700 });
     await prepareDisk(join(dir, guestFiles.scratch), launch.scratchBytes, tools);
-    for (const { uid, bytes } of launch.volumes) await prepareDisk(volumeFile(machine.dir, uid), bytes, tools);
-    const volumeDisks = launch.volumes.map(({ uid }) => volumeFile(machine.dir, uid));
+    const volumeDisks = await prepareVolumes(machine.dir, launch, tools);
     const logFile = join(dir, guestFiles.qemuLog);
     await rm(logFile, { force: true });
     const devices = launch.gpus.length > 0 ? await passthrough.attach(dir, launch.gpus) : undefined;

@@ -7,6 +7,7 @@ import { type Channel, type Fields, type GuestMessage, printable } from './chann
 
 const WINDOW_BYTES = 128 * 1024;
 const PIECE_BYTES = 16 * 1024;
+const MESSAGE_COST = 512;
 const MOST_SESSIONS = 128;
 const OPEN_TIMEOUT_MS = 20_000;
 const HOUR_MS = 3_600_000;
@@ -20,6 +21,11 @@ function execFields({ command, env = {}, user, workdir, terminal, builtin }: Exe
     ...(terminal ? ['terminal', terminal.rows, terminal.columns] : []),
     ...(builtin ? ['builtin'] : []),
   ];
+}
+
+/** One from Node's pool would keep all of that pool's 8Ki alive. */
+function ownBuffer(payload: string): Buffer {
+  return Buffer.alloc(payload.length, payload, 'latin1');
 }
 
 class Session {
@@ -57,9 +63,9 @@ class Session {
       this.#queue.push({ exitCode: count });
       this.end();
     } else if ((verb === 'out' || verb === 'err') && payload) {
-      this.#unreadBytes += payload.length;
-      this.#queue.push({ [verb === 'out' ? 'stdout' : 'stderr']: Buffer.from(payload, 'latin1') });
-      if (this.#unreadBytes > WINDOW_BYTES + PIECE_BYTES)
+      this.#unreadBytes += payload.length + MESSAGE_COST;
+      this.#queue.push({ [verb === 'out' ? 'stdout' : 'stderr']: ownBuffer(payload) });
+      if (this.#unreadBytes > WINDOW_BYTES + PIECE_BYTES + MESSAGE_COST)
         this.end(new WeftError('conflict', 'the guest sent more than it was asked for'));
     } else return false;
     this.#changed.notify();
@@ -93,7 +99,8 @@ class Session {
       await this.#changed.until(() => this.#queue.length > 0 || this.#state === 'over', HOUR_MS);
       for (const output of this.#queue.splice(0)) {
         yield output;
-        readBytes += (output.stdout ?? output.stderr)?.length ?? 0;
+        const bytes = output.stdout ?? output.stderr;
+        if (bytes) readBytes += bytes.length + MESSAGE_COST;
         if (readBytes < WINDOW_BYTES / 4) continue;
         this.#unreadBytes -= readBytes;
         this.send('credit', [readBytes]);

@@ -1,5 +1,6 @@
 import { mkdir, rename, stat, truncate, writeFile } from 'node:fs/promises';
 import { dirname } from 'node:path';
+import { codeOf } from '../resources/errors.js';
 import { syncPath } from '../runtime/files.js';
 import { runProgram } from '../runtime/processes.js';
 import type { VmmTools } from './tools.js';
@@ -11,7 +12,7 @@ const BLOCK_BYTES = 4096;
  */
 export async function prepareDisk(path: string, bytes: number, tools: VmmTools): Promise<void> {
   const size = bytes - (bytes % BLOCK_BYTES);
-  const existing = await stat(path).catch(() => undefined);
+  const existing = await stat(path).catch((error) => (codeOf(error) === 'ENOENT' ? undefined : Promise.reject(error)));
   if (existing) {
     if (existing.size < size) await truncate(path, size);
     return;

@@ -92,7 +92,13 @@ export function archiveOf(scope, image) {
 }
 
 export async function openCache(scope, { dir = tempDir(scope), ...options } = {}) {
-  const defaults = { tools: await programs(), maxBytes: 2 ** 30, maxImageBytes: 2 ** 26, inUse: () => [] };
+  const defaults = {
+    tools: await programs(),
+    maxBytes: 2 ** 30,
+    limitBytes: Number.POSITIVE_INFINITY,
+    maxImageBytes: 2 ** 26,
+    inUse: () => [],
+  };
   return scope.add(await ImageCache.open(dir, { ...defaults, ...options }));
 }
 

@@ -1,6 +1,6 @@
 import { once } from 'node:events';
 import { isDeepStrictEqual } from 'node:util';
-import type { MicroVms } from '../../client/microvms.js';
+import type { MicroVms, StopOptions } from '../../client/microvms.js';
 import { codeOf, WeftError } from '../../resources/errors.js';
 import { type MicroVM, type MicroVmAction, microVmKind } from '../../resources/microvm.js';
 import { parseDuration } from '../../resources/quantity.js';
@@ -173,9 +173,14 @@ export async function run(options: RunOptions, name: string, command: string[]):
   await finish(microvms, vm, options, true);
 }
 
-export async function act(action: MicroVmAction, options: WaitOptions, name: string): Promise<void> {
+export async function act(
+  action: MicroVmAction,
+  options: WaitOptions & { force?: boolean },
+  name: string,
+): Promise<void> {
   const microvms = await openMicroVms(options);
-  await finish(microvms, await microvms[action](name), options, action !== 'stop');
+  const how: StopOptions = { force: options.force };
+  await finish(microvms, await microvms[action](name, how), options, action !== 'stop');
 }
 
 export async function logs(options: Globals & { follow?: boolean; tail?: number }, name: string): Promise<void> {

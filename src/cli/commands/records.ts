@@ -1,4 +1,4 @@
-import type { Collection } from '../../client/collection.js';
+import type { Collection, WriteOptions } from '../../client/collection.js';
 import { WeftError } from '../../resources/errors.js';
 import type { Kind } from '../../resources/kind.js';
 import { kinds, type Plural } from '../../resources/kinds.js';
@@ -57,7 +57,8 @@ export async function remove(
   const context = await openContext(options);
   const collection = collectionOf(context, plural);
   for (const name of names) {
-    await (options.force ? context.client.hosts.delete(name, { force: true }) : collection.delete(name));
+    const forced: WriteOptions & { force?: boolean } = { force: options.force };
+    await collection.delete(name, forced);
     tell(`${plural === 'microvms' ? 'Deleting' : 'Deleted'} ${noun} ${name}`);
   }
   const signal = AbortSignal.timeout(parseDuration(options.timeout));

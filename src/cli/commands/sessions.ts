@@ -81,6 +81,12 @@ async function* runTool(
   }
 }
 
+/** Beside the target first, so that a copy which is cut off replaces nothing. Links cannot cross into a volume. */
+const UNPACK_WHOLE = `cd -- "$0" && work=$(mktemp -d .weft-XXXXXX) || exit
+trap 'rm -rf $work' EXIT; trap 'exit 129' HUP
+chmod 755 $work; tar -x -o -C $work || exit
+trap '' HUP; cp -alf "$work/$1" . 2>/dev/null || cp -af "$work/$1" .`;
+
 export interface Place {
   microvm: string | undefined;
   path: string;
@@ -106,7 +112,7 @@ export async function copy(options: Globals & { user?: string }, from: Place, to
   const [folder, name] = answer
     ? [to.path, basename(from.path).replace(/^\.\.$/, '.')]
     : [posix.dirname(to.path), posix.basename(to.path)];
-  for await (const _ of tool(['tar', '-x', '-o', '-C', folder], inputFrom(packPath(source, name))));
+  for await (const _ of tool(['sh', '-c', UNPACK_WHOLE, folder, name], inputFrom(packPath(source, name))));
 }
 
 export async function forwardPorts(

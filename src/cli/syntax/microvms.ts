@@ -153,6 +153,9 @@ export function addMicroVm(microvm: Command): void {
     .option('-f, --follow', 'keep printing until the guest ends')
     .option('-n, --tail <lines>', 'start this many lines from the end', wholeNumber(0, 1_000_000))
     .action(lazily(async () => (await microvms()).logs));
+  for (const command of microvm.commands)
+    if (['stop', 'restart', 'rm'].includes(command.name()))
+      command.option('--force', 'kill it at once, with no grace time');
   addSessions(microvm);
   addConfig(microvm.command('config').description('Files in /run/weft/config that change without a restart'));
 }
