@@ -29,7 +29,7 @@ function launchWith(text) {
     command: [text],
     env: { [text]: text },
     secrets: [{ name: text, key: text, env: text, file: text }],
-    volumes: [{ uid: ID, bytes: 2 ** 20, path: text, readOnly: false }],
+    volumes: [{ uid: ID, bytes: 2 ** 20, path: text, readOnly: false, used: false }],
     vcpu: 1,
     ramBytes: 2 ** 27,
     scratchBytes: 2 ** 20,
@@ -80,7 +80,7 @@ describe("a tenant's text", () => {
       { ports: [{ guest: text, host: 1 }] },
       { ports: [{ guest: 1, host: text }] },
       { gpus: [text] },
-      { volumes: [{ uid: text, bytes: 1, path: '/a', readOnly: false }] },
+      { volumes: [{ uid: text, bytes: 1, path: '/a', readOnly: false, used: false }] },
     ];
     expect(changes.filter(accepts)).toEqual([]);
   });
