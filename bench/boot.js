@@ -23,7 +23,7 @@ import { pollUntil } from '../dist/runtime/waiting.js';
 import { hostTools, provide } from '../dist/toolchain/tools.js';
 import { chooseAccelerator } from '../dist/vmm/accelerator.js';
 import { prepareBootFiles } from '../dist/vmm/boot-files.js';
-import { machineArgs } from '../dist/vmm/qemu-args.js';
+import { BOOT_WORDS, machineArgs } from '../dist/vmm/qemu-args.js';
 
 const BOOTS = Number(process.argv[2] ?? 50);
 const TARGET = 1.2;
@@ -94,8 +94,9 @@ async function bareQemu() {
     cwd: root,
     input: readdirSync(root).join('\n'),
   });
-  const args = [
-    ...machineArgs(await chooseAccelerator('auto', tools), boot.kernel, 'quiet loglevel=2'),
+  const accelerator = await chooseAccelerator('auto', tools);
+  const args = (bootWords) => [
+    ...machineArgs(accelerator, boot.kernel, bootWords),
     ...['-initrd', join(dir, 'initrd.cpio'), '-m', '128M', '-serial', 'null'],
     ...[
       '-drive',
@@ -110,9 +111,9 @@ async function bareQemu() {
       'virtio-net-device,netdev=net',
     ],
   ];
-  return async () => {
+  return (bootWords) => async () => {
     const began = performance.now();
-    const stop = start(tools.qemu, args, 'SIGKILL');
+    const stop = start(tools.qemu, args(bootWords), 'SIGKILL');
     await firstAnswer(() => `${ADDRESS}:8080`);
     const ms = performance.now() - began;
     await stop();
@@ -145,17 +146,23 @@ async function weft() {
 }
 
 try {
-  const boots = { 'bare QEMU': await bareQemu(), Weft: await weft() };
-  const times = { 'bare QEMU': [], Weft: [] };
+  const qemuWith = await bareQemu();
+  const boots = {
+    'Bare QEMU': qemuWith('quiet loglevel=2'),
+    "Bare QEMU, with Weft's kernel arguments": qemuWith(BOOT_WORDS),
+    Weft: await weft(),
+  };
+  const times = Object.fromEntries(Object.keys(boots).map((name) => [name, []]));
   for (let turn = 0; turn < BOOTS; turn++)
     for (const name of Object.keys(boots)) times[name].push(Math.round(await boots[name]()));
-  const [bare, own] = Object.entries(times).map(([name, each]) => {
+  const [bare, tuned, own] = Object.entries(times).map(([name, each]) => {
     const median = each.sort((a, b) => a - b)[each.length >> 1];
-    console.log(`${name.padEnd(10)} median ${median} ms, from ${each[0]} to ${each.at(-1)} ms`);
+    console.log(`${name.padEnd(40)} median ${median} ms, from ${each[0]} to ${each.at(-1)} ms`);
     return median;
   });
+  console.log(`${BOOTS} boots in a row, and none hung.`);
   console.log(
-    `${BOOTS} boots in a row, and none hung. Weft takes ${(own / bare).toFixed(2)} times as long; the target is ${TARGET}.`,
+    `Weft takes ${(own / bare).toFixed(2)} times the first (the target is ${TARGET}), and ${(own / tuned).toFixed(2)} times the second.`,
   );
   if (own / bare > TARGET) process.exitCode = 1;
 } finally {

@@ -27,6 +27,9 @@ export interface Devices {
   uuid: string;
 }
 
+/** The kernel's tests of its own ciphers take a sixth of an emulated boot. */
+export const BOOT_WORDS = 'quiet loglevel=2 cryptomgr.notests';
+
 export function machineArgs(
   { kind, tscKhz }: Pick<Accelerator, 'kind' | 'tscKhz'>,
   kernel: string,
@@ -98,7 +101,7 @@ export function qemuArgs(
   ];
   const args = [
     ...['-name', `weft-${instance}`],
-    ...machineArgs(accelerator, files.image(boot.kernel), 'quiet loglevel=2', devices !== undefined),
+    ...machineArgs(accelerator, files.image(boot.kernel), BOOT_WORDS, devices !== undefined),
     ...['-initrd', files.image(boot.initrd)],
     ...['-smp', String(launch.vcpu), '-m', `${Math.ceil(launch.ramBytes / MiB)}M`],
     ...['-chardev', `file,id=console,${files.log(guestFiles.console)},append=on`, '-serial', 'chardev:console'],
