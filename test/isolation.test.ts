@@ -39,6 +39,14 @@ describe("a node's network config", () => {
     expect(chooseNetworkMode(node({ address, network: { mode } }), root)).toBe(chosen);
   });
 
+  it('refuses a restriction that its mode would ignore', () => {
+    expect(() => chooseNetworkMode(node({ network: { egress: true, deny: ['10.0.0.0/8'] } }), false)).toThrow(
+      'network.deny needs a bridge',
+    );
+    expect(() => chooseNetworkMode(node({ network: { egress: false } }), true)).toThrow('deny 0.0.0.0/0 instead');
+    expect(() => node({ network: { allow: ['169.254.7.0/24'] } })).toThrow('always closed');
+  });
+
   it('says why it cannot have the bridge that it asks for', () => {
     expect(() => chooseNetworkMode(node({ network: { mode: 'bridge' } }), false)).toThrow('is not root');
   });
@@ -48,7 +56,7 @@ describe("a node's network config", () => {
     [{}, '172.20.0.1', false],
     [{}, '100.100.0.1', false],
     [{ allow: ['0.0.0.0/0'] }, '172.20.0.1', true],
-    [{ allow: ['169.254.7.0/24'] }, '169.254.7.7', false],
+    [{ allow: ['169.0.0.0/8'] }, '169.254.7.7', false],
     [{ allow: ['10.0.0.0/8'], deny: ['10.1.0.0/16'] }, '10.1.0.1', false],
     [{ allow: ['10.1.0.0/16'], deny: ['0.0.0.0/0'] }, '10.1.0.1', true],
     [{ allow: ['10.1.0.0/16'], deny: ['0.0.0.0/0'] }, '198.51.100.1', false],
@@ -109,7 +117,13 @@ describe("the guests' DNS", () => {
     let heard = 0;
     (await bound(silent)).on('message', () => heard++);
     await expect.poll(() => upstream.stdout).toBe('ready\n');
-    scope.add(await startDnsRelay(relay, (name) => (name === 'slow.test' ? [silent] : [dead, live])));
+    scope.add(
+      await startDnsRelay(
+        relay,
+        (name) => ({ 'slow.test': [silent], 'lost.test': [dead] })[name] ?? [dead, live],
+        () => 'acme',
+      ),
+    );
 
     const greedy = await bound({ address: freshAddress(), port: 0 });
     for (let n = 0; n < 100; n++)
@@ -118,6 +132,7 @@ describe("the guests' DNS", () => {
     resolver.setServers([`${relay.address}:7053`]);
     expect(await resolver.resolve4('example.test')).toEqual(['203.0.113.10']);
     expect(heard).toBe(64);
+    await expect(resolver.resolve4('lost.test')).rejects.toMatchObject({ code: 'ESERVFAIL' });
   });
 });
 

@@ -3,7 +3,7 @@ import type { BlobStore } from '../jetstream/blob-store.js';
 import type { GroupCommit } from '../raft-view/group-commit.js';
 import { type Commit, changesTo } from '../raft-view/history.js';
 import type { View } from '../raft-view/view.js';
-import type { AgentConfig } from '../resources/config.js';
+import { type AgentConfig, addressesOf } from '../resources/config.js';
 import { messageOf } from '../resources/errors.js';
 import { parseDuration, parseSize } from '../resources/quantity.js';
 import type { Log } from '../runtime/log.js';
@@ -73,6 +73,7 @@ export class Leader {
     const onHeard = (): void => this.#heartbeats.renew(host);
     const grant = (): Promise<string[]> => this.#moves.grant(host, keyHash);
     onHeard();
+    call.write({ appliances: this.options.config.dcs.flatMap(addressesOf) });
     this.#sessions.get(host)?.close(status.ABORTED, 'the host opened a newer session');
     this.#sessions.set(host, new HostSession(call, { host, keyHash, view, log, term: this.term, onHeard, grant }));
     log.info({ host }, 'host connected');

@@ -116,7 +116,20 @@ export function startNodeDaemon(
       }
       return { ...fixed, ...devices };
     };
-    const uplink = new Uplink({ transport, tls, inventory, guests, log, signal: teardown.signal, onRefused });
+    const onAppliances = (addresses: string[]): void =>
+      void machine.network
+        .closeAppliances?.(addresses)
+        .catch((error) => log.error({ cause: messageOf(error) }, "cannot close the appliances' ports"));
+    const uplink = new Uplink({
+      transport,
+      tls,
+      inventory,
+      guests,
+      log,
+      signal: teardown.signal,
+      onRefused,
+      onAppliances,
+    });
     teardown.defer(() => uplink.done);
 
     const metrics = createRegistry();

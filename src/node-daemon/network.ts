@@ -1,16 +1,18 @@
 // Chooses the guests' network, and keeps a bridge in step with the cluster.
+
 import { lookup, Resolver } from 'node:dns/promises';
 import { isIPv4 } from 'node:net';
 import { Discovery } from '../client/discovery.js';
 import { defaultPorts, type NodeConfig } from '../resources/config.js';
 import { splitDnsServer } from '../resources/dns-servers.js';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
+import { isReserved } from '../resources/ipv4.js';
 import { DEFAULT_ZONE, isLoopback } from '../resources/names.js';
 import type { Endpoint } from '../runtime/listen.js';
 import type { Log } from '../runtime/log.js';
 import type { Teardown } from '../runtime/teardown.js';
 import { startLoop } from '../runtime/waiting.js';
-import { gatewayOf } from '../vmm/address-lease.js';
+import { gatewayOf, liveLeases } from '../vmm/address-lease.js';
 import { BridgeNetwork } from '../vmm/bridge-network.js';
 import { isRoot } from '../vmm/confinement.js';
 import { startDnsRelay } from '../vmm/dns-relay.js';
@@ -30,7 +32,19 @@ export function chooseNetworkMode(
   else if (isLoopback(address)) obstacle = `a bridge cannot publish ports on the loopback address ${address}`;
   if (network.mode === 'bridge' && obstacle)
     throw new WeftError('environment', `network.mode is bridge, but ${obstacle}: set it to user`);
-  return network.mode === 'user' || obstacle ? 'user' : 'bridge';
+  const mode = network.mode === 'user' || obstacle ? 'user' : 'bridge';
+  if (mode === 'bridge' && network.egress === false)
+    throw new WeftError(
+      'invalid',
+      'network.egress is for user mode, and this host uses a bridge: deny 0.0.0.0/0 instead',
+    );
+  const unmet = (['allow', 'deny', 'dnsServers'] as const).find((field) => network[field]?.length);
+  if (mode === 'user' && unmet)
+    throw new WeftError(
+      'invalid',
+      `network.${unmet} needs a bridge, and this host uses user mode${obstacle ? `, because ${obstacle}` : ''}`,
+    );
+  return mode;
 }
 
 /** Who answers a guest's question. The cluster's zone is asked where the node itself finds it. */
@@ -45,7 +59,7 @@ export function dnsServersFor(
   return found.appliances.map((address) => ({ address, port: defaultPorts.dns }));
 }
 
-/** Guests have no IPv6, and their loopback is their own. */
+/** Guests have no IPv6, and a DNS answer must not open a link-local address to them. */
 async function findGateways(discovery: Discovery): Promise<Endpoint[]> {
   const each = (await discovery.targets()).map(async ({ address, port }) => {
     const answers = await lookup(address, { all: true }).catch((error) =>
@@ -53,7 +67,7 @@ async function findGateways(discovery: Discovery): Promise<Endpoint[]> {
     );
     return answers.map((answer) => ({ address: answer.address, port }));
   });
-  return (await Promise.all(each)).flat().filter(({ address }) => isIPv4(address) && !isLoopback(address));
+  return (await Promise.all(each)).flat().filter(({ address }) => isIPv4(address) && !isReserved(`${address}/32`));
 }
 
 export async function startNetwork(
@@ -66,14 +80,19 @@ export async function startNetwork(
   const { name: host, address, network, servers, zone, dnsServers } = config;
   const mode = chooseNetworkMode(config, isRoot());
   log.info({ mode }, `guests use ${mode} networking`);
-  if (mode === 'user') return userNetwork(address, network.egress);
+  if (mode === 'user') {
+    await liveLeases(nodeDir, undefined);
+    return userNetwork(address, network.egress);
+  }
 
   const bridge = await BridgeNetwork.open({ nodeDir, host, address, config: network, tools });
   // A new resolver reads resolv.conf anew.
   let resolvers = new Resolver().getServers();
   teardown.add(
-    await startDnsRelay({ address: gatewayOf(network.subnet), port: defaultPorts.dns }, (name) =>
-      dnsServersFor(name, config, { resolvers, appliances: bridge.appliances }),
+    await startDnsRelay(
+      { address: gatewayOf(network.subnet), port: defaultPorts.dns },
+      (name) => dnsServersFor(name, config, { resolvers, appliances: bridge.appliances }),
+      (guest) => bridge.projectOf(guest),
     ),
   );
   const discovery = new Discovery({ servers, zone, dnsServers });

@@ -23,6 +23,7 @@ export interface UplinkOptions {
   guests: Guests;
   log: Log;
   signal: AbortSignal;
+  onAppliances(addresses: string[]): void;
   /** Called when the cluster refuses this host's certificate. */
   onRefused(why: string): Promise<void>;
 }
@@ -114,11 +115,12 @@ export class Uplink {
       const silence = setTimeout(() => end({ cause: `${target.name} is silent`, silent: true }), SILENCE_MS);
       const stopListening = guests.changed.listen(() => send('only-news'));
       signal.addEventListener('abort', quit);
-      call.on('data', ({ desired, grant }: LeaderMessage) => {
+      call.on('data', ({ appliances, desired, grant }: LeaderMessage) => {
         if (over) return;
         if (!served) log.info({ leader: target.name }, 'connected');
         served = this.#connected = true;
         silence.refresh();
+        if (appliances?.length) this.options.onAppliances(appliances);
         if (desired) guests.want(desired);
         if (grant) guests.grant(grant.sentAtMs, grant.instances);
       });

@@ -27,3 +27,8 @@ export function rangeOf(text: string): Range {
 export function overlaps(one: Range, other: Range): boolean {
   return one.first <= other.last && other.first <= one.last;
 }
+
+export function isReserved(range: string): boolean {
+  const { first, last } = rangeOf(range);
+  return RESERVED_RANGES.map(rangeOf).some((reserved) => reserved.first <= first && last <= reserved.last);
+}

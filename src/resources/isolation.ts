@@ -1,7 +1,7 @@
 // The parts of a node's config that keep guests apart from each other and from the host.
 import { z } from 'zod';
 import { dnsServerSchema } from './dns-servers.js';
-import { addressText, overlaps, RESERVED_RANGES, rangeOf } from './ipv4.js';
+import { addressText, isReserved, overlaps, RESERVED_RANGES, rangeOf } from './ipv4.js';
 import { size } from './quantity.js';
 
 const rangeSchema = z
@@ -22,10 +22,15 @@ export const networkConfigSchema = z.strictObject({
       'must not be loopback, link-local or multicast',
     )
     .default('10.213.0.0/20'),
-  allow: z.array(rangeSchema).max(256).default([]),
+  allow: z
+    .array(
+      rangeSchema.refine((text) => !isReserved(text), 'is loopback, link-local or multicast, which are always closed'),
+    )
+    .max(256)
+    .default([]),
   deny: z.array(rangeSchema).max(256).default([]),
   dnsServers: z.array(dnsServerSchema).min(1).max(8).optional(),
-  egress: z.boolean().default(false),
+  egress: z.boolean().optional(),
 });
 
 export type NetworkConfig = z.output<typeof networkConfigSchema>;

@@ -16,6 +16,7 @@ const nodeMessageSchema = z.object({
 });
 const leaderMessageSchema = z.object({
   desired: desiredStateSchema.optional(),
+  appliances: z.array(z.string()).optional(),
   grant: z.object({ sentAtMs: z.int(), instances: z.array(idSchema) }).optional(),
 });
 const logsRequestSchema = z.object({ uid: idSchema, follow: z.boolean(), tail: z.int().optional() });

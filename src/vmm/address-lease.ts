@@ -1,10 +1,12 @@
 import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
 import { z } from 'zod';
+import { WeftError } from '../resources/errors.js';
 import { addressNumber, addressText, rangeOf } from '../resources/ipv4.js';
 import { portSchema } from '../resources/names.js';
 import { readState, writeState } from '../runtime/files.js';
-import { bootId } from '../runtime/processes.js';
+import { bootId, isAlive } from '../runtime/processes.js';
+import { guestsFolder, listGuestUids, readGuestRecord } from './guest-record.js';
 
 const LEASE_FILE = 'network.json';
 
@@ -22,7 +24,7 @@ const leaseSchema = z.object({
 export type Lease = z.output<typeof leaseSchema>;
 
 /** A reboot takes every tap and rule with it, so a lease counts only for the boot that wrote it. */
-export async function readLease(dir: string): Promise<Lease | undefined> {
+async function readLease(dir: string): Promise<Lease | undefined> {
   const saved = await readState(join(dir, LEASE_FILE), z.object({ bootId: z.string(), lease: leaseSchema }));
   return saved?.bootId === bootId() ? saved.lease : undefined;
 }
@@ -33,6 +35,27 @@ export function writeLease(dir: string, lease: Lease): Promise<void> {
 
 export function removeLease(dir: string): Promise<void> {
   return rm(join(dir, LEASE_FILE), { force: true });
+}
+
+/** Those of the guests that run, by folder. It clears all others, and throws if one is not on the bridge `wanted`. */
+export async function liveLeases(
+  nodeDir: string,
+  wanted: Pick<Lease, 'bridge' | 'subnet'> | undefined,
+): Promise<Map<string, Lease>> {
+  const leases = new Map<string, Lease>();
+  for (const uid of await listGuestUids(nodeDir)) {
+    const dir = join(guestsFolder(nodeDir), uid);
+    const [lease, record] = await Promise.all([readLease(dir), readGuestRecord(dir)]);
+    if (!lease) continue;
+    if (!record?.process || !isAlive(record.process)) await removeLease(dir);
+    else if (lease.bridge === wanted?.bridge && lease.subnet === wanted.subnet) leases.set(dir, lease);
+    else
+      throw new WeftError(
+        'conflict',
+        `guests are running on ${lease.bridge}, in ${lease.subnet}: drain this host before you change the network's mode, bridge or subnet`,
+      );
+  }
+  return leases;
 }
 
 /** The host's own address on the bridge. */

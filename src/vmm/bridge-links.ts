@@ -7,7 +7,9 @@ import type { NetworkConfig } from '../resources/isolation.js';
 import { runProgram } from '../runtime/processes.js';
 import { gatewayOf, macOf, tapOf } from './address-lease.js';
 
-const linksSchema = z.array(z.object({ ifname: z.string(), ifalias: z.string().optional() }));
+const linksSchema = z.array(
+  z.object({ ifname: z.string(), ifalias: z.string().optional(), address: z.string().optional() }),
+);
 const routesSchema = z.array(z.object({ dst: z.string(), dev: z.string().optional() }));
 
 export class BridgeLinks {
@@ -21,8 +23,17 @@ export class BridgeLinks {
   /** Changes nothing. */
   async refuseClashes(): Promise<void> {
     const { bridge, subnet } = this.config;
-    const existing = (await this.#links()).find(({ ifname }) => ifname === bridge);
-    if (existing && existing.ifalias !== this.#alias) {
+    const links = await this.#links();
+    const lookalike = links.find(({ ifname }) => ifname.startsWith(`${bridge}-`) && !this.#isTap(ifname));
+    if (lookalike)
+      throw new WeftError(
+        'conflict',
+        `the link ${lookalike.ifname} would be taken for a guest's tap: set network.bridge to another name`,
+      );
+    const existing = links.find(({ ifname }) => ifname === bridge);
+    // A crash can come between making the bridge and naming its owner.
+    const halfMade = !existing?.ifalias && existing?.address === macOf(gatewayOf(subnet));
+    if (existing && existing.ifalias !== this.#alias && !halfMade) {
       const whose = existing.ifalias ? ` ("${existing.ifalias}")` : '';
       throw new WeftError(
         'conflict',
@@ -49,11 +60,15 @@ export class BridgeLinks {
     const names = (await this.#links()).map(({ ifname }) => ifname);
     const kept = addresses.filter((address) => names.includes(tapOf(bridge, address)));
     const strays = names.filter(
-      (name) => name.startsWith(`${bridge}-`) && !kept.some((address) => tapOf(bridge, address) === name),
+      (name) => this.#isTap(name) && !kept.some((address) => tapOf(bridge, address) === name),
     );
     await this.#batch([
-      ...(names.includes(bridge) ? [] : [`link add name ${bridge} type bridge`, ...withoutIpv6(bridge)]),
+      ...(names.includes(bridge)
+        ? []
+        : [`link add name ${bridge} address ${macOf(gateway)} type bridge`, ...withoutIpv6(bridge)]),
       `link set dev ${bridge} alias ${this.#alias}`,
+      // Otherwise it learns from frames that no rule sees, and a guest could draw another's MAC to its own port.
+      `link set dev ${bridge} type bridge no_linklocal_learn 1`,
       ...strays.map((name) => `link del dev ${name}`),
       ...(kept.length === 0 ? [`address flush dev ${bridge}`] : []),
       // Left to itself, a bridge changes its MAC as ports come and go.
@@ -73,6 +88,12 @@ export class BridgeLinks {
     const { bridge } = this.config;
     const input = `neigh del ${address} dev ${bridge}\nlink del dev ${tapOf(bridge, address)}\n`;
     await runProgram([this.ip, '-force', '-batch', '-'], { input, okCodes: [0, 1] });
+    if ((await this.#links()).some(({ ifname }) => ifname === tapOf(bridge, address)))
+      throw new WeftError('environment', `cannot remove the tap of ${address}`);
+  }
+
+  #isTap(name: string): boolean {
+    return new RegExp(`^${this.config.bridge}-[0-9a-f]{4}$`).test(name);
   }
 
   get #alias(): string {
@@ -83,7 +104,7 @@ export class BridgeLinks {
     const { bridge } = this.config;
     const tap = tapOf(bridge, address);
     return [
-      `link set dev ${tap} master ${bridge} up`,
+      `link set dev ${tap} arp off master ${bridge} up`,
       // Where br_netfilter is on, a guest's call to its own published port is bridged back out of the same tap.
       `link set dev ${tap} type bridge_slave hairpin on`,
       // Packets that waited for ARP could outlast their guest, and go to the address's next holder.

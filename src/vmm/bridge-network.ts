@@ -1,5 +1,6 @@
 import { randomInt } from 'node:crypto';
 import { readFile, writeFile } from 'node:fs/promises';
+import { isIPv4 } from 'node:net';
 import { join } from 'node:path';
 import { isDeepStrictEqual } from 'node:util';
 import { z } from 'zod';
@@ -10,13 +11,13 @@ import type { NetworkConfig } from '../resources/isolation.js';
 import { portSchema } from '../resources/names.js';
 import { readState, writeState } from '../runtime/files.js';
 import type { Endpoint } from '../runtime/listen.js';
-import { bootId, isAlive, runProgram } from '../runtime/processes.js';
+import { bootId, runProgram } from '../runtime/processes.js';
 import {
   freeAddress,
   gatewayOf,
   type Lease,
+  liveLeases,
   macOf,
-  readLease,
   removeLease,
   tapOf,
   writeLease,
@@ -24,14 +25,12 @@ import {
 import { BridgeLinks } from './bridge-links.js';
 import { firewallRules, tablesOf } from './firewall.js';
 import type { GuestNetwork, Link } from './guest-network.js';
-import { guestsFolder, listGuestUids, readGuestRecord } from './guest-record.js';
 
 const FORWARDING = '/proc/sys/net/ipv4/ip_forward';
-const MOST_APPLIANCES = 32;
 
 const memorySchema = z.object({
   gateways: z.array(z.object({ address: z.ipv4(), port: portSchema })),
-  /** SRV lists only the healthy ones, and the others' ports must stay closed too. */
+  /** From the leader: SRV lists only the healthy ones, and the others' ports must stay closed too. */
   appliances: z.array(z.ipv4()),
   /** The boot in which Weft turned forwarding on. */
   forwardingBoot: z.string().optional(),
@@ -54,6 +53,8 @@ export class BridgeNetwork implements GuestNetwork {
   readonly #leases = new Map<string, Lease>();
   #memory: Memory = { gateways: [], appliances: [] };
   #queue: Promise<unknown> = Promise.resolve();
+  /** How many tables, chains and rules the kernel should have. */
+  #objects = 0;
 
   private constructor(private readonly options: BridgeOptions) {
     this.#links = new BridgeLinks(options.tools.ip, options.config, options.host);
@@ -63,7 +64,7 @@ export class BridgeNetwork implements GuestNetwork {
   static async open(options: BridgeOptions): Promise<BridgeNetwork> {
     const network = new BridgeNetwork(options);
     await network.#links.refuseClashes();
-    await network.#adoptLeases();
+    for (const [dir, lease] of await liveLeases(options.nodeDir, options.config)) network.#leases.set(dir, lease);
     network.#memory = (await readState(network.#memoryFile, memorySchema)) ?? network.#memory;
     const forwards = (await readFile(FORWARDING, 'latin1')).trim() === '1';
     if (!forwards) await network.#remember({ forwardingBoot: bootId() });
@@ -116,33 +117,44 @@ export class BridgeNetwork implements GuestNetwork {
     if (this.#leases.has(dir)) await this.#inTurn(() => this.#undo(dir));
   }
 
+  projectOf(address: string): string | undefined {
+    return [...this.#leases.values()].find((lease) => lease.address === address)?.project;
+  }
+
   /** Opens the way to these, and closes every other port of their addresses. */
   setGateways(endpoints: readonly Endpoint[]): Promise<void> {
+    const byName = new Map(endpoints.map(({ address, port }) => [`${address}:${port}`, { address, port }]));
+    return this.#learn({ gateways: [...byName.keys()].sort().flatMap((name) => byName.get(name) ?? []) });
+  }
+
+  closeAppliances(addresses: readonly string[]): Promise<void> {
+    return this.#learn({ appliances: addresses.filter((address) => isIPv4(address)) });
+  }
+
+  /** Puts the rules back if another program has removed any. True if it had. */
+  mend(): Promise<boolean> {
     return this.#inTurn(async () => {
-      const byName = new Map(endpoints.map(({ address, port }) => [`${address}:${port}`, { address, port }]));
-      const gateways = [...byName.keys()].sort().flatMap((name) => byName.get(name) ?? []);
+      const { tools, config } = this.options;
+      const list = (table: string): Promise<string> =>
+        runProgram([tools.nft, '--handle', `list table ${table}`]).catch(() => '');
+      const listings = await Promise.all(tablesOf(config.bridge).map(list));
+      if (listings.join('').match(/ # handle /g)?.length === this.#objects) return false;
+      await this.#applyRules();
+      return true;
+    });
+  }
+
+  #learn(change: Partial<Memory>): Promise<void> {
+    return this.#inTurn(async () => {
       const before = this.#memory;
-      if (isDeepStrictEqual(gateways, before.gateways)) return;
-      const appliances = [...new Set([...gateways.map(({ address }) => address), ...before.appliances])];
+      if (isDeepStrictEqual({ ...before, ...change }, before)) return;
       try {
-        await this.#remember({ gateways, appliances: appliances.slice(0, MOST_APPLIANCES) });
+        await this.#remember(change);
         await this.#applyRules();
       } catch (error) {
         this.#memory = before;
         throw error;
       }
-    });
-  }
-
-  /** Puts the rules back if another program has flushed them. True if it had. */
-  mend(): Promise<boolean> {
-    return this.#inTurn(async () => {
-      const { tools, config } = this.options;
-      const isFilled = async (table: string): Promise<boolean> =>
-        (await runProgram([tools.nft, `list chain ${table} forward`]).catch(() => '')).includes('iifname');
-      if ((await Promise.all(tablesOf(config.bridge).map(isFilled))).every(Boolean)) return false;
-      await this.#applyRules();
-      return true;
     });
   }
 
@@ -153,21 +165,6 @@ export class BridgeNetwork implements GuestNetwork {
   async #remember(change: Partial<Memory>): Promise<void> {
     this.#memory = memorySchema.parse({ ...this.#memory, ...change });
     await writeState(this.#memoryFile, this.#memory);
-  }
-
-  async #adoptLeases(): Promise<void> {
-    const { nodeDir, config } = this.options;
-    for (const uid of await listGuestUids(nodeDir)) {
-      const dir = join(guestsFolder(nodeDir), uid);
-      const [lease, record] = await Promise.all([readLease(dir), readGuestRecord(dir)]);
-      if (!lease) continue;
-      if (!record?.process || !isAlive(record.process)) await removeLease(dir);
-      else if (lease.bridge === config.bridge && lease.subnet === config.subnet) this.#leases.set(dir, lease);
-      else {
-        const advice = 'drain this host before you change network.bridge or network.subnet';
-        throw new WeftError('conflict', `guests are running on ${lease.bridge}, in ${lease.subnet}: ${advice}`);
-      }
-    }
   }
 
   #inTurn<Result>(work: () => Promise<Result>): Promise<Result> {
@@ -188,13 +185,14 @@ export class BridgeNetwork implements GuestNetwork {
 
   async #applyRules(leases = [...this.#leases.values()]): Promise<void> {
     const { tools, config, address, nodeDir } = this.options;
-    const { gateways, appliances, forwardingBoot } = this.#memory;
+    const { gateways, forwardingBoot } = this.#memory;
+    const appliances = [...new Set([...this.#memory.appliances, ...this.appliances])];
     const forwardsForGuestsOnly = forwardingBoot === bootId();
     // From a file: nft opens /dev/stdin by name, which fails on the socket that Node gives a child.
     const file = join(nodeDir, 'firewall.nft');
-    await writeFile(file, firewallRules({ config, address, leases, gateways, appliances, forwardsForGuestsOnly }), {
-      mode: 0o600,
-    });
+    const rules = firewallRules({ config, address, leases, gateways, appliances, forwardsForGuestsOnly });
+    await writeFile(file, rules, { mode: 0o600 });
     await runProgram([tools.nft, '--file', file]);
+    this.#objects = rules.match(/^add /gm)?.length ?? 0;
   }
 }

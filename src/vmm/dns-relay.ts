@@ -1,14 +1,18 @@
 // Guests ask the host, which asks for them: its resolver may be on loopback, or in a range that they cannot reach.
+
 import { createSocket } from 'node:dgram';
 import { on, once } from 'node:events';
 import { connect, createServer, isIPv6, type Socket } from 'node:net';
 import { Packet } from 'dns2';
 import { bindError, type Endpoint, listen } from '../runtime/listen.js';
 import { assemble, type Running } from '../runtime/teardown.js';
+import { pause } from '../runtime/waiting.js';
 
 const MOST_QUERY_BYTES = 1232;
-const MOST_OPEN = { guest: 64, host: 2048 };
-const UPSTREAM_TIMEOUT_MS = 1500;
+const MOST_OPEN = { guest: 64, project: 512, host: 4096 };
+/** The next server is asked after the first time, and each is heard until the second. */
+const NEXT_SERVER_MS = 1500;
+const UPSTREAM_TIMEOUT_MS = 5000;
 const TCP_IDLE_MS = 10_000;
 const ZONE_TRANSFERS = [251, 252];
 
@@ -24,6 +28,13 @@ export function queriedName(packet: Buffer): string | undefined {
   const [question] = questions;
   if (!question || errors.length > 0 || ZONE_TRANSFERS.includes(question.type)) return undefined;
   return question.name.toLowerCase();
+}
+
+function serverFailure(query: Buffer): Buffer {
+  const reply = Buffer.from(query);
+  // It is a response, recursion is available, and the code is SERVFAIL.
+  reply.writeUInt16BE((query.readUInt16BE(2) & 0x0100) | 0x8082, 2);
+  return reply;
 }
 
 function framed(packet: Buffer): Buffer {
@@ -73,36 +84,50 @@ async function askByTcp({ address, port }: Endpoint, query: Buffer): Promise<Buf
 }
 
 /** Relays queries, byte for byte, over the transport that they came by. It keeps no cache. */
-export function startDnsRelay(endpoint: Endpoint, upstreams: Upstreams): Promise<Running> {
+export function startDnsRelay(
+  endpoint: Endpoint,
+  upstreams: Upstreams,
+  projectOf: (guest: string) => string | undefined,
+): Promise<Running> {
   const silent = new Set<string>();
   const relay = async (query: Buffer, ask: typeof askByUdp): Promise<Buffer | undefined> => {
     const name = queriedName(query);
     if (name === undefined) return undefined;
     const nameOf = ({ address, port }: Endpoint): string => `${address} ${port}`;
     const servers = upstreams(name).toSorted((a, b) => Number(silent.has(nameOf(a))) - Number(silent.has(nameOf(b))));
+    const asked: Promise<Buffer>[] = [];
     for (const server of servers) {
-      const reply = await ask(server, query).catch(() => undefined);
-      if (reply) {
-        silent.delete(nameOf(server));
-        return reply;
+      const answer = ask(server, query).then((reply) => reply ?? Promise.reject(new Error('no reply')));
+      asked.push(answer);
+      const prompt = await Promise.race([Promise.any(asked), answer, pause(NEXT_SERVER_MS)]).catch(() => undefined);
+      if (prompt) {
+        answer.then(
+          () => silent.delete(nameOf(server)),
+          () => {},
+        );
+        return prompt;
       }
       silent.add(nameOf(server));
     }
-    return undefined;
+    return Promise.any(asked).catch(() => serverFailure(query));
   };
 
   const open = new Map<string, number>();
-  let openInAll = 0;
-  /** One guest cannot use up the daemon's descriptors, or the others' share. */
+  /** No guest and no project can use up the daemon's descriptors, or the others' share. */
   const withinShare = async (guest: string, work: () => Promise<void>): Promise<void> => {
-    if ((open.get(guest) ?? 0) >= MOST_OPEN.guest || openInAll >= MOST_OPEN.host) return;
-    open.set(guest, (open.get(guest) ?? 0) + 1);
-    openInAll++;
+    const shares = Object.entries({
+      [guest]: MOST_OPEN.guest,
+      [`project ${projectOf(guest)}`]: MOST_OPEN.project,
+      host: MOST_OPEN.host,
+    });
+    if (shares.some(([name, most]) => (open.get(name) ?? 0) >= most)) return;
+    for (const [name] of shares) open.set(name, (open.get(name) ?? 0) + 1);
     await work().catch(() => {});
-    openInAll--;
-    const left = (open.get(guest) ?? 1) - 1;
-    if (left > 0) open.set(guest, left);
-    else open.delete(guest);
+    for (const [name] of shares) {
+      const left = (open.get(name) ?? 1) - 1;
+      if (left > 0) open.set(name, left);
+      else open.delete(name);
+    }
   };
 
   const serve = async (socket: Socket): Promise<void> => {

@@ -134,7 +134,8 @@ function packetChains({ config, leases, gateways, appliances, forwardsForGuestsO
     },
     impostors: {
       hook: 'filter hook prerouting priority -310',
-      rules: [`ip saddr ${subnet} iifname != { ${bridge}, "lo" } drop`],
+      // A frame to LLDP's address skips every hook of the bridge, and arrives from the tap itself.
+      rules: [`iifname "${config.bridge}-*" drop`, `ip saddr ${subnet} iifname != { ${bridge}, "lo" } drop`],
     },
     between_guests: { rules: [...withinProjects, 'drop'] },
     to_guest: { rules: [...stamp('daddr', 'ct status dnat '), ...ifOwn('daddr', 'accept'), 'drop'] },
@@ -143,6 +144,10 @@ function packetChains({ config, leases, gateways, appliances, forwardsForGuestsO
     host_policy: {
       rules: [
         'ct direction reply accept',
+        // The daemon relays these, on CPU time that is not the guest's.
+        ...leases.map(
+          ({ address }) => `ip saddr ${address} th dport 53 limit rate over 500/second burst 500 packets drop`,
+        ),
         `ip daddr ${router} meta l4proto { tcp, udp } th dport 53 accept`,
         ...toGateways,
         'goto refuse',

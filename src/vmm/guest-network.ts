@@ -16,6 +16,8 @@ export interface Link {
 export interface GuestNetwork {
   /** `dir` is the guest's folder. */
   attach(dir: string, launch: Launch): Promise<Link>;
+  /** Told every address of every appliance, where it can keep guests from their ports. */
+  closeAppliances?(addresses: readonly string[]): Promise<void>;
   /** Called once the process is gone, perhaps more than once. */
   release(dir: string): Promise<void>;
 }

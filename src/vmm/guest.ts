@@ -1,8 +1,6 @@
-import { join } from 'node:path';
 import type { GuestState } from '../resources/guest.js';
 import { DEFAULT_STOP_GRACE } from '../resources/microvm.js';
 import { parseDuration } from '../resources/quantity.js';
-import { readIfPresent } from '../runtime/files.js';
 import { endProcess, isAlive, type ProcessId } from '../runtime/processes.js';
 import { Notifier, pause, pollUntil, startLoop } from '../runtime/waiting.js';
 import type { Fields, InitState } from './channel.js';
@@ -10,7 +8,7 @@ import { consoleTail, trimConsole } from './console-log.js';
 import { type GuestRecord, writeGuestRecord } from './guest-record.js';
 import { InitLink } from './init-link.js';
 import { queryRunState } from './monitor.js';
-import { guestFiles } from './qemu-args.js';
+import { qemuLogTail, trimQemuLog } from './qemu-log.js';
 import { ENDED_BY_ITSELF, extendLease, uptimeMs } from './watchdog.js';
 
 /** It may have much to write to its disks. */
@@ -149,7 +147,10 @@ export class Guest {
     }
     if (this.#init?.say === 'failed') return this.#failure('the guest could not boot', this.#init.reason);
     // SIGTERM from outside is how a host that shuts down ends its guests.
-    if ((await this.#wasFenced()) || (await this.#qemuLog()).some((line) => line.includes('terminating on signal 15')))
+    if (
+      (await this.#wasFenced()) ||
+      (await qemuLogTail(this.dir)).some((line) => line.includes('terminating on signal 15'))
+    )
       return { phase: 'stopped' };
     if (this.#init || adopted) return this.#failure('the guest crashed, powered off or was killed');
     return this.#failure(
@@ -170,22 +171,18 @@ export class Guest {
     return { phase: 'stopped', exitCode: this.#init?.say === 'exited' ? this.#init.code : KILLED };
   }
 
-  async #qemuLog(): Promise<string[]> {
-    return (await readIfPresent(join(this.dir, guestFiles.qemuLog)))?.trim().split('\n') ?? [];
-  }
-
   /** Whether it went because its lease, or its watchdog, did. */
   async #wasFenced(): Promise<boolean> {
     const { watchdog } = this.record;
     if (!watchdog) return false;
     await pollUntil(() => !isAlive(watchdog), 5000, this.#watching.signal);
-    return !(await this.#qemuLog()).includes(ENDED_BY_ITSELF);
+    return !(await qemuLogTail(this.dir)).includes(ENDED_BY_ITSELF);
   }
 
   /** The kernel's own words, or QEMU's, come before `likelyCause`. */
   async #failure(what: string, likelyCause?: string): Promise<GuestState> {
     const { lines, panic } = await consoleTail(this.dir, this.record.consoleOffset);
-    const qemuSaid = (await this.#qemuLog())
+    const qemuSaid = (await qemuLogTail(this.dir))
       .findLast((line) => /^(qemu|prlimit|weft-jailer)/.test(line))
       ?.slice(0, 500);
     const cause = panic ? `kernel panic: ${panic}` : qemuSaid || likelyCause;
@@ -214,6 +211,6 @@ export class Guest {
       this.#trouble = trouble;
       this.#changed.notify();
     }
-    await trimConsole(this.dir);
+    await Promise.all([trimConsole(this.dir), trimQemuLog(this.dir)]);
   }
 }

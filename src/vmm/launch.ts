@@ -45,9 +45,8 @@ export interface Boot {
 
 /** Gives back what the guest in `dir` held of the host. Its process must be gone. */
 export async function releaseGuest(dir: string, { passthrough, network }: Machine): Promise<void> {
-  await passthrough.release(dir);
-  await network.release(dir);
-  await removeCgroups(dir);
+  const results = await Promise.allSettled([passthrough.release(dir), network.release(dir), removeCgroups(dir)]);
+  for (const result of results) if (result.status === 'rejected') throw result.reason;
 }
 
 /** Starts QEMU in `dir`, and records it there. If that cannot be done, the record says why. `setup` is for its init. */

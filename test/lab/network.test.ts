@@ -1,4 +1,6 @@
 // Real daemons and guests, in namespaces made here. Whatever a guest cannot reach is shown to be there for another caller.
+import { readFileSync } from 'node:fs';
+import { join } from 'node:path';
 import { beforeAll, describe, expect, it } from 'vitest';
 import { launch, newUser, startDev, TINY, WEFT } from '../support/cli.js';
 import { suiteScope, testScope } from '../support/scope.js';
@@ -13,7 +15,7 @@ const [PUBLIC, DENIED, ALLOWED, PRIVATE, LINK_LOCAL] = [
 ];
 const [HOST, OTHER_ADDRESS, ROUTER] = ['10.99.0.2', '10.99.0.3', '10.213.0.1'];
 const HELLO = expect.stringMatching(/^hello/);
-const NETWORK = { allow: ['10.50.0.0/16', '10.99.0.0/24', '169.254.0.0/16'], deny: ['203.0.113.128/25'] };
+const NETWORK = { allow: ['10.50.0.0/16', '10.99.0.0/24', '169.0.0.0/8'], deny: ['203.0.113.128/25'] };
 
 const scope = suiteScope();
 let site;
@@ -72,6 +74,7 @@ describe('a bridge', () => {
       expect(await connects(port)).toBe('1\n');
     }
     expect(await web.call('10.99.0.1', 8000)).toEqual(HELLO);
+    expect(JSON.parse(readFileSync(join(host.nodeDir, 'bridge.json'), 'utf8')).appliances).toEqual([APPLIANCE]);
   });
 
   it("closes the host's services on each of its addresses", async () => {
@@ -135,6 +138,20 @@ describe('a bridge', () => {
     expect(await fate('ether type ip6', 'ping -6 -c 1 -W 1 -I eth0 ff02::1')).toBe('dropped');
   });
 
+  it("gets nothing to the host, and teaches the bridge nothing, by frames to LLDP's address", async () => {
+    await machine.sh(`nft 'table inet probe { chain early { type filter hook prerouting priority -400; udp dport 5555 counter; };
+      chain late { type filter hook input priority 0; udp dport 5555 counter; }; }'`);
+    const mac = (await db.sh('cat /sys/class/net/eth0/address')).trim();
+    const portOfMac = () => machine.sh(`bridge fdb show br weft0 | grep ${mac}`);
+    await db.call(PUBLIC, 8000);
+    const before = await portOfMac();
+    await rival.sh(`own=$(cat /sys/class/net/eth0/address); ip link set eth0 address ${mac}; arp -s ${ROUTER} 01:80:c2:00:00:0e
+      timeout 1 nslookup -port=5555 a ${HOST}; ip link set eth0 address $own; arp -d ${ROUTER}`);
+    const listing = await machine.sh('nft list table inet probe; nft delete table inet probe');
+    expect([...listing.matchAll(/packets (\d+)/g)].map(([, packets]) => packets !== '0')).toEqual([true, false]);
+    expect(await portOfMac()).toBe(before);
+  });
+
   it('does not make the host a router for others', async () => {
     await machine.sh(
       `ip link add side type veth peer name side netns ${world.pid}; ip address add 10.98.0.1/24 dev side; ip link set side up`,
@@ -166,6 +183,9 @@ describe('a bridge', () => {
 
     const moved = await host.start({ network: { subnet: '10.214.0.0/24' } }).done;
     expect(moved.stderr).toContain('drain this host before you change');
+    expect((await host.start({ network: { mode: 'user' } }).done).stderr).toContain(
+      'drain this host before you change',
+    );
     host.start({ network: { allow: ['10.60.0.0/16'] } });
     await expect.poll(() => web.call(PRIVATE, 8000)).toEqual(HELLO);
     expect(await web.call(ALLOWED, 8000)).toBe('');
@@ -175,10 +195,13 @@ describe('a bridge', () => {
   it('puts back rules that another program flushed', async () => {
     const logged = () => host.daemon.stdout + host.daemon.stderr;
     expect(logged()).not.toContain('is now back');
+    await machine.sh('nft flush chain inet weft_weft0 input');
+    await expect.poll(logged).toContain('is now back');
+    expect(await web.call(HOST, 8000)).toBe('');
     await machine.sh('nft flush ruleset');
     await expect.poll(() => world.call(HOST, web.published(80))).toEqual(HELLO);
     expect(await web.call(HOST, 8000)).toBe('');
-    await expect.poll(logged).toContain('is now back');
+    await expect.poll(() => logged().match(/is now back/g)).toHaveLength(2);
   });
 
   describe('beside a second one', () => {
@@ -222,6 +245,8 @@ describe('a bridge', () => {
       expect((await second.start({ network: {} }).done).stderr).toContain(
         `the link weft0 is not this host's ("weft:first")`,
       );
+      await machine.sh('ip link add br-lan type bridge');
+      expect((await second.start({ network: { bridge: 'br' } }).done).stderr).toContain('br-lan would be taken');
       expect((await second.start({ network: { bridge: 'weft2' } }).done).stderr).toContain(
         'has a route to 10.213.0.0/20',
       );
