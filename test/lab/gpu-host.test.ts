@@ -1,12 +1,14 @@
 import { readFileSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { describe, expect, it, vi } from 'vitest';
+import { describe, expect, it } from 'vitest';
 import { packageFile } from '../../src/runtime/files.js';
 import { bundleFolder, fetchBundles } from '../../src/toolchain/cache.js';
 import { chooseAccelerator } from '../../src/vmm/accelerator.js';
 import { prepareBootFiles } from '../../src/vmm/boot-files.js';
 import { Guest } from '../../src/vmm/guest.js';
+import { jailedCommand, prepareJailer } from '../../src/vmm/jailer.js';
 import { launchGuest } from '../../src/vmm/launch.js';
+import { qemuArgs } from '../../src/vmm/qemu-args.js';
 import { userNetwork } from '../../src/vmm/user-network.js';
 import { launch } from '../support/cli.js';
 import { programs } from '../support/programs.js';
@@ -20,18 +22,26 @@ describe('for real GPU hosts', () => {
     const ovmf = { name: 'ovmf', packages: ['ovmf'], programs: {}, elsewhere: 'install ovmf' };
     await fetchBundles([ovmf], {});
     const tools = await programs();
-    // A container may forbid raising memlock, and with no device there is nothing to lock.
-    writeFileSync(join(dir, 'prlimit'), '#!/bin/sh\nshift\nexec "$@"\n', { mode: 0o755 });
-    vi.stubEnv('PATH', `${dir}:${process.env.PATH}`);
-    scope.defer(() => vi.unstubAllEnvs());
     const devices = {
       cards: Array(12).fill([]),
       barBytes: 2 ** 30,
       firmware: join(bundleFolder(ovmf), 'usr/share/ovmf/OVMF.fd'),
       uuid: crypto.randomUUID(),
     };
+    // The jail as a GPU guest has it, but for the VFIO nodes, which this machine may lack.
+    const jail = {
+      jailer: await prepareJailer(join(dir, 'jailer'), tools.cc),
+      qemu: tools.qemu,
+      firstUid: 1_900_000_000,
+      namespaces: true,
+    };
+    const jailed = (dir, plan, boot) =>
+      jailedCommand(jail, { dir, devices: [], folders: ['/sys'], offline: false }, (files) =>
+        qemuArgs(plan, boot, machine.accelerator, files),
+      );
     const machine = {
       tools,
+      confinement: { command: jailed, limit() {} },
       boot: await prepareBootFiles(join(dir, 'boot'), tools),
       accelerator: await chooseAccelerator('tcg', tools),
       passthrough: { attach: async () => devices },

@@ -46,6 +46,7 @@ const MODULES = [
     'nf_conntrack',
     'nf_nat',
     'nft_ct',
+    'nft_limit',
     'nft_nat',
     'nft_masq',
     'nft_chain_nat',
