@@ -6,6 +6,7 @@ import { gpuConfigSchema } from './gpu.js';
 import { portRangeSchema } from './host.js';
 import { confinementConfigSchema, networkConfigSchema } from './isolation.js';
 import { addressSchema, DEFAULT_ZONE, isLoopback, nameSchema, portSchema, zoneSchema } from './names.js';
+import { auditSchema, proxySchema } from './outbound.js';
 import { duration, size } from './quantity.js';
 
 export const defaultPorts = {
@@ -21,8 +22,8 @@ export const defaultPorts = {
 };
 export const defaultHostPorts = { service: 7446, metrics: 7491 };
 
-const version = z.literal(1, { error: 'this release reads version 1 only' }).default(1);
-const path = z.string().min(1);
+export const configVersion = z.literal(1, { error: 'this release reads version 1 only' }).default(1);
+export const pathSchema = z.string().min(1);
 const logLevel = z.enum(['debug', 'info', 'warn', 'error']).default('info');
 
 function portsSchema<Name extends string>(defaults: Record<Name, number>) {
@@ -43,55 +44,85 @@ export function isTrustedUrl(text: string): boolean {
 
 export const issuerSchema = z.string().refine(isTrustedUrl, 'must be an https URL (plain http is for loopback only)');
 
+/** What every agent of a cluster has alike, and the cluster file sets. */
+export const clusterSettings = {
+  oidc: z.strictObject({
+    issuer: issuerSchema,
+    audience: z.string().min(1).default('weft'),
+    clientId: z.string().min(1).default('weft'),
+    scopes: z.array(z.string()).default(['openid', 'profile', 'email', 'groups', 'offline_access']),
+    groupsClaim: z.string().min(1).default('groups'),
+    adminGroups: z.array(z.string().min(1)).default([]),
+    keyRefresh: duration('1s', '1d').default('5m'),
+    maxKeyAge: duration('1s', '365d').default('7d'),
+  }),
+  limits: z
+    .strictObject({
+      body: size('1Ki', '64Mi').default('1Mi'),
+      apply: size('1Ki', '256Mi').default('16Mi'),
+      token: size('1Ki', '1Mi').default('32Ki'),
+      nesting: z.int().min(8).max(1000).default(64),
+      requestTime: duration('1s', '1h').default('30s'),
+      watches: z.int().min(1).default(10_000),
+      archive: size('1Ki').default('2Gi'),
+      projectBlobs: size('1Ki').default('8Gi'),
+    })
+    .prefault({}),
+  etcd: z
+    .strictObject({
+      heartbeat: duration('10ms', '5s').default('100ms'),
+      election: duration('100ms', '50s').default('1s'),
+      quota: size('1Mi', '2Gi').default('256Mi'),
+    })
+    .prefault({}),
+  nats: z.strictObject({ storage: size('16Mi').default('32Gi') }).prefault({}),
+  hostTimeout: duration('2s', '10m').default('10s'),
+  reserveAfter: duration('0s', '30d').default('30s'),
+  moveLease: duration('3s', '10m').default('10s'),
+  proxy: proxySchema.optional(),
+  audit: auditSchema.prefault({}),
+  certificateLifetime: duration('10s', '3650d').default('90d'),
+  logLevel,
+};
+
+/** One DC or three. */
+export function dcsSchema<Dc extends z.ZodType<{ name: string; address: string }>>(dc: Dc): z.ZodArray<Dc> {
+  return z
+    .array(dc)
+    .refine((dcs) => dcs.length === 1 || dcs.length === 3, 'must list one DC or three')
+    .refine((dcs) => new Set(dcs.map(({ name }) => name)).size === dcs.length, 'lists a name twice')
+    .refine((dcs) => new Set(dcs.map(({ address }) => address)).size === dcs.length, 'lists an address twice');
+}
+
+/** The host that runs a DC's appliance. It joins with its bundle's token, and needs no record beforehand. */
+const applianceHostSchema = z.strictObject({
+  name: nameSchema,
+  rack: nameSchema.optional(),
+  tokenHash: z.string().regex(/^[0-9a-f]{64}$/, 'must be a SHA-256 in hex'),
+});
+
 export const agentConfigSchema = z
   .strictObject({
-    version,
+    version: configVersion,
     dc: nameSchema,
-    dcs: z
-      .array(
-        z.strictObject({ name: nameSchema.max(58), address: addressSchema, otherAddress: addressSchema.optional() }),
-      )
-      .refine((dcs) => dcs.length === 1 || dcs.length === 3, 'must list one DC or three')
-      .refine((dcs) => new Set(dcs.map(({ name }) => name)).size === dcs.length, 'lists a name twice')
-      .refine((dcs) => new Set(dcs.map(({ address }) => address)).size === dcs.length, 'lists an address twice'),
+    dcs: dcsSchema(
+      z.strictObject({
+        name: nameSchema.max(58),
+        address: addressSchema,
+        otherAddress: addressSchema.optional(),
+        host: applianceHostSchema.optional(),
+      }),
+    ),
+    listenAddress: addressSchema.optional(),
     zone: zoneSchema.default(DEFAULT_ZONE),
-    dataDir: path,
-    pkiDir: path,
+    dataDir: pathSchema,
+    pkiDir: pathSchema,
     ports: portsSchema(defaultPorts),
-    oidc: z.strictObject({
-      issuer: issuerSchema,
-      audience: z.string().min(1).default('weft'),
-      clientId: z.string().min(1).default('weft'),
-      scopes: z.array(z.string()).default(['openid', 'profile', 'email', 'groups', 'offline_access']),
-      groupsClaim: z.string().min(1).default('groups'),
-      adminGroups: z.array(z.string().min(1)).default([]),
-      keyRefresh: duration('1s', '1d').default('5m'),
-      maxKeyAge: duration('1s', '365d').default('7d'),
-    }),
-    limits: z
-      .strictObject({
-        body: size('1Ki', '64Mi').default('1Mi'),
-        apply: size('1Ki', '256Mi').default('16Mi'),
-        token: size('1Ki', '1Mi').default('32Ki'),
-        nesting: z.int().min(8).max(1000).default(64),
-        requestTime: duration('1s', '1h').default('30s'),
-        watches: z.int().min(1).default(10_000),
-        archive: size('1Ki').default('2Gi'),
-        projectBlobs: size('1Ki').default('8Gi'),
-      })
-      .prefault({}),
-    etcd: z
-      .strictObject({
-        heartbeat: duration('10ms', '5s').default('100ms'),
-        election: duration('100ms', '50s').default('1s'),
-        quota: size('1Mi', '2Gi').default('256Mi'),
-      })
-      .prefault({}),
-    nats: z.strictObject({ storage: size('16Mi').default('32Gi') }).prefault({}),
-    hostTimeout: duration('2s', '10m').default('10s'),
-    reserveAfter: duration('0s', '30d').default('30s'),
-    moveLease: duration('3s', '10m').default('10s'),
-    logLevel,
+    tlsCertFile: pathSchema.optional(),
+    tlsKeyFile: pathSchema.optional(),
+    trustedCaFile: pathSchema.optional(),
+    drainTime: duration('0s', '1m').default('0s'),
+    ...clusterSettings,
   })
   .refine(({ dc, dcs }) => dcs.some(({ name }) => name === dc), { path: ['dc'], error: 'must be one of dcs' });
 
@@ -108,23 +139,17 @@ const connection = {
 };
 
 export const clientConfigSchema = z.strictObject({
-  version,
+  version: configVersion,
   ...connection,
-  caFile: path.optional(),
-  tokenFile: path.optional(),
+  caFile: pathSchema.optional(),
+  tokenFile: pathSchema.optional(),
   project: nameSchema.optional(),
 });
 
 export type ClientConfig = z.output<typeof clientConfigSchema>;
 
-export const nodeConfigSchema = z.strictObject({
-  version,
-  name: nameSchema,
-  address: z.ipv4({ error: 'must be an IPv4 address of this host' }),
-  ...connection,
-  caFile: path,
-  joinTokenFile: path.optional(),
-  ports: portsSchema(defaultHostPorts),
+/** What the cluster file can set for hosts. */
+export const hostSettings = {
   publishedPorts: portRangeSchema.default({ from: 20000, to: 29999 }),
   capacity: z
     .strictObject({ vcpu: z.int().min(0), ram: size(), scratch: size() })
@@ -137,6 +162,19 @@ export const nodeConfigSchema = z.strictObject({
   accelerator: z.enum(['auto', 'kvm', 'tcg']).default('auto'),
   bootTimeout: duration('1s', '1h').default('60s'),
   logLevel,
+};
+
+export const nodeConfigSchema = z.strictObject({
+  version: configVersion,
+  name: nameSchema,
+  address: z.ipv4({ error: 'must be an IPv4 address of this host' }),
+  ...connection,
+  caFile: pathSchema,
+  joinTokenFile: pathSchema.optional(),
+  ports: portsSchema(defaultHostPorts),
+  trustedCaFile: pathSchema.optional(),
+  proxy: proxySchema.optional(),
+  ...hostSettings,
 });
 
 export type NodeConfig = z.output<typeof nodeConfigSchema>;

@@ -12,7 +12,8 @@ export interface Credential {
 
 const ALGORITHM = { name: 'ECDSA', namedCurve: 'P-256', hash: 'SHA-256' };
 const DAY_MS = 86_400_000;
-const LIFETIME_DAYS = 3650;
+/** Clients and hosts pin a CA, so it must outlast the cluster. */
+const AUTHORITY_LIFETIME_MS = 30 * 365 * DAY_MS;
 
 export function createKey(): string {
   return generateKeyPairSync('ec', { namedCurve: 'P-256' })
@@ -41,6 +42,7 @@ async function sign(
   name: string,
   publicPem: string,
   signer: { key: string; cert?: string },
+  lifetimeMs: number,
   extensions: x509.Extension[],
 ) {
   const publicKey = new x509.PublicKey(publicPem);
@@ -52,7 +54,7 @@ async function sign(
     issuer: signer.cert ? new x509.X509Certificate(signer.cert).subjectName : subject,
     // Back-dated, for a peer whose clock is behind.
     notBefore: new Date(Date.now() - DAY_MS),
-    notAfter: new Date(Date.now() + LIFETIME_DAYS * DAY_MS),
+    notAfter: new Date(Date.now() + lifetimeMs),
     publicKey,
     signingKey: await webcrypto.subtle.importKey('pkcs8', der, ALGORITHM, false, ['sign']),
     signingAlgorithm: ALGORITHM,
@@ -67,7 +69,7 @@ async function sign(
 
 export async function createAuthority(name: string): Promise<Credential> {
   const key = createKey();
-  const cert = await sign(name, publicKeyOf(key), { key }, [
+  const cert = await sign(name, publicKeyOf(key), { key }, AUTHORITY_LIFETIME_MS, [
     new x509.BasicConstraintsExtension(true, 0, true),
     new x509.KeyUsagesExtension(x509.KeyUsageFlags.keyCertSign | x509.KeyUsageFlags.cRLSign, true),
   ]);
@@ -78,11 +80,24 @@ export async function createAuthority(name: string): Promise<Credential> {
 export function issueCertificate(
   authority: Credential,
   { name, altNames, publicKey }: { name: string; altNames: readonly string[]; publicKey: string },
+  lifetimeMs = 3650 * DAY_MS,
 ): Promise<string> {
-  return sign(name, publicKeyOf(publicKey), authority, [
+  return sign(name, publicKeyOf(publicKey), authority, lifetimeMs, [
     new x509.BasicConstraintsExtension(false, undefined, true),
     new x509.KeyUsagesExtension(x509.KeyUsageFlags.digitalSignature, true),
     new x509.ExtendedKeyUsageExtension([x509.ExtendedKeyUsage.serverAuth, x509.ExtendedKeyUsage.clientAuth]),
     new x509.SubjectAlternativeNameExtension(altNames.map((value) => ({ type: isIP(value) ? 'ip' : 'dns', value }))),
   ]);
+}
+
+/** Whether less than a third of its life is left. Its life counts from when it was issued. */
+export function needsRenewal(cert: string, nowMs = Date.now()): boolean {
+  const { notBefore, notAfter } = new x509.X509Certificate(cert);
+  const issuedAt = notBefore.getTime() + DAY_MS;
+  return nowMs < notBefore.getTime() || nowMs > notAfter.getTime() - (notAfter.getTime() - issuedAt) / 3;
+}
+
+/** In milliseconds since 1970. */
+export function expiryOf(cert: string): number {
+  return new x509.X509Certificate(cert).notAfter.getTime();
 }

@@ -47,9 +47,13 @@ export async function readRequired(path: string, what: string): Promise<string> 
 
 const STATE_FORMAT = 1;
 
-/** Writes one of Weft's own state files, with its format version. */
+/** One of Weft's own state files, with its format version. */
+export function stateText(state: object): string {
+  return `${JSON.stringify({ format: STATE_FORMAT, ...state })}\n`;
+}
+
 export function writeState(path: string, state: object): Promise<void> {
-  return writeAtomic(path, `${JSON.stringify({ format: STATE_FORMAT, ...state })}\n`);
+  return writeAtomic(path, stateText(state));
 }
 
 /** Reads what `writeState` wrote. A file from a newer release is refused, and left as it is. */

@@ -1,4 +1,5 @@
 // The keys of a cluster, and the share of them that each appliance holds in its `pkiDir`.
+
 import { createPrivateKey } from 'node:crypto';
 import { join } from 'node:path';
 import { SignJWT } from 'jose';
@@ -7,8 +8,9 @@ import type { AgentConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
 import { applianceName } from '../resources/names.js';
 import { type Credential, createAuthority, createKey, issueCertificate, publicKeyOf } from './certificates.js';
-import { readRequired, readState, writeAtomic, writeState } from './files.js';
+import { readRequired, readState, stateText, writeAtomic, writeState } from './files.js';
 import { createKeyring, type Keyring, randomId } from './secrets.js';
+import type { Notifier } from './waiting.js';
 
 /** The issuer of admin tokens that the cluster's own key signs, and that need no OIDC issuer. */
 export const CLUSTER_ISSUER = 'weft:cluster';
@@ -26,6 +28,7 @@ export type ClusterKeys = z.output<typeof clusterKeysSchema>;
 
 export const pkiFiles = {
   ca: 'ca.pem',
+  caKey: 'ca-key.pem',
   cert: 'agent.pem',
   key: 'agent-key.pem',
   hostsCa: 'hosts-ca.pem',
@@ -37,6 +40,8 @@ export const pkiFiles = {
 /** What one end of a mutual TLS connection shows, and the CA that it trusts. */
 export interface MutualTls extends Credential {
   ca: string;
+  /** Fires after `cert` was replaced in this very object. The key stays. Whatever holds a copy must take a new one. */
+  renewed?: Notifier | undefined;
 }
 
 export interface AgentPki {
@@ -61,10 +66,22 @@ export async function loadOrCreateClusterKeys(path: string): Promise<ClusterKeys
   return keys;
 }
 
+/** What every appliance holds, by file name. With the CA's key an agent makes and renews its own certificate. */
+export function sharedPkiFiles(keys: ClusterKeys): Record<string, string> {
+  return {
+    [pkiFiles.ca]: keys.agentsCa.cert,
+    [pkiFiles.caKey]: keys.agentsCa.key,
+    [pkiFiles.hostsCa]: keys.hostsCa.cert,
+    [pkiFiles.hostsCaKey]: keys.hostsCa.key,
+    [pkiFiles.adminPublicKey]: publicKeyOf(keys.adminKey),
+    [pkiFiles.keyring]: stateText(keys.keyring),
+  };
+}
+
 export async function writeAgentPki(
   dir: string,
   keys: ClusterKeys,
-  dc: AgentConfig['dcs'][number],
+  dc: Omit<AgentConfig['dcs'][number], 'host'>,
   zone: string,
 ): Promise<void> {
   const key = createKey();
@@ -75,16 +92,12 @@ export async function writeAgentPki(
     (each) => each !== undefined,
   );
   await Promise.all([
-    writeAtomic(join(dir, pkiFiles.ca), keys.agentsCa.cert),
+    ...Object.entries(sharedPkiFiles(keys)).map(([file, text]) => writeAtomic(join(dir, file), text)),
     writeAtomic(
       join(dir, pkiFiles.cert),
       await issueCertificate(keys.agentsCa, { name: `weft-${dc.name}`, altNames, publicKey: key }),
     ),
     writeAtomic(join(dir, pkiFiles.key), key),
-    writeAtomic(join(dir, pkiFiles.hostsCa), keys.hostsCa.cert),
-    writeAtomic(join(dir, pkiFiles.hostsCaKey), keys.hostsCa.key),
-    writeAtomic(join(dir, pkiFiles.adminPublicKey), publicKeyOf(keys.adminKey)),
-    writeState(join(dir, pkiFiles.keyring), keys.keyring),
   ]);
 }
 

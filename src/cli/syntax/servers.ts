@@ -4,6 +4,8 @@ import { issuerSchema } from '../../resources/config.js';
 import { addressSchema, isLoopback } from '../../resources/names.js';
 import { duration } from '../../resources/quantity.js';
 import { lazily, parsedBy, repeated, withExamples } from '../arguments.js';
+import { addBackupCommands } from './backups.js';
+import { addPackagingCommands } from './packaging.js';
 
 const dev = () => import('../commands/dev.js');
 const devFolder = () => import('../commands/dev-folder.js');
@@ -77,4 +79,10 @@ export function addServerCommands(program: Command): void {
     .option('--config <file>', 'its config file', '/etc/weft/node.yaml')
     .requiredOption('--dir <dir>', "where the host's identity and its guests' disks are kept", nonEmpty)
     .action(lazily(async () => (await import('../commands/node.js')).runNode));
+  const appliance = program
+    .command('appliance')
+    .description('Build the appliance image, and tend the appliance on this host');
+  const cluster = program.command('cluster').description('Set up a cluster of appliances, and operate it');
+  addPackagingCommands(appliance, node);
+  addBackupCommands(cluster);
 }

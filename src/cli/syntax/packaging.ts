@@ -1,0 +1,3 @@
+import type { Command } from 'commander';
+
+export function addPackagingCommands(_appliance: Command, _node: Command): void {}
