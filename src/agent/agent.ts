@@ -16,14 +16,16 @@ import type { View } from '../raft-view/view.js';
 import { type AgentConfig, addressesOf } from '../resources/config.js';
 import { applianceName } from '../resources/names.js';
 import { parseSize } from '../resources/quantity.js';
+import { expiryOf } from '../runtime/certificates.js';
 import { lockFolder } from '../runtime/file-lock.js';
 import type { Log } from '../runtime/log.js';
 import { census, createRegistry, gauge, serveMetrics } from '../runtime/metrics.js';
-import { readAgentPki } from '../runtime/pki.js';
 import { assemble, type Running } from '../runtime/teardown.js';
 import { startLoop } from '../runtime/waiting.js';
+import { addressToReach, listenAddresses } from './addresses.js';
 import { startEtcdMember } from './etcd-member.js';
 import { startNatsMember } from './nats-member.js';
+import { openAgentPki } from './own-certificate.js';
 
 export interface Agent extends Running {
   /** Rejects if the appliance cannot go on. */
@@ -55,21 +57,29 @@ export function startAgent(
 ): Promise<Agent> {
   const { dc, dcs, zone, ports } = config;
   const addressesIn = (name: string): string[] => dcs.filter((each) => each.name === name).flatMap(addressesOf);
-  const addresses = addressesIn(dc);
-  const [address = ''] = addresses;
+  const addresses = listenAddresses(config);
+  const address = addressToReach(config, dc);
   const rank = dcs.findIndex(({ name }) => name === dc);
   return assemble(async (teardown) => {
     const { signal } = teardown;
-    const pki = await readAgentPki(config.pkiDir);
+
     teardown.add(await lockFolder(config.dataDir, 'weft agent'));
+    const { pki } = teardown.add(await openAgentPki(config, log));
     teardown.add(await startEtcdMember(tools.etcd, config, address, log));
-    teardown.add(await startNatsMember(tools.nats, config, address, log));
+    const natsServer = teardown.add(await startNatsMember(tools.nats, config, address, log));
+    pki.tls.renewed?.listen(() => natsServer.signal('SIGHUP'));
     const ownFirst = [address, ...dcs.filter(({ name }) => name !== dc).map((peer) => peer.address)];
     const blobs = new BlobStore(
       teardown.add(
         new Nats(
           ownFirst.map((each) => ({ address: each, port: ports.natsClient })),
-          { ...pki.tls, servername: `api.${zone}` },
+          {
+            ...pki.tls,
+            get cert() {
+              return pki.tls.cert;
+            },
+            servername: `api.${zone}`,
+          },
         ),
       ),
     );
@@ -78,7 +88,7 @@ export function startAgent(
 
     const metrics = createRegistry();
     const connectTo = (name: string): Etcd =>
-      new Etcd({ address: addressesIn(name)[0] ?? '', port: ports.etcdClient }, applianceName(name, zone), pki.tls);
+      new Etcd({ address: addressToReach(config, name), port: ports.etcdClient }, applianceName(name, zone), pki.tls);
     const etcd = connectTo(dc);
     teardown.defer(() => etcd.close());
     const replica = new Replica(etcd, log, signal);
@@ -128,6 +138,12 @@ export function startAgent(
       ),
     );
     describeState(metrics, view, office, peers);
+    gauge(
+      metrics,
+      'weft_certificate_expiry_timestamp_seconds',
+      "When the agent's certificate ends",
+      () => expiryOf(pki.tls.cert) / 1000,
+    );
     teardown.add(await serveMetrics(metrics, { address, port: ports.metrics }));
     log.info({ addresses }, 'listening');
     return { failed: replica.done };

@@ -5,28 +5,33 @@ import type { AgentConfig } from '../resources/config.js';
 import { hostPort } from '../resources/names.js';
 import { parseDuration, parseSize } from '../resources/quantity.js';
 import type { Log } from '../runtime/log.js';
-import { pkiFiles } from '../runtime/pki.js';
 import { checkPort } from '../runtime/port-check.js';
 import { endSupervised, supervise } from '../runtime/supervisor.js';
 import type { Running } from '../runtime/teardown.js';
+import { ownDc } from './addresses.js';
+import { tlsFiles } from './own-certificate.js';
 
 const GRACE_MS = 5000;
 
-export function etcdArgs({ dc, dcs, dataDir, pkiDir, ports, etcd }: AgentConfig, address: string): string[] {
+function etcdArgs(config: AgentConfig, address: string): string[] {
+  const { dc, dcs, dataDir, ports, etcd } = config;
+  const advertised = ownDc(config).address;
+  // etcd reads these anew for each connection, so it follows a renewal.
+  const files = tlsFiles(config);
   const url = (host: string, port: number): string => `https://${hostPort(host, port)}`;
   const tls = (prefix: string): Record<string, string | boolean> => ({
-    [`${prefix}cert-file`]: join(pkiDir, pkiFiles.cert),
-    [`${prefix}key-file`]: join(pkiDir, pkiFiles.key),
-    [`${prefix}trusted-ca-file`]: join(pkiDir, pkiFiles.ca),
+    [`${prefix}cert-file`]: files.cert,
+    [`${prefix}key-file`]: files.key,
+    [`${prefix}trusted-ca-file`]: files.ca,
     [`${prefix}client-cert-auth`]: true,
   });
   const flags = {
     name: dc,
     'data-dir': join(dataDir, 'etcd'),
     'listen-client-urls': url(address, ports.etcdClient),
-    'advertise-client-urls': url(address, ports.etcdClient),
+    'advertise-client-urls': url(advertised, ports.etcdClient),
     'listen-peer-urls': url(address, ports.etcdPeer),
-    'initial-advertise-peer-urls': url(address, ports.etcdPeer),
+    'initial-advertise-peer-urls': url(advertised, ports.etcdPeer),
     'initial-cluster': dcs.map((each) => `${each.name}=${url(each.address, ports.etcdPeer)}`).join(','),
     'initial-cluster-token': 'weft',
     ...tls(''),

@@ -4,15 +4,17 @@ import { hostPort } from '../resources/names.js';
 import { MiB, parseSize } from '../resources/quantity.js';
 import { writeAtomic } from '../runtime/files.js';
 import type { Log } from '../runtime/log.js';
-import { pkiFiles } from '../runtime/pki.js';
-import { supervise } from '../runtime/supervisor.js';
-import type { Running } from '../runtime/teardown.js';
+import { type Supervised, supervise } from '../runtime/supervisor.js';
+import { ownDc } from './addresses.js';
+import { tlsFiles } from './own-certificate.js';
 
-function natsConfig({ dc, dcs, dataDir, pkiDir, ports, nats }: AgentConfig, address: string): object {
+function natsConfig(config: AgentConfig, address: string): object {
+  const { dc, dcs, dataDir, ports, nats } = config;
+  const files = tlsFiles(config);
   const tls = {
-    cert_file: join(pkiDir, pkiFiles.cert),
-    key_file: join(pkiDir, pkiFiles.key),
-    ca_file: join(pkiDir, pkiFiles.ca),
+    cert_file: files.cert,
+    key_file: files.key,
+    ca_file: files.ca,
     verify: true,
     timeout: 10,
   };
@@ -28,7 +30,14 @@ function natsConfig({ dc, dcs, dataDir, pkiDir, ports, nats }: AgentConfig, addr
     },
     cluster:
       routes.length > 0
-        ? { name: 'weft', listen: hostPort(address, ports.natsPeer), no_advertise: true, tls, routes }
+        ? {
+            name: 'weft',
+            listen: hostPort(address, ports.natsPeer),
+            advertise: hostPort(ownDc(config).address, ports.natsPeer),
+            no_advertise: true,
+            tls,
+            routes,
+          }
         : undefined,
   };
 }
@@ -39,7 +48,7 @@ export async function startNatsMember(
   config: AgentConfig,
   address: string,
   log: Log,
-): Promise<Running> {
+): Promise<Supervised> {
   const { dataDir: dir } = config;
   const file = join(dir, 'nats.conf');
   await writeAtomic(file, `${JSON.stringify(natsConfig(config, address), null, 2)}\n`);

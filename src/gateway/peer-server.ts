@@ -17,7 +17,12 @@ const requestSchema = z.custom<WriteRequest>(
 );
 
 /** Where agents probe each other, and forward writes to the leader. A write that arrives here is never forwarded again. */
-export function servePeers(endpoint: Endpoint, tls: MutualTls, peers: Peers, writeHere: WritePath): Promise<Running> {
+export async function servePeers(
+  endpoint: Endpoint,
+  tls: MutualTls,
+  peers: Peers,
+  writeHere: WritePath,
+): Promise<Running> {
   const answer = async (request: IncomingMessage): Promise<[status: number, body: object]> => {
     if (request.url === PEER_ROUTES.health) return [200, peers.ownHealth()];
     if (request.url !== PEER_ROUTES.write) return [404, {}];
@@ -27,8 +32,9 @@ export function servePeers(endpoint: Endpoint, tls: MutualTls, peers: Peers, wri
       return [error instanceof NotApplied ? NOT_APPLIED_STATUS : 503, { cause: messageOf(error) }];
     }
   };
+  const context = () => ({ ca: tls.ca, cert: tls.cert, key: tls.key });
   const options = {
-    ...tls,
+    ...context(),
     requestCert: true,
     rejectUnauthorized: true,
     keepAliveTimeout: 60_000,
@@ -39,5 +45,12 @@ export function servePeers(endpoint: Endpoint, tls: MutualTls, peers: Peers, wri
     const [status, body] = await answer(request);
     response.writeHead(status, { 'content-type': 'application/json' }).end(JSON.stringify(body));
   });
-  return listen(server, 'forwarding', endpoint);
+  const listening = await listen(server, 'forwarding', endpoint);
+  const stopFollowing = tls.renewed?.listen(() => server.setSecureContext(context()));
+  return {
+    stop: () => {
+      stopFollowing?.();
+      return listening.stop();
+    },
+  };
 }

@@ -1,4 +1,4 @@
-import { Pool } from 'undici';
+import { buildConnector, Pool } from 'undici';
 import { z } from 'zod';
 import type { Office } from '../raft-view/office.js';
 import type { View } from '../raft-view/view.js';
@@ -42,7 +42,12 @@ export class Peers implements Running {
   ) {
     for (const { name, address } of config.dcs.filter((each) => each.name !== config.dc)) {
       const servername = applianceName(name, config.zone);
-      const connect = { ...tls, servername, timeout: SILENT_AFTER_MS };
+      // Built for each connection, so that it shows the certificate of the moment.
+      const connect: buildConnector.connector = (options, done) =>
+        buildConnector({ ca: tls.ca, cert: tls.cert, key: tls.key, servername, timeout: SILENT_AFTER_MS })(
+          options,
+          done,
+        );
       this.#peers.set(name, {
         pool: new Pool(`https://${hostPort(address, config.ports.peer)}`, { connect, keepAliveTimeout: 30_000 }),
       });

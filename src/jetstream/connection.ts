@@ -11,16 +11,18 @@ export class Nats implements Running {
 
   constructor(
     readonly servers: readonly Endpoint[],
-    /** `servername` is in every appliance's certificate. */
+    /** `servername` is in every appliance's certificate. `cert` is read for each connection. */
     private readonly tls: MutualTls & { servername: string },
   ) {}
 
   connection(): Promise<NatsConnection> {
     if (this.#stopped) return Promise.reject(new Error('the appliance is stopping'));
     if (this.#connection) return this.#connection;
+    const { ca, cert, key, servername } = this.tls;
+    const tls = { ca, cert, key, servername };
     const connection = connect({
       servers: this.servers.map(({ address, port }) => hostPort(address, port)),
-      tls: this.tls,
+      tls,
       noRandomize: true,
       ignoreClusterUpdates: true,
       // Its own reconnection would hold calls in a buffer. This way they fail at once, and the next one connects anew.

@@ -29,28 +29,48 @@ function within(timeoutMs: number): { deadline: number } {
   return { deadline: Date.now() + timeoutMs };
 }
 
+function connect({ address, port }: Endpoint, serverName: string, tls: MutualTls): Etcd3 {
+  return new Etcd3({
+    hosts: `https://${hostPort(address, port)}`,
+    credentials: {
+      rootCertificate: Buffer.from(tls.ca),
+      certChain: Buffer.from(tls.cert),
+      privateKey: Buffer.from(tls.key),
+    },
+    // The library's own retry can apply a write twice, and its circuit breaker blocks for 5 s.
+    faultHandling: { global: noop, host: () => noop },
+    grpcOptions: {
+      'grpc.ssl_target_name_override': serverName,
+      'grpc.enable_http_proxy': 0,
+      'grpc.max_receive_message_length': -1,
+      'grpc.initial_reconnect_backoff_ms': 100,
+      'grpc.max_reconnect_backoff_ms': 500,
+    },
+  });
+}
+
 /** One etcd member. Every call has a deadline, and none is retried. */
 export class Etcd {
-  readonly #client: Etcd3;
+  #current: { client: Etcd3; cert: string };
+  #previous: Etcd3 | undefined;
+  #closed = false;
 
-  constructor({ address, port }: Endpoint, serverName: string, tls: MutualTls) {
-    this.#client = new Etcd3({
-      hosts: `https://${hostPort(address, port)}`,
-      credentials: {
-        rootCertificate: Buffer.from(tls.ca),
-        certChain: Buffer.from(tls.cert),
-        privateKey: Buffer.from(tls.key),
-      },
-      // The library's own retry can apply a write twice, and its circuit breaker blocks for 5 s.
-      faultHandling: { global: noop, host: () => noop },
-      grpcOptions: {
-        'grpc.ssl_target_name_override': serverName,
-        'grpc.enable_http_proxy': 0,
-        'grpc.max_receive_message_length': -1,
-        'grpc.initial_reconnect_backoff_ms': 100,
-        'grpc.max_reconnect_backoff_ms': 500,
-      },
-    });
+  constructor(
+    private readonly endpoint: Endpoint,
+    private readonly serverName: string,
+    private readonly tls: MutualTls,
+  ) {
+    this.#current = { client: connect(endpoint, serverName, tls), cert: tls.cert };
+  }
+
+  get #client(): Etcd3 {
+    if (this.#current.cert !== this.tls.cert && !this.#closed) {
+      // Closing fails calls that have not been sent yet, so a client stays open until the renewal after the next.
+      this.#previous?.close();
+      this.#previous = this.#current.client;
+      this.#current = { client: connect(this.endpoint, this.serverName, this.tls), cert: this.tls.cert };
+    }
+    return this.#current.client;
   }
 
   range(request: IRangeRequest, timeoutMs: number): Promise<IRangeResponse> {
@@ -135,6 +155,8 @@ export class Etcd {
   }
 
   close(): void {
-    this.#client.close();
+    this.#closed = true;
+    this.#previous?.close();
+    this.#current.client.close();
   }
 }

@@ -1,5 +1,12 @@
 import 'reflect-metadata';
-import { createPrivateKey, createPublicKey, generateKeyPairSync, randomBytes, webcrypto } from 'node:crypto';
+import {
+  createPrivateKey,
+  createPublicKey,
+  generateKeyPairSync,
+  randomBytes,
+  webcrypto,
+  X509Certificate,
+} from 'node:crypto';
 import { isIP } from 'node:net';
 import * as x509 from '@peculiar/x509';
 import { sha256 } from './secrets.js';
@@ -100,4 +107,24 @@ export function needsRenewal(cert: string, nowMs = Date.now()): boolean {
 /** In milliseconds since 1970. */
 export function expiryOf(cert: string): number {
   return new x509.X509Certificate(cert).notAfter.getTime();
+}
+
+/** Whether `issueCertificate` could have made `cert` from these. False for anything unreadable. */
+export function isIssuedAs(
+  cert: string,
+  authorityCert: string,
+  { name, altNames, publicKey }: { name: string; altNames: readonly string[]; publicKey: string },
+): boolean {
+  try {
+    const parsed = new X509Certificate(cert);
+    return (
+      parsed.verify(createPublicKey(authorityCert)) &&
+      publicKeyOf(cert) === publicKeyOf(publicKey) &&
+      parsed.subject === `CN=${name}` &&
+      parsed.subjectAltName?.split(', ').length === altNames.length &&
+      altNames.every((each) => (isIP(each) ? parsed.checkIP(each) : parsed.checkHost(each)))
+    );
+  } catch {
+    return false;
+  }
 }

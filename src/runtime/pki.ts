@@ -4,7 +4,7 @@ import { createPrivateKey } from 'node:crypto';
 import { join } from 'node:path';
 import { SignJWT } from 'jose';
 import { z } from 'zod';
-import type { AgentConfig } from '../resources/config.js';
+import { type AgentConfig, addressesOf } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
 import { applianceName } from '../resources/names.js';
 import { type Credential, createAuthority, createKey, issueCertificate, publicKeyOf } from './certificates.js';
@@ -78,6 +78,18 @@ export function sharedPkiFiles(keys: ClusterKeys): Record<string, string> {
   };
 }
 
+/** The names in an agent's certificate. */
+export function agentNames(
+  dc: Omit<AgentConfig['dcs'][number], 'host'>,
+  zone: string,
+): { name: string; altNames: string[] } {
+  // etcd checks a peer's source address against its certificate. On loopback every source is 127.0.0.1, which QEMU's
+  // user networking shows to a guest as 10.0.2.2.
+  const sources = dc.address.startsWith('127.') ? ['127.0.0.1', '10.0.2.2'] : [];
+  const altNames = new Set([applianceName(dc.name, zone), `api.${zone}`, ...addressesOf(dc), ...sources]);
+  return { name: `weft-${dc.name}`, altNames: [...altNames] };
+}
+
 export async function writeAgentPki(
   dir: string,
   keys: ClusterKeys,
@@ -85,25 +97,21 @@ export async function writeAgentPki(
   zone: string,
 ): Promise<void> {
   const key = createKey();
-  const name = applianceName(dc.name, zone);
-  // etcd checks a peer's source address against its certificate, and on loopback every source is 127.0.0.1.
-  const source = dc.address.startsWith('127.') ? '127.0.0.1' : undefined;
-  const altNames = [...new Set([name, `api.${zone}`, dc.address, dc.otherAddress, source])].filter(
-    (each) => each !== undefined,
-  );
   await Promise.all([
     ...Object.entries(sharedPkiFiles(keys)).map(([file, text]) => writeAtomic(join(dir, file), text)),
     writeAtomic(
       join(dir, pkiFiles.cert),
-      await issueCertificate(keys.agentsCa, { name: `weft-${dc.name}`, altNames, publicKey: key }),
+      await issueCertificate(keys.agentsCa, { ...agentNames(dc, zone), publicKey: key }),
     ),
     writeAtomic(join(dir, pkiFiles.key), key),
   ]);
 }
 
-export async function readAgentPki(dir: string): Promise<AgentPki> {
+/** Without `own`, the agent's certificate and key are read from `dir` too. */
+export async function readAgentPki(dir: string, own?: Credential): Promise<AgentPki> {
   const read = (file: string): Promise<string> => readRequired(join(dir, file), 'a file of pkiDir');
-  const tls = { ca: await read(pkiFiles.ca), cert: await read(pkiFiles.cert), key: await read(pkiFiles.key) };
+  const ca = await read(pkiFiles.ca);
+  const tls = { ca, ...(own ?? { cert: await read(pkiFiles.cert), key: await read(pkiFiles.key) }) };
   const keyring = await readState(join(dir, pkiFiles.keyring), keyringSchema);
   if (!keyring) throw new WeftError('environment', `${join(dir, pkiFiles.keyring)} does not exist`);
   return {

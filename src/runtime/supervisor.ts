@@ -4,7 +4,7 @@ import { join } from 'node:path';
 import { messageOf } from '../resources/errors.js';
 import { MiB } from '../resources/quantity.js';
 import { readState, writeAtomic, writeState } from './files.js';
-import { endProcess, type ProcessId, processIdSchema, spawnRecorded } from './processes.js';
+import { endProcess, type ProcessId, processIdSchema, signalProcess, spawnRecorded } from './processes.js';
 import type { Running } from './teardown.js';
 import { pause, startLoop } from './waiting.js';
 
@@ -24,6 +24,11 @@ export interface Supervision {
   onExit(how: string): void;
 }
 
+export interface Supervised extends Running {
+  /** Signals the program, if it is running. */
+  signal(name: NodeJS.Signals): void;
+}
+
 export function supervisedProcess(dir: string, name: string): Promise<ProcessId | undefined> {
   return readState(join(dir, `${name}.process.json`), processIdSchema);
 }
@@ -37,14 +42,16 @@ export async function endSupervised(dir: string, name: string, graceMs: number):
 }
 
 /** Keeps a program running, with backoff, until stopped. The program does not outlive this process. */
-export async function supervise(options: Supervision): Promise<Running> {
+export async function supervise(options: Supervision): Promise<Supervised> {
   const { name, dir, command, env, graceMs } = options;
   const logFile = join(dir, `${name}.log`);
   const stopping = new AbortController();
   const { signal } = stopping;
+  let current: ProcessId | undefined;
   const record = async (id: ProcessId): Promise<void> => {
     await writeState(join(dir, `${name}.process.json`), id);
     await writeAtomic(join(dir, `${name}.pid`), `${id.pid}\n`, 0o644);
+    current = id;
   };
   const runOnce = async (): Promise<string> => {
     const child = await spawnRecorded({ command, env, logFile, record, diesWithParent: true });
@@ -73,6 +80,7 @@ export async function supervise(options: Supervision): Promise<Running> {
   const running = keepRunning();
   startLoop(trimLog, { everyMs: 10_000, signal, onError: () => {} });
   return {
+    signal: (which) => current && signalProcess(current, which),
     stop: async () => {
       stopping.abort();
       await running;

@@ -1,5 +1,6 @@
 import { join } from 'node:path';
 import { startAgent } from '../../src/agent/agent.js';
+import { openAgentPki } from '../../src/agent/own-certificate.js';
 import { WeftClient } from '../../src/client/index.js';
 import { Etcd } from '../../src/raft-view/etcd.js';
 import { agentConfigSchema } from '../../src/resources/config.js';
@@ -28,6 +29,8 @@ export async function prepareAppliance(scope, { otherAddress, oidc, ...settings 
   });
   await writeAgentPki(config.pkiDir, keys, dc, config.zone);
   const pki = await readAgentPki(config.pkiDir);
+  // For tests that start etcd without an agent.
+  await (await openAgentPki(config, quietLog)).stop();
   const connectEtcd = () => {
     const etcd = new Etcd({ address, port: config.ports.etcdClient }, 'weft-a.weft.internal', pki.tls);
     scope.defer(() => etcd.close());
