@@ -1,4 +1,5 @@
-import { open } from 'node:fs/promises';
+import { createReadStream } from 'node:fs';
+import { stat } from 'node:fs/promises';
 import { jetstream } from '@nats-io/jetstream';
 import { type ObjectStore, Objm, StorageType } from '@nats-io/obj';
 import type { NatsConnection } from '@nats-io/transport-node';
@@ -31,6 +32,24 @@ function within<Result>(work: Promise<Result>): Promise<Result> {
   return Promise.race([work, late]).finally(() => over.abort());
 }
 
+async function* inParts(data: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Array> {
+  let part = Buffer.allocUnsafe(PART_BYTES);
+  let filled = 0;
+  for await (const chunk of data) {
+    for (let taken = 0; taken < chunk.length; ) {
+      const piece = chunk.subarray(taken, taken + PART_BYTES - filled);
+      part.set(piece, filled);
+      filled += piece.length;
+      taken += piece.length;
+      if (filled < PART_BYTES) continue;
+      yield part;
+      part = Buffer.allocUnsafe(PART_BYTES);
+      filled = 0;
+    }
+  }
+  if (filled > 0) yield part.subarray(0, filled);
+}
+
 /** Large things, replicated to every DC. A blob is written once, under an id that is never used again. */
 export class BlobStore {
   readonly #buckets = new WeakMap<NatsConnection, ObjectStore>();
@@ -43,21 +62,23 @@ export class BlobStore {
   }
 
   async write(project: string, file: string, signal: AbortSignal): Promise<Blob> {
-    const blob = { project, id: randomId(), bytes: 0 };
-    const source = await open(file, 'r');
-    try {
-      for (let part = 0; ; part++) {
-        signal.throwIfAborted();
-        const { buffer, bytesRead } = await source.read(Buffer.allocUnsafe(PART_BYTES), 0, PART_BYTES, blob.bytes);
-        if (bytesRead === 0) return blob;
-        await this.#try((bucket) =>
-          bucket.putBlob({ name: `${project}/${blob.id}/${part}` }, buffer.subarray(0, bytesRead)),
-        );
-        blob.bytes += bytesRead;
-      }
-    } finally {
-      await source.close();
+    const blob = { project, id: randomId(), bytes: (await stat(file)).size };
+    await this.put(blob, createReadStream(file, { signal, highWaterMark: MiB }));
+    return blob;
+  }
+
+  /** Writes a blob under the id that it has elsewhere. `data` may come in chunks of any size. It is safe to repeat. */
+  async put({ project, id, bytes }: Blob, data: AsyncIterable<Uint8Array>): Promise<void> {
+    const wrongSize = (): WeftError => new WeftError('invalid', `blob ${project}/${id} does not have ${bytes} bytes`);
+    let written = 0;
+    for await (const part of inParts(data)) {
+      // So that a stream that ends early cannot replace a whole part with a short one.
+      if (part.length !== Math.min(PART_BYTES, bytes - written)) throw wrongSize();
+      const name = `${project}/${id}/${written / PART_BYTES}`;
+      await this.#try((bucket) => bucket.putBlob({ name }, part));
+      written += part.length;
     }
+    if (written !== bytes) throw wrongSize();
   }
 
   async *read({ project, id, bytes }: Blob): AsyncGenerator<Uint8Array> {
