@@ -49,7 +49,13 @@ export async function startControl(options: ControlOptions): Promise<Control> {
     }
   };
   const endpoint = { address, port: config.ports.node };
-  const tls = { ...pki.tls, ca: pki.hostsCa.cert };
+  const tls = {
+    ...pki.tls,
+    ca: pki.hostsCa.cert,
+    get cert() {
+      return pki.tls.cert;
+    },
+  };
   const { stop } = await serveRpc('the node service', endpoint, tls, (server) =>
     server.addService(
       { session: sessionMethod, supplies: suppliesMethod, archive: archiveMethod },

@@ -90,12 +90,12 @@ export function startGateway(
       errorHandler: () => new Response(badTarget, { status: 400, headers: { 'content-type': PROBLEM_TYPE } }),
     });
 
-    const { cert, key } = parts.pki.tls;
+    const { tls } = parts.pki;
     for (const address of addresses) {
       const server = createServer(
         {
-          cert,
-          key,
+          cert: tls.cert,
+          key: tls.key,
           maxHeaderSize: parseSize(limits.token) + 16 * 1024,
           handshakeTimeout: requestTimeout,
           headersTimeout: requestTimeout,
@@ -108,6 +108,8 @@ export function startGateway(
           void listener(incoming, outgoing);
         },
       );
+      const stopListening = tls.renewed?.listen(() => server.setSecureContext({ cert: tls.cert, key: tls.key }));
+      teardown.defer(() => stopListening?.());
       server.on('clientError', (error, socket) => refuseConnection(codeOf(error), socket, limits.token));
       server.on('upgrade', (incoming: IncomingMessage) => {
         // It takes the usual way through the routes, and gets an ordinary answer unless its route takes the socket.

@@ -11,7 +11,24 @@ import type { Running } from '../runtime/teardown.js';
 
 const channelOptions = { 'grpc.max_receive_message_length': 256 * MiB, 'grpc.enable_http_proxy': 0 };
 
-/** Serves gRPC to clients whose certificate is from `tls.ca`. */
+/** grpc-js's own credentials hold one certificate for good. */
+class RenewableCredentials extends ServerCredentials {
+  constructor(private readonly tls: MutualTls) {
+    super({ requestCert: true, rejectUnauthorized: true });
+    this.reload();
+  }
+
+  reload(): void {
+    const { ca, cert, key } = this.tls;
+    this.updateSecureContextOptions({ ca, cert, key });
+  }
+
+  override _equals(other: ServerCredentials): boolean {
+    return other === this;
+  }
+}
+
+/** Serves gRPC to clients whose certificate is from `tls.ca`. A renewal leaves open connections alone. */
 export async function serveRpc(
   what: string,
   endpoint: Endpoint,
@@ -25,15 +42,21 @@ export async function serveRpc(
     'grpc.max_connection_idle_ms': 60_000,
   });
   addServices(server);
-  const own = { cert_chain: Buffer.from(tls.cert), private_key: Buffer.from(tls.key) };
+  const secure = new RenewableCredentials(tls);
   await new Promise<void>((resolve, reject) => {
-    server.bindAsync(
-      hostPort(endpoint.address, endpoint.port),
-      ServerCredentials.createSsl(Buffer.from(tls.ca), [own], true),
-      (error) => (error ? reject(bindError(what, endpoint, error)) : resolve()),
+    server.bindAsync(hostPort(endpoint.address, endpoint.port), secure, (error) =>
+      error ? reject(bindError(what, endpoint, error)) : resolve(),
     );
   });
-  return { stop: async () => server.forceShutdown() };
+  const stopListening = tls.renewed?.listen(() => secure.reload());
+  // It may have been renewed while the port was being bound.
+  secure.reload();
+  return {
+    stop: async () => {
+      stopListening?.();
+      server.forceShutdown();
+    },
+  };
 }
 
 function keyHashOfPeer({ raw }: PeerCertificate): string {
