@@ -5,8 +5,6 @@ import { servePeers } from '../gateway/peer-server.js';
 import { Peers } from '../gateway/peers.js';
 import { startGateway } from '../gateway/server.js';
 import { createWritePath } from '../gateway/write-path.js';
-import { BlobStore } from '../jetstream/blob-store.js';
-import { Nats } from '../jetstream/connection.js';
 import { Etcd } from '../raft-view/etcd.js';
 import { Office } from '../raft-view/office.js';
 import { Replica } from '../raft-view/replica.js';
@@ -21,15 +19,22 @@ import { lockFolder } from '../runtime/file-lock.js';
 import type { Log } from '../runtime/log.js';
 import { census, createRegistry, gauge, serveMetrics } from '../runtime/metrics.js';
 import { assemble, type Running } from '../runtime/teardown.js';
-import { startLoop } from '../runtime/waiting.js';
+import { pause } from '../runtime/waiting.js';
 import { addressToReach, listenAddresses } from './addresses.js';
-import { startEtcdMember } from './etcd-member.js';
-import { startNatsMember } from './nats-member.js';
+import { startBlobService } from './blob-service.js';
+import { Disk } from './disk.js';
+import { drain } from './drain.js';
+import { clearWayForEtcd } from './etcd-member.js';
+import { Membership } from './membership.js';
+import { OpenCalls } from './open-calls.js';
 import { openAgentPki } from './own-certificate.js';
+import { sponsorHandlers } from './sponsor.js';
 
 export interface Agent extends Running {
   /** Rejects if the appliance cannot go on. */
   failed: Promise<void>;
+  /** Leaves the cluster in order, ahead of `stop`. It takes up to `drainTime` and a few seconds. */
+  drain(): Promise<void>;
 }
 
 function describeState(metrics: Registry, view: View, office: Office, peers: Peers): void {
@@ -63,40 +68,44 @@ export function startAgent(
   return assemble(async (teardown) => {
     const { signal } = teardown;
 
+    // Taking the lock writes a file, and a folder that is refused must stay as it is.
+    await Disk.read(config);
     teardown.add(await lockFolder(config.dataDir, 'weft agent'));
+    await clearWayForEtcd(config, address);
+    const disk = await Disk.read(config);
     const { pki } = teardown.add(await openAgentPki(config, log));
-    teardown.add(await startEtcdMember(tools.etcd, config, address, log));
-    const natsServer = teardown.add(await startNatsMember(tools.nats, config, address, log));
-    pki.tls.renewed?.listen(() => natsServer.signal('SIGHUP'));
-    const ownFirst = [address, ...dcs.filter(({ name }) => name !== dc).map((peer) => peer.address)];
-    const blobs = new BlobStore(
-      teardown.add(
-        new Nats(
-          ownFirst.map((each) => ({ address: each, port: ports.natsClient })),
-          {
-            ...pki.tls,
-            get cert() {
-              return pki.tls.cert;
-            },
-            servername: `api.${zone}`,
-          },
-        ),
-      ),
-    );
-    // Early, while all DCs are there. It does nothing once the bucket exists.
-    startLoop(() => blobs.prepare(), { everyMs: 1000, signal, onError: () => {} });
-
+    await disk.save();
     const metrics = createRegistry();
+    const { blobs, serve } = teardown.add(
+      await startBlobService({ program: tools.nats, config, disk, tls: pki.tls, log, metrics }),
+    );
+
     const connectTo = (name: string): Etcd =>
       new Etcd({ address: addressToReach(config, name), port: ports.etcdClient }, applianceName(name, zone), pki.tls);
     const etcd = connectTo(dc);
     teardown.defer(() => etcd.close());
+    // A client drops its connection on some errors. One for a refused change of members must not take the writes with it.
+    const admin = connectTo(dc);
+    teardown.defer(() => admin.close());
     const replica = new Replica(etcd, log, signal);
     replica.done.catch(() => {});
     const { view } = replica;
     const office = new Office({ dc, replica, log, metrics, signal });
     teardown.defer(() => office.done);
     const peers = teardown.add(new Peers(config, pki.tls, view, office));
+    const membership = new Membership({
+      program: tools.etcd,
+      config,
+      disk,
+      etcd: admin,
+      view,
+      peers,
+      onBelonging: serve,
+      log,
+      signal,
+    });
+    const membershipOver = membership.done.catch(() => {});
+    teardown.defer(() => membershipOver);
     startUpkeep({ etcd, quotaBytes: parseSize(config.etcd.quota), rank, members: dcs.length, log, signal });
     if (dcs.length > 1)
       startRescue({
@@ -109,9 +118,10 @@ export function startAgent(
         signal,
       });
 
-    // Without a quorum this agent cannot tell whether it or the others are lost, so it vouches for none.
+    // So that the first DNS answers already name the peers that are ready, and not this agent.
+    await Promise.race([peers.probeAll(), pause(500)]);
     const appliances = () =>
-      dcs.map(({ name }) => ({ dc: name, addresses: addressesIn(name), healthy: view.fresh && peers.isHealthy(name) }));
+      dcs.map(({ name }) => ({ dc: name, addresses: addressesIn(name), healthy: peers.isHealthy(name) }));
     teardown.add(
       await startDnsServer({
         addresses,
@@ -127,7 +137,9 @@ export function startAgent(
     const control = teardown.add(
       await startControl({ address, config, pki, office, view, blobs, log, leaderElsewhere: () => peers.leader }),
     );
-    teardown.add(await servePeers({ address, port: ports.peer }, pki.tls, peers, control.write));
+    const calls = teardown.add(new OpenCalls([ports.gateway, ports.peer]));
+    const sponsor = sponsorHandlers({ config, etcd: admin, view, peers, standing: () => membership.standing(), log });
+    teardown.add(await servePeers({ address, port: ports.peer }, pki.tls, peers, control.write, sponsor));
     const write = createWritePath(dc, view, peers, control.write);
     teardown.add(
       await startGateway(
@@ -145,7 +157,10 @@ export function startAgent(
       () => expiryOf(pki.tls.cert) / 1000,
     );
     teardown.add(await serveMetrics(metrics, { address, port: ports.metrics }));
+    peers.phase = 'serving';
     log.info({ addresses }, 'listening');
-    return { failed: replica.done };
+    const failed = Promise.race([replica.done, membership.done]);
+    failed.catch(() => {});
+    return { failed, drain: () => drain({ config, etcd: admin, office, peers, calls, log, signal }) };
   });
 }

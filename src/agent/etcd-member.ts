@@ -6,19 +6,42 @@ import { hostPort } from '../resources/names.js';
 import { parseDuration, parseSize } from '../resources/quantity.js';
 import type { Log } from '../runtime/log.js';
 import { checkPort } from '../runtime/port-check.js';
-import { endSupervised, supervise } from '../runtime/supervisor.js';
+import { endSupervised, type Supervision, supervise } from '../runtime/supervisor.js';
 import type { Running } from '../runtime/teardown.js';
 import { ownDc } from './addresses.js';
 import { tlsFiles } from './own-certificate.js';
 
 const GRACE_MS = 5000;
 
-function etcdArgs(config: AgentConfig, address: string): string[] {
-  const { dc, dcs, dataDir, ports, etcd } = config;
+/** How etcd finds its cluster. Once it has data, it goes by that alone. */
+export interface EtcdStart extends Partial<Pick<Supervision, 'isHeld' | 'onExit'>> {
+  state: 'new' | 'existing';
+  /** The peer URL of each member, by name. */
+  urls: ReadonlyMap<string, string>;
+  token?: string;
+}
+
+function url(host: string, port: number): string {
+  return `https://${hostPort(host, port)}`;
+}
+
+export function peerUrls({ dcs, ports }: AgentConfig): Map<string, string> {
+  return new Map(dcs.map(({ name, address }) => [name, url(address, ports.etcdPeer)]));
+}
+
+export function initialCluster(urls: EtcdStart['urls']): string {
+  return [...urls]
+    .map((member) => member.join('='))
+    .sort()
+    .join(',');
+}
+
+function etcdArgs(config: AgentConfig, address: string, start: EtcdStart): string[] {
+  const { dc, dataDir, ports, etcd } = config;
   const advertised = ownDc(config).address;
   // etcd reads these anew for each connection, so it follows a renewal.
   const files = tlsFiles(config);
-  const url = (host: string, port: number): string => `https://${hostPort(host, port)}`;
+
   const tls = (prefix: string): Record<string, string | boolean> => ({
     [`${prefix}cert-file`]: files.cert,
     [`${prefix}key-file`]: files.key,
@@ -32,8 +55,9 @@ function etcdArgs(config: AgentConfig, address: string): string[] {
     'advertise-client-urls': url(advertised, ports.etcdClient),
     'listen-peer-urls': url(address, ports.etcdPeer),
     'initial-advertise-peer-urls': url(advertised, ports.etcdPeer),
-    'initial-cluster': dcs.map((each) => `${each.name}=${url(each.address, ports.etcdPeer)}`).join(','),
-    'initial-cluster-token': 'weft',
+    'initial-cluster': initialCluster(start.urls),
+    'initial-cluster-state': start.state,
+    'initial-cluster-token': start.token ?? 'weft',
     ...tls(''),
     ...tls('peer-'),
     'heartbeat-interval': parseDuration(etcd.heartbeat),
@@ -53,23 +77,32 @@ function etcdArgs(config: AgentConfig, address: string): string[] {
   return Object.entries(flags).map(([flag, value]) => `--${flag}=${value}`);
 }
 
+/** Ends what a killed agent left running, and throws if etcd's ports are not free. */
+export async function clearWayForEtcd({ dataDir, ports }: AgentConfig, address: string): Promise<void> {
+  await endSupervised(dataDir, 'etcd', GRACE_MS);
+  for (const port of [ports.etcdClient, ports.etcdPeer]) await checkPort('etcd', { address, port });
+}
+
 /** Runs this appliance's etcd member, and starts it again whenever it ends. */
-export async function startEtcdMember(
+export function startEtcdMember(
   program: string,
   config: AgentConfig,
   address: string,
   log: Log,
+  start: EtcdStart = { state: 'new', urls: peerUrls(config) },
 ): Promise<Running> {
-  const { dataDir: dir, ports } = config;
-  await endSupervised(dir, 'etcd', GRACE_MS);
-  for (const port of [ports.etcdClient, ports.etcdPeer]) await checkPort('etcd', { address, port });
+  const { dataDir: dir } = config;
   return supervise({
     name: 'etcd',
     dir,
-    command: [program, ...etcdArgs(config, address)],
+    command: [program, ...etcdArgs(config, address, start)],
     // ETCD_* variables would clash with the flags, and proxy variables would divert traffic between members.
     env: { PATH: process.env.PATH },
     graceMs: GRACE_MS,
-    onExit: (how) => log.error({ logFile: join(dir, 'etcd.log') }, `etcd ${how}; starting it again`),
+    isHeld: start.isHeld,
+    onExit: (how) => {
+      log.error({ logFile: join(dir, 'etcd.log') }, `etcd ${how}; starting it again`);
+      start.onExit?.(how);
+    },
   });
 }

@@ -42,10 +42,13 @@ export function clusterRoutes(openApiDocument: () => object): Operation[] {
       'getReadiness',
       '/readyz',
       'public',
-      'Whether this appliance is in touch with a quorum; 503 if not',
+      'Whether this appliance is in touch with a quorum, and is not stopping; 503 if not',
       okSchema,
       ({ services }) => {
         if (!services.view.fresh) throw new WeftError('no_quorum', 'this appliance is not in touch with a quorum');
+        const { members, answeredBy } = services.cluster();
+        if (!members.some(({ name, healthy }) => name === answeredBy && healthy))
+          throw new WeftError('unavailable', 'this appliance is starting or stopping');
         return { status: 'ok' };
       },
     ),

@@ -16,18 +16,26 @@ const requestSchema = z.custom<WriteRequest>(
   (value) => typeof value === 'object' && value !== null && 'command' in value,
 );
 
+/** By path. Each takes the request's JSON. */
+export type PeerHandlers = Record<string, (body: unknown) => Promise<object>>;
+
 /** Where agents probe each other, and forward writes to the leader. A write that arrives here is never forwarded again. */
 export async function servePeers(
   endpoint: Endpoint,
   tls: MutualTls,
   peers: Peers,
   writeHere: WritePath,
+  others: PeerHandlers,
 ): Promise<Running> {
+  const handlers = new Map(Object.entries(others)).set(PEER_ROUTES.write, (body) =>
+    writeHere(requestSchema.parse(body)),
+  );
   const answer = async (request: IncomingMessage): Promise<[status: number, body: object]> => {
     if (request.url === PEER_ROUTES.health) return [200, peers.ownHealth()];
-    if (request.url !== PEER_ROUTES.write) return [404, {}];
+    const handle = handlers.get(request.url ?? '');
+    if (!handle) return [404, {}];
     try {
-      return [200, await writeHere(requestSchema.parse(await json(request)))];
+      return [200, await handle(await json(request))];
     } catch (error) {
       return [error instanceof NotApplied ? NOT_APPLIED_STATUS : 503, { cause: messageOf(error) }];
     }

@@ -8,19 +8,29 @@ import { applianceName, hostPort } from '../resources/names.js';
 import type { MutualTls } from '../runtime/pki.js';
 import type { Running } from '../runtime/teardown.js';
 
-export const PEER_ROUTES = { health: '/v1/health', write: '/v1/write' };
+export const PEER_ROUTES = {
+  health: '/v1/health',
+  write: '/v1/write',
+  standing: '/v1/standing',
+  join: '/v1/join',
+  promote: '/v1/promote',
+};
 
 const PROBE_EVERY_MS = 400;
 const SILENT_AFTER_MS = 2000;
 
 const healthSchema = z.object({
-  /** In touch with a quorum. */
+  /** In touch with a quorum, and taking calls. */
   ready: z.boolean(),
+  /** It is stopping in good order, and answers every write that it has taken. */
+  leaving: z.boolean().default(false),
   leading: z.boolean(),
   revision: z.int(),
   /** The DCs whose agents it hears. */
   hears: z.array(z.string()),
 });
+
+const refusalSchema = z.object({ cause: z.string() });
 
 type Health = z.output<typeof healthSchema>;
 
@@ -31,6 +41,8 @@ interface Peer {
 
 /** What this agent knows of the others, by asking each directly. None of it goes through etcd. */
 export class Peers implements Running {
+  /** Only while `serving` does this agent count as healthy, to itself and to the others. */
+  phase: 'starting' | 'serving' | 'leaving' = 'starting';
   readonly #peers = new Map<string, Peer>();
   readonly #timer: NodeJS.Timeout;
 
@@ -53,14 +65,47 @@ export class Peers implements Running {
       });
     }
     // Probes overlap on purpose: one that hangs must not delay the next.
-    this.#timer = setInterval(() => {
-      for (const peer of this.#peers.values()) this.#probe(peer).catch(() => {});
-    }, PROBE_EVERY_MS);
+    this.#timer = setInterval(() => void this.probeAll(), PROBE_EVERY_MS);
+  }
+
+  async probeAll(): Promise<void> {
+    await Promise.allSettled([...this.#peers.values()].map((peer) => this.#probe(peer)));
+  }
+
+  /** Throws the peer's own words if it refuses. */
+  async ask(dc: string, path: string, question: object, timeoutMs: number, signal: AbortSignal): Promise<unknown> {
+    const pool = this.poolOf(dc);
+    if (!pool) throw new Error(`there is no DC ${dc}`);
+    const over = new AbortController();
+    const abort = (): void => over.abort();
+    const timer = setTimeout(abort, timeoutMs);
+    signal.addEventListener('abort', abort);
+    try {
+      signal.throwIfAborted();
+      const { statusCode, body } = await pool.request({
+        method: 'POST',
+        path,
+        body: JSON.stringify(question),
+        signal: over.signal,
+      });
+      const answer = await body.json();
+      if (statusCode === 200) return answer;
+      throw new Error(`DC ${dc} says: ${refusalSchema.safeParse(answer).data?.cause ?? `status ${statusCode}`}`);
+    } finally {
+      clearTimeout(timer);
+      signal.removeEventListener('abort', abort);
+    }
   }
 
   ownHealth(): Health {
     const hears = [...this.#peers.keys()].filter((dc) => this.healthOf(dc));
-    return { ready: this.view.fresh, leading: this.office.term !== undefined, revision: this.view.revision, hears };
+    return {
+      ready: this.isHealthy(this.config.dc),
+      leaving: this.phase === 'leaving',
+      leading: this.office.term !== undefined,
+      revision: this.view.revision,
+      hears,
+    };
   }
 
   /** Undefined for an agent that is dead, frozen or cut off. */
@@ -70,12 +115,12 @@ export class Peers implements Running {
   }
 
   isHealthy(dc: string): boolean {
-    return dc === this.config.dc ? this.view.fresh : (this.healthOf(dc)?.ready ?? false);
+    return dc === this.config.dc ? this.view.fresh && this.phase === 'serving' : (this.healthOf(dc)?.ready ?? false);
   }
 
   /** Silence counts only if no other agent hears `dc` either: otherwise the fault may be this agent's own. */
   troubleOf(dc: string): 'silent' | 'idle' | undefined {
-    if (!this.view.fresh) return undefined;
+    if (!this.view.fresh || this.phase === 'leaving') return undefined;
     const health = this.healthOf(dc);
     if (health) return health.leading ? undefined : 'idle';
     return [...this.#peers.keys()].some((other) => this.healthOf(other)?.hears.includes(dc)) ? undefined : 'silent';

@@ -56,8 +56,9 @@ export function createWritePath(dc: string, view: View, peers: Peers, writeHere:
       over.signal.addEventListener('abort', () => reject(new MaybeApplied('the leader did not answer in time')));
     });
     const timer = setTimeout(() => over.abort(), deadline - performance.now());
-    // A leader that is frozen or cut off never answers, but its successor shows in the view.
-    const stopListening = pool && view.changed.listen(() => peers.leader === leader || over.abort());
+    // A leader that is frozen or cut off never answers, but its successor shows in the view. One that hands over does.
+    const stopListening =
+      pool && view.changed.listen(() => peers.leader === leader || peers.healthOf(leader)?.leaving || over.abort());
     try {
       return await Promise.race([
         pool ? forward(pool, request, over.signal) : writeHere(request, over.signal),

@@ -1,6 +1,7 @@
 import { noop } from 'cockatiel';
 import {
   Etcd3,
+  type IMember,
   type IRangeRequest,
   type IRangeResponse,
   type ITxnRequest,
@@ -22,11 +23,25 @@ export interface MemberStatus {
   outOfSpace: boolean;
 }
 
+export interface Member {
+  id: string;
+  /** Empty until it has started. */
+  name: string;
+  /** Where its peers reach it. */
+  url: string;
+  learner: boolean;
+}
+
+const CHANGE_MS = 5000;
 const SLOW_CALL_MS = 120_000;
 const EVERYTHING = Buffer.from([0]);
 
 function within(timeoutMs: number): { deadline: number } {
   return { deadline: Date.now() + timeoutMs };
+}
+
+function toMember({ ID, name, peerURLs, isLearner }: IMember): Member {
+  return { id: ID, name, url: peerURLs[0] ?? '', learner: isLearner };
 }
 
 function connect({ address, port }: Endpoint, serverName: string, tls: MutualTls): Etcd3 {
@@ -49,7 +64,7 @@ function connect({ address, port }: Endpoint, serverName: string, tls: MutualTls
   });
 }
 
-/** One etcd member. Every call has a deadline, and none is retried. */
+/** One etcd member. Every call has a deadline, and no write is retried. */
 export class Etcd {
   #current: { client: Etcd3; cert: string };
   #previous: Etcd3 | undefined;
@@ -74,7 +89,10 @@ export class Etcd {
   }
 
   range(request: IRangeRequest, timeoutMs: number): Promise<IRangeResponse> {
-    return this.#client.kv.range(request, within(timeoutMs));
+    const deadline = within(timeoutMs);
+    const read = (): Promise<IRangeResponse> => this.#client.kv.range(request, deadline);
+    // etcd fails the reads that are under way when leadership moves, even in good order.
+    return read().catch((error) => (String(error).includes('leader changed') ? read() : Promise.reject(error)));
   }
 
   txn(request: ITxnRequest, timeoutMs: number): Promise<ITxnResponse> {
@@ -95,9 +113,28 @@ export class Etcd {
     };
   }
 
-  async members(): Promise<{ id: string; name: string }[]> {
+  async members(): Promise<Member[]> {
     const { members } = await this.#client.cluster.memberList({}, within(2000));
-    return members.map(({ ID, name }) => ({ id: ID, name }));
+    return members.map(toMember);
+  }
+
+  /** Gives all members, the new one included. */
+  async addLearner(url: string): Promise<Member[]> {
+    const { members } = await this.#client.cluster.memberAdd({ peerURLs: [url], isLearner: true }, within(CHANGE_MS));
+    return members.map(toMember);
+  }
+
+  /** etcd refuses while the learner is behind. */
+  async promote(id: string): Promise<void> {
+    await this.#client.cluster.memberPromote({ ID: id }, within(CHANGE_MS));
+  }
+
+  async moveMember(id: string, url: string): Promise<void> {
+    await this.#client.cluster.memberUpdate({ ID: id, peerURLs: [url] }, within(CHANGE_MS));
+  }
+
+  async removeMember(id: string): Promise<void> {
+    await this.#client.cluster.memberRemove({ ID: id }, within(CHANGE_MS));
   }
 
   /** Only the leading member takes this call. */

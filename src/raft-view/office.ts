@@ -23,6 +23,7 @@ export class Office {
   /** Fires when a term begins. */
   readonly taken = new Notifier<GroupCommit>();
   readonly done: Promise<void>;
+  #resigned = false;
   #term: { commit: GroupCommit; revision: number } | undefined;
   readonly #onBatch: (jobs: number, seconds: number) => void;
 
@@ -59,6 +60,14 @@ export class Office {
     return this.options.replica.view.get('epoch', EPOCH_ID)?.row.dc;
   }
 
+  /** Leaves office for good, between two batches, so that no write is left in doubt. */
+  async resign(): Promise<void> {
+    this.#resigned = true;
+    const { term } = this;
+    await term?.submit(() => {}).catch(() => {});
+    term?.end('the leader is handing over');
+  }
+
   async #check(): Promise<void> {
     const { etcd, view } = this.options.replica;
     if (!view.synced) return;
@@ -66,7 +75,7 @@ export class Office {
     if (leader !== id) return this.term?.end('Raft leadership has moved');
     if (view.get('epoch', EPOCH_ID)?.revision !== this.#term?.revision)
       this.term?.end('another appliance wrote the epoch');
-    if (!this.term) await this.#take();
+    if (!this.term && !this.#resigned) await this.#take();
   }
 
   async #take(): Promise<void> {
@@ -78,7 +87,7 @@ export class Office {
     );
     const revision = replica.publicRevision(header.revision);
     // Every earlier leader's commit is before this revision or never lands, so the view is then the whole truth.
-    if (!(await replica.view.reach(revision, CALL_TIMEOUT_MS, signal))) return;
+    if (!(await replica.view.reach(revision, CALL_TIMEOUT_MS, signal)) || this.#resigned) return;
     const commit = new GroupCommit(replica, header.revision, this.#onBatch);
     setMaxListeners(0, commit.signal);
     commit.signal.addEventListener('abort', () => log.info({ why: commit.signal.reason }, 'left office'));

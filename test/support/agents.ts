@@ -40,21 +40,21 @@ export async function prepareAgents(scope, settings = {}) {
       etcd,
       log: '',
       call: httpClient(scope, `https://${address}:7443`, ca, token),
+      config: (overrides = {}) => ({
+        dc: name,
+        dcs: members,
+        dataDir: dir,
+        pkiDir,
+        ports: { dns: 7053 },
+        oidc: { issuer: `http://${address}:7457` },
+        etcd: { heartbeat: '50ms', election: '500ms' },
+        ...settings,
+        ...overrides,
+      }),
       /** Gives the exit code, once it ends. */
       start(overrides = {}) {
         const file = join(root, `${name}.yaml`);
-        const config = {
-          dc: name,
-          dcs: members,
-          dataDir: dir,
-          pkiDir,
-          ports: { dns: 7053 },
-          oidc: { issuer: `http://${address}:7457` },
-          etcd: { heartbeat: '50ms', election: '500ms' },
-          ...settings,
-          ...overrides,
-        };
-        writeFileSync(file, JSON.stringify(config));
+        writeFileSync(file, JSON.stringify(dc.config(overrides)));
         dc.log = '';
         child = spawn(process.execPath, [packageFile('bin/weft.js'), 'agent', '--config', file]);
         for (const stream of [child.stdout, child.stderr]) stream.on('data', (text) => (dc.log += text));
@@ -76,11 +76,12 @@ export async function prepareAgents(scope, settings = {}) {
       },
       killChild: (program) => process.kill(Number(readFileSync(join(dir, `${program}.pid`), 'utf8')), 'SIGKILL'),
       status: async (path) => (await dc.call('GET', path).catch(() => ({}))).status,
-      /** The blob store, through this DC's NATS server alone. */
-      blobs() {
-        const nats = new Nats([{ address, port: 7422 }], { ...tls, servername: 'api.weft.internal' });
-        return { nats: scope.add(nats), store: new BlobStore(nats) };
+      async metric(metric) {
+        const text = await (await fetch(`http://${address}:7490/metrics`)).text();
+        return Number(new RegExp(`^${metric} (.*)$`, 'm').exec(text)[1]);
       },
+      /** Through this DC's NATS server alone. It would make a bucket of one copy, so use it once there is one. */
+      blobs: new BlobStore(scope.add(new Nats([{ address, port: 7422 }], { ...tls, servername: 'api.weft.internal' }))),
     };
     scope.defer(() => etcd.close());
     scope.defer(dc.kill);

@@ -11,5 +11,5 @@ export async function runAgent(options: { config: string }): Promise<void> {
   const log = createLog(config.logLevel, { dc: config.dc });
   const tools = await provide(agentTools, { signal, progress: (step, detail) => detail ?? log.info(step) });
   const agent = await startAgent(config, tools, log);
-  await Promise.race([aborted(signal), agent.failed]).finally(() => agent.stop());
+  await Promise.race([aborted(signal).then(agent.drain), agent.failed]).finally(() => agent.stop());
 }
