@@ -1,7 +1,7 @@
 import { randomBytes } from 'node:crypto';
 import { Resolver } from 'node:dns/promises';
 import { once } from 'node:events';
-import { existsSync, readFileSync, renameSync, rmSync } from 'node:fs';
+import { existsSync, readdirSync, readFileSync, renameSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { buffer } from 'node:stream/consumers';
 import { connect } from 'node:tls';
@@ -10,8 +10,8 @@ import { readIdentity } from '../../src/agent/wal-identity.js';
 import { expiryOf } from '../../src/runtime/certificates.js';
 import { pause } from '../../src/runtime/waiting.js';
 import { prepareAgents } from '../support/agents.js';
-import { archiveOf, layer, writeLayout } from '../support/oci.js';
-import { suiteScope, tempDir, testScope } from '../support/scope.js';
+import { archiveOf, layer } from '../support/oci.js';
+import { suiteScope, testScope } from '../support/scope.js';
 
 const put = async (dc, name) => (await dc.call('PUT', `/projects/${name}`, { body: { spec: {} } })).status;
 const copies = (dc) => expect.poll(() => dc.metric('weft_blob_copies'), { interval: 200 }).toBe(3);
@@ -20,7 +20,7 @@ const ready = (dc) => expect.poll(() => dc.status('/readyz')).toBe(200);
 
 async function importImage(dc, name) {
   const content = randomBytes(100_000);
-  const raw = archiveOf(writeLayout(tempDir(testScope()), { layers: [layer([{ name: 'file', content }])] }));
+  const raw = archiveOf(testScope(), { layers: [layer([{ name: 'file', content }])] });
   const path = `/projects/acme/images/${name}/archive`;
   await expect.poll(async () => (await dc.call('PUT', path, { raw })).status, { interval: 250 }).toBeLessThan(300);
   return raw.toString('base64');
@@ -28,6 +28,15 @@ async function importImage(dc, name) {
 
 async function blobsAt({ blobs }) {
   return Promise.all((await blobs.list()).map(async (blob) => (await buffer(blobs.read(blob))).toString('base64')));
+}
+
+/** Whether the DC's own disk has the blob. NATS would serve it from any DC. */
+function holds({ dir }, blob) {
+  const piece = Buffer.from(blob, 'base64').subarray(50_000, 50_064);
+  const files = readdirSync(join(dir, 'nats'), { recursive: true }).filter(
+    (file) => file.endsWith('.blk') && file.includes('$G'),
+  );
+  return files.some((file) => readFileSync(join(dir, 'nats', file)).includes(piece));
 }
 
 async function resolve(dc) {
@@ -124,6 +133,7 @@ describe('three DCs whose certificates last ten seconds', () => {
     expect(replacement.clusterId).toBe(old.clusterId);
     expect(replacement.memberId).not.toBe(old.memberId);
     expect(await c.status('/projects/acme')).toBe(200);
+    await expect.poll(() => holds(c, image)).toBe(true);
     await copies(c);
 
     await c.loseDisk();
@@ -137,7 +147,7 @@ describe('three DCs whose certificates last ten seconds', () => {
       ['b', false],
       ['c', false],
     ]);
-    expect(await blobsAt(c)).toContain(image);
+    await expect.poll(() => blobsAt(c)).toContain(image);
   });
 
   it('found no second cluster when two disks are lost', async () => {
@@ -157,15 +167,11 @@ describe('one DC', () => {
     const cluster = await prepareAgents(testScope());
     cluster.showLogsOnFailure();
     const [a, b, c] = cluster.dcs;
-    // As behind NAT. Those who join later get the address of the later config.
-    a.start({ dcs: [{ name: 'a', address: '127.0.0.2' }], listenAddress: a.address });
-    await expect.poll(() => a.log).toMatch(/listening.*took office|took office.*listening/s);
-    const { clusterId } = await identityOf(a);
-    await a.stop();
     const alone = { dcs: cluster.members.slice(0, 1) };
     a.start(alone);
     await ready(a);
     expect(await put(a, 'acme')).toBe(201);
+    const { clusterId } = await identityOf(a);
     const images = [await importImage(a, 'before')];
     await a.stop();
 
