@@ -10,6 +10,8 @@ export function parsedBy<Value>(schema: z.ZodType<Value>): (text: string) => Val
   };
 }
 
+export const nonEmpty = parsedBy(z.string().min(1, 'must not be empty'));
+
 export function wholeNumber(min: number, max: number): (text: string) => number {
   const message = `must be a whole number from ${min} to ${max}`;
   return parsedBy(

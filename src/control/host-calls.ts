@@ -1,4 +1,5 @@
 // Calls from any agent straight to the host of a microVM.
+
 import { once } from 'node:events';
 import type { Client, ClientReadableStream } from '@grpc/grpc-js';
 import type { State } from '../raft-view/state.js';
@@ -10,6 +11,7 @@ import { attachMethod, type LogsRequest, logsMethod } from '../rpc/contract.js';
 import { detailsOf, isRefusal, writeAll } from '../rpc/streams.js';
 import { dialRpc } from '../rpc/transport.js';
 import type { AgentPki } from '../runtime/pki.js';
+import { refuseIfAppliance } from './appliances.js';
 
 const LOGS_TIMEOUT_MS = 4000;
 /** The guest has to answer too. */
@@ -69,10 +71,12 @@ async function callHost<Message>(
 
 export async function openLogs(
   means: Means,
-  { internal: { claim } }: StoredMicroVm,
+  vm: StoredMicroVm,
   query: Omit<LogsRequest, 'uid'>,
   signal: AbortSignal,
 ): Promise<AsyncIterable<Uint8Array> | Uint8Array[]> {
+  refuseIfAppliance(vm);
+  const { claim } = vm.internal;
   if (!claim) return [];
   const { path, requestSerialize, responseDeserialize } = logsMethod;
   const start = (client: Client) =>
@@ -84,7 +88,13 @@ export async function openLogs(
 }
 
 /** Throws at once unless the microVM may be running. A session names the instance, so it cannot land in another. */
-export function sessionsOf(means: Means, { name, status, internal: { claim } }: StoredMicroVm): OpenSession {
+export function sessionsOf(means: Means, vm: StoredMicroVm): OpenSession {
+  refuseIfAppliance(vm);
+  const {
+    name,
+    status,
+    internal: { claim },
+  } = vm;
   const instance = claim?.instance?.id;
   if (!claim || !instance || status.phase === 'Starting')
     throw new WeftError('conflict', `microvm ${name} is not running: it is ${status.phase}`);

@@ -8,6 +8,7 @@ import type { Inventory } from '../resources/host.js';
 import type { LeaderMessage, NodeMessage } from '../rpc/contract.js';
 import type { Log } from '../runtime/log.js';
 import { type Loop, startLoop } from '../runtime/waiting.js';
+import { listAppliances } from './appliances.js';
 import { advance, applyReport, assignmentsOf, keep } from './lifecycle.js';
 
 export type SessionCall = ServerDuplexStream<NodeMessage, LeaderMessage>;
@@ -113,6 +114,7 @@ export class HostSession {
       ...host,
       status: { phase: 'Ready', ...this.#inventory, draining, observedGeneration, createdAt },
     });
+    if (this.#inventory?.appliance) listAppliances(draft);
   }
 
   #recordGuest(draft: Draft, id: string): void {

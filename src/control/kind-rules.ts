@@ -6,6 +6,7 @@ import { listSome, WeftError } from '../resources/errors.js';
 import { kinds, type Plural } from '../resources/kinds.js';
 import { constraintOf, type Level } from '../resources/rule.js';
 import { recordId, type Tables } from '../resources/stored.js';
+import { applianceRecordId, refuseIfAppliance } from './appliances.js';
 import type { Policy } from './commands.js';
 import { namesUser } from './grants.js';
 import { admitFlavor, admitImage, admitRegistry, usersOfImage } from './images.js';
@@ -131,6 +132,7 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
       };
     },
     usedBy: (state, host) => [
+      ...(host.status.appliance ? [`microvm ${applianceRecordId(host.status.appliance.dc)}`] : []),
       ...microVmsBy('host')(state, host),
       ...state.find('volumes', 'host', host.name).map(({ id }) => `volume ${id}`),
     ],
@@ -161,7 +163,11 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
     admit: admitMicroVm,
     write: writeMicroVm,
     usedBy: () => [],
-    beginDelete: (state, vm, force) =>
-      vm.internal.claim && advance(state, withInternal(hurried(vm, force), { goal: 'delete', waiting: undefined })),
+    beginDelete: (state, vm, force) => {
+      refuseIfAppliance(vm);
+      return (
+        vm.internal.claim && advance(state, withInternal(hurried(vm, force), { goal: 'delete', waiting: undefined }))
+      );
+    },
   },
 };

@@ -10,6 +10,7 @@ import type { Log } from '../runtime/log.js';
 import type { AgentPki } from '../runtime/pki.js';
 import { type Loop, startLoop } from '../runtime/waiting.js';
 import { admit } from './admission.js';
+import { listAppliances } from './appliances.js';
 import type { Answer, WriteRequest } from './commands.js';
 import { HostSession, type SessionCall } from './host-session.js';
 import { expireReplies } from './idempotency.js';
@@ -53,6 +54,7 @@ export class Leader {
     this.#pending = every(5000, () => this.#placePending());
     every(250, () => this.#markSilentHosts());
     every(200, () => this.#moves.pass());
+    every(500, () => term.reconcile(listAppliances));
     every(250, () => locks.expire(view, term));
     every(10_000, () => expireReplies(view, term));
     startLoop(() => collectBlobs(options.blobs, term), {

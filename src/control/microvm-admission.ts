@@ -3,6 +3,7 @@ import { Draft } from '../raft-view/draft.js';
 import { invalidField, quote, WeftError } from '../resources/errors.js';
 import { type MicroVmAction, microVmKind } from '../resources/microvm.js';
 import { recordId, type StoredMicroVm } from '../resources/stored.js';
+import { refuseIfAppliance } from './appliances.js';
 import type { Policy } from './commands.js';
 import { sourceOf } from './images.js';
 import { advance, retire, withInternal } from './lifecycle.js';
@@ -62,6 +63,7 @@ function unplaced(draft: Draft, vm: Vm): Vm {
 
 /** A change to what the guest runs restarts it, and runs again one that has ended. A stopped one stays stopped. */
 export function admitMicroVm(draft: Draft, incoming: Incoming, old: Vm | undefined, policy: Policy): Vm {
+  refuseIfAppliance(old);
   refuseIfDeleting(old);
   const common = revise(microVmKind, incoming, old);
   const { image, flavor, rule, onHostLoss } = common.spec;
@@ -102,6 +104,7 @@ export function admitMicroVm(draft: Draft, incoming: Incoming, old: Vm | undefin
 
 /** The row after a start, a stop or a restart. A start takes the flavor's size anew. */
 export function actOn(draft: Draft, vm: Vm, action: MicroVmAction): Vm {
+  refuseIfAppliance(vm);
   refuseIfDeleting(vm);
   const { goal, claim } = vm.internal;
   if (action === 'stop')

@@ -1,4 +1,7 @@
 import { join } from 'node:path';
+import { ApplianceKeeper } from '../appliance-keeper/keeper.js';
+import type { Releases } from '../appliance-keeper/releases.js';
+import { applianceHandlers } from '../appliance-keeper/service.js';
 import { Transport } from '../client/transport.js';
 import { ImageCache } from '../oci/image-cache.js';
 import type { NodeConfig } from '../resources/config.js';
@@ -16,15 +19,15 @@ import { assemble, type Running } from '../runtime/teardown.js';
 import { pause, startLoop } from '../runtime/waiting.js';
 import { chooseAccelerator } from '../vmm/accelerator.js';
 import { prepareBootFiles } from '../vmm/boot-files.js';
-import { Confinement } from '../vmm/confinement.js';
+import { Confinement, isRoot } from '../vmm/confinement.js';
 import { Passthrough } from '../vmm/passthrough.js';
 import { Pci } from '../vmm/pci.js';
 import type { VmmTools } from '../vmm/tools.js';
 import { Guests } from './guests.js';
 import { serveHost } from './host-service.js';
 import { joinCluster, loadIdentity } from './identity.js';
-import { shareDisk, takeInventory } from './inventory.js';
-import { startNetwork } from './network.js';
+import { lessAppliance, shareDisk, takeInventory } from './inventory.js';
+import { chooseNetworkMode, startNetwork } from './network.js';
 import { Supplier } from './supplier.js';
 import { Uplink } from './uplink.js';
 
@@ -38,6 +41,7 @@ export function startNodeDaemon(
   tools: VmmTools & { skopeo: string; zstd: string },
   log: Log,
   signal: AbortSignal,
+  releases?: Releases,
 ): Promise<Running> {
   const { name, address, ports, servers, zone, dnsServers } = config;
   return assemble(async (teardown) => {
@@ -62,6 +66,8 @@ export function startNodeDaemon(
       dir,
       boot: await prepareBootFiles(join(dir, 'boot'), tools),
     };
+    const networkMode = chooseNetworkMode(config, isRoot());
+    const keeper = releases && teardown.add(await ApplianceKeeper.start({ releases, machine, networkMode, ca, log }));
     const transport = new Transport(connection);
     teardown.defer(() => transport.close());
     let tls: MutualTls | undefined = cert ? { ca, key, cert } : undefined;
@@ -95,7 +101,14 @@ export function startNodeDaemon(
       }
     };
     tls ??= { ca, ...(await firstJoin()) };
-    teardown.add(await serveHost({ address, port: ports.service }, tls, guests));
+    teardown.add(
+      await serveHost(
+        { address, port: ports.service },
+        tls,
+        guests,
+        releases && keeper && applianceHandlers(releases, keeper, log),
+      ),
+    );
 
     let refusal = '';
     const onRefused = async (why: string): Promise<void> => {
@@ -114,7 +127,7 @@ export function startNodeDaemon(
         if (problem && !logged.has(gpu + problem)) log.warn({ gpu, problem }, 'a GPU cannot be used');
         logged.add(gpu + problem);
       }
-      return { ...fixed, ...devices };
+      return { ...lessAppliance(fixed, keeper?.describe()), ...devices };
     };
     const onAppliances = (addresses: string[]): void =>
       void machine.network
@@ -124,6 +137,7 @@ export function startNodeDaemon(
       transport,
       tls,
       inventory,
+      appliance: () => keeper?.describe(),
       guests,
       log,
       signal: teardown.signal,

@@ -1,5 +1,6 @@
-import type { ServerDuplexStream, ServerWritableStream } from '@grpc/grpc-js';
+import type { ServerDuplexStream, ServerWritableStream, UntypedServiceImplementation } from '@grpc/grpc-js';
 import { WeftError } from '../resources/errors.js';
+import { applianceService } from '../rpc/appliance-contract.js';
 import {
   type AttachInput,
   type AttachOutput,
@@ -17,7 +18,12 @@ import { readConsole } from '../vmm/console-log.js';
 import type { Guests } from './guests.js';
 
 /** What agents call on a host. `tls.ca` is the agents' CA, so another host cannot. */
-export function serveHost(endpoint: Endpoint, tls: MutualTls, guests: Guests): Promise<Running> {
+export function serveHost(
+  endpoint: Endpoint,
+  tls: MutualTls,
+  guests: Guests,
+  appliance?: UntypedServiceImplementation,
+): Promise<Running> {
   const logs = (call: ServerWritableStream<LogsRequest, Chunk>): Promise<void> =>
     answerWith(call, async (signal) => {
       const { uid, follow, tail } = call.request;
@@ -33,7 +39,8 @@ export function serveHost(endpoint: Endpoint, tls: MutualTls, guests: Guests): P
       if (!guest) throw new WeftError('conflict', 'the microVM is not running');
       return guest.link.openSession(open, inputs, signal);
     });
-  return serveRpc('the host service', endpoint, tls, (server) =>
-    server.addService({ logs: logsMethod, attach: attachMethod }, { logs, attach }),
-  );
+  return serveRpc('the host service', endpoint, tls, (server) => {
+    server.addService({ logs: logsMethod, attach: attachMethod }, { logs, attach });
+    if (appliance) server.addService(applianceService, appliance);
+  });
 }

@@ -42,3 +42,18 @@ export async function takeInventory(
     startedAt: new Date().toISOString(),
   };
 }
+
+/** What is left to allocate beside the appliance, if this host runs one. */
+export function lessAppliance(
+  whole: Omit<Inventory, 'gpus'>,
+  appliance: Inventory['appliance'],
+): Omit<Inventory, 'gpus'> {
+  if (!appliance) return whole;
+  return {
+    ...whole,
+    appliance,
+    vcpu: Math.max(0, whole.vcpu - appliance.vcpu),
+    ram: wholeMebibytes(parseSize(whole.ram) - parseSize(appliance.ram)),
+    scratch: wholeMebibytes(parseSize(whole.scratch) - parseSize(appliance.disk)),
+  };
+}

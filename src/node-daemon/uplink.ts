@@ -20,6 +20,8 @@ export interface UplinkOptions {
   tls: MutualTls;
   /** Read anew with each report, so that a card that failed its reset is out before its claim is freed. */
   inventory(): Inventory;
+  /** The part of the inventory whose changes are news. */
+  appliance(): Inventory['appliance'];
   guests: Guests;
   log: Log;
   signal: AbortSignal;
@@ -105,7 +107,7 @@ export class Uplink {
       const quit = (): void => end({ cause: 'the daemon is stopping' });
       const send = (even: 'if-unchanged' | 'only-news'): void => {
         const report = { guests: guests.report() };
-        const json = JSON.stringify(report);
+        const json = JSON.stringify([report, this.options.appliance()]);
         const sentAtMs = uptimeMs();
         if (json !== lastReport) call.write({ sentAtMs, report, inventory: inventory() });
         else if (even === 'if-unchanged') call.write({ sentAtMs });

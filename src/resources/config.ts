@@ -26,7 +26,7 @@ export const configVersion = z.literal(1, { error: 'this release reads version 1
 export const pathSchema = z.string().min(1);
 const logLevel = z.enum(['debug', 'info', 'warn', 'error']).default('info');
 
-function portsSchema<Name extends string>(defaults: Record<Name, number>) {
+export function portsSchema<Name extends string>(defaults: Record<Name, number>) {
   const shape = Object.fromEntries(
     Object.entries<number>(defaults).map(([name, port]) => [name, portSchema.default(port)]),
   );

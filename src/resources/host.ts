@@ -25,6 +25,20 @@ export const inventorySchema = z.object({
   publishedPorts: portRangeSchema,
   version: lineSchema(64),
   startedAt: z.iso.datetime().describe('When the node daemon started.'),
+  appliance: z
+    .object({
+      dc: nameSchema,
+      release: lineSchema(80),
+      vcpu: z.int().min(1),
+      ram: size(),
+      disk: size(),
+      running: z.boolean(),
+      ready: z.boolean(),
+      instance: lineSchema(20).optional(),
+      restarts: z.int().optional(),
+    })
+    .optional()
+    .describe("The appliance that it runs. Its size has been taken off the host's vcpu, ram and scratch."),
 });
 
 export type Inventory = z.output<typeof inventorySchema>;

@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import { clusterFileSchema } from './cluster-file.js';
 import { agentConfigSchema, clientConfigSchema, nodeConfigSchema } from './config.js';
 import { manifestSchema } from './manifest.js';
 
@@ -10,6 +11,7 @@ export function jsonSchemas(): Record<string, object> {
     agent: agentConfigSchema,
     node: nodeConfigSchema,
     client: clientConfigSchema,
+    cluster: clusterFileSchema,
   };
   return Object.fromEntries(
     Object.entries(schemas).map(([name, schema]) => [

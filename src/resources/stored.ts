@@ -66,6 +66,8 @@ export type StoredMicroVm = Stored<
     claim?: Claim;
     /** The lease of its next instance, if it may move. */
     leaseMs?: number;
+    /** It stands for an appliance, which its host runs from a bundle. */
+    appliance?: true;
   }
 >;
 
@@ -126,7 +128,8 @@ export interface Tables {
 export type Table = keyof Tables;
 
 /** A `stay` guest that is Unknown most likely still serves, and has no other address, so it keeps its name. */
-export function hasDnsName({ status, spec }: StoredMicroVm): boolean {
+export function hasDnsName({ status, spec, internal }: StoredMicroVm): boolean {
+  if (internal.appliance) return false;
   return status.phase === 'Running' || (status.phase === 'Unknown' && spec.onHostLoss === 'stay');
 }
 
@@ -150,7 +153,10 @@ export const indexes = {
     project: (volume) => volume.project,
     host: (volume) => (volume.status.phase === 'Placed' ? volume.status.host : undefined),
   },
-  hosts: { draining: (host) => (host.status.draining ? 'yes' : undefined) },
+  hosts: {
+    draining: (host) => (host.status.draining ? 'yes' : undefined),
+    appliance: (host) => host.status.appliance && 'yes',
+  },
   replies: { user: (reply) => reply.user },
   remnants: { host: (claim) => claim.host },
   rules: { project: (rule) => rule.project },

@@ -20,7 +20,7 @@ const leaderMessageSchema = z.object({
   grant: z.object({ sentAtMs: z.int(), instances: z.array(idSchema) }).optional(),
 });
 const logsRequestSchema = z.object({ uid: idSchema, follow: z.boolean(), tail: z.int().optional() });
-const bytes = z.custom<Uint8Array>((value) => value instanceof Uint8Array);
+export const bytes = z.custom<Uint8Array>((value) => value instanceof Uint8Array);
 const chunkSchema = z.object({ data: bytes });
 const suppliesRequestSchema = z.object({ instance: idSchema });
 const archiveRequestSchema = suppliesRequestSchema.extend({ blob: idSchema });
@@ -45,9 +45,12 @@ export type AttachOutput = z.output<typeof attachOutputSchema>;
 
 export const LEADER_TRAILER = 'weft-leader';
 
-const definitions = loadSync(packageFile('proto/node.proto'), { longs: Number, defaults: true });
+const definitions = loadSync(['proto/node.proto', 'proto/appliance.proto'].map(packageFile), {
+  longs: Number,
+  defaults: true,
+});
 
-function method<Request extends object, Response extends object>(
+export function method<Request extends object, Response extends object>(
   service: string,
   name: string,
   request: z.ZodType<Request>,
@@ -55,7 +58,7 @@ function method<Request extends object, Response extends object>(
 ): MethodDefinition<Request, Response> {
   const definition = definitions[`weft.node.v1.${service}`];
   const raw = definition && !('format' in definition) ? definition[name] : undefined;
-  if (!raw) throw new Error(`proto/node.proto has no ${service}.${name}`);
+  if (!raw) throw new Error(`proto/ has no ${service}.${name}`);
   return {
     ...raw,
     requestDeserialize: (bytes) => validate(request, raw.requestDeserialize(bytes)),

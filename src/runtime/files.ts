@@ -25,6 +25,13 @@ export async function writeAtomic(path: string, data: string | Uint8Array, mode 
   await syncPath(dirname(path));
 }
 
+/** True if it wrote. */
+export async function writeIfChanged(path: string, text: string, mode?: number): Promise<boolean> {
+  if ((await readIfPresent(path)) === text) return false;
+  await writeAtomic(path, text, mode);
+  return true;
+}
+
 export async function syncPath(path: string): Promise<void> {
   const handle = await open(path, 'r');
   await handle.sync().finally(() => handle.close());

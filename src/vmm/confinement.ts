@@ -70,6 +70,11 @@ export class Confinement {
     return new Confinement(options, jail, cgroups);
   }
 
+  /** The same limits, for a QEMU that keeps the daemon's user. */
+  withoutJail(): Confinement {
+    return new Confinement(this.options, undefined, this.cgroups);
+  }
+
   /** To be run in `dir`. */
   command(dir: string, plan: GuestPlan, boot: BootFiles): string[] {
     const { tools, accelerator } = this.options;

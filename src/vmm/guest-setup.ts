@@ -13,6 +13,8 @@ export interface Materials {
   rootDisk: string;
   imageConfig: ImageConfig;
   driverDisk?: string | undefined;
+  /** In place of the node's own files for the launch's `volumes`. */
+  volumeDisks?: string[];
   /** In the order of the launch's `secrets`. */
   secrets: string[];
 }

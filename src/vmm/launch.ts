@@ -74,7 +74,7 @@ export async function launchGuest(
     }
     await mkdir(dir, { recursive: true, mode: 0o700 });
     await prepareDisk(join(dir, guestFiles.scratch), launch.scratchBytes, tools);
-    const volumeDisks = await prepareVolumes(machine.dir, launch, tools);
+    const volumeDisks = materials.volumeDisks ?? (await prepareVolumes(machine.dir, launch, tools));
     const logFile = join(dir, guestFiles.qemuLog);
     await rm(logFile, { force: true });
     const devices = launch.gpus.length > 0 ? await passthrough.attach(dir, launch.gpus) : undefined;

@@ -1,5 +1,8 @@
 import type { GuestNetwork } from './guest-network.js';
 
+/** What QEMU's user networking gives every guest. */
+export const USER_LINK = { address: '10.0.2.15', prefixLength: 24, gateway: '10.0.2.2', nameservers: ['10.0.2.3'] };
+
 /** QEMU's own user networking, which needs no root. Ports are published on `address`. */
 export function userNetwork(address: string, egress = false): GuestNetwork {
   return {
@@ -8,7 +11,7 @@ export function userNetwork(address: string, egress = false): GuestNetwork {
       // restrict=on keeps the guest off the host's loopback and every other address. Forwarded ports still work.
       // Without it the loopback is open too: QEMU has no option for the one without the other.
       const netdev = `user,id=net,restrict=${egress ? 'off' : 'on'},ipv6=off${forwards}`;
-      return { netdev, address: '10.0.2.15', prefixLength: 24, gateway: '10.0.2.2', nameservers: ['10.0.2.3'] };
+      return { ...USER_LINK, netdev };
     },
     release: async () => {},
   };

@@ -18,7 +18,9 @@ export async function drain(options: Globals & { deadline: string; force?: boole
   const { client } = await openContext(options);
   const progress = progressLines();
   const deadline = performance.now() + parseDuration(options.deadline);
-  await client.hosts.drain(name);
+  const { appliance } = (await client.hosts.drain(name)).status;
+  if (appliance)
+    tell(`warning: the appliance of DC ${appliance.dc} stays on ${name}, and is down whenever that host is`);
   for (;;) {
     const state = await client.hosts.drainStatus(name);
     const { draining, moving, blocking } = state;
@@ -27,7 +29,9 @@ export async function drain(options: Globals & { deadline: string; force?: boole
       ...blocking.map(({ microvm, reason }) => `  ${microvm} blocks: ${reason}`),
     ];
     if (lines.length === 0)
-      return print(options.output, state, () => tell(`Nothing runs on ${name} now. It stays cordoned.`));
+      return print(options.output, state, () =>
+        tell(`Nothing ${appliance ? 'else ' : ''}runs on ${name} now. It stays cordoned.`),
+      );
     if (!draining) throw new WeftError('conflict', `the drain of ${name} was called off`);
     progress(`Draining ${name}:\n${lines.join('\n')}`);
     if (performance.now() > deadline) {

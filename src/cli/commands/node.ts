@@ -1,17 +1,59 @@
-import { resolve } from 'node:path';
+import { join, resolve } from 'node:path';
+import { Releases } from '../../appliance-keeper/releases.js';
 import { startNodeDaemon } from '../../node-daemon/daemon.js';
+import { bundleFiles } from '../../resources/bundle.js';
 import { nodeConfigSchema } from '../../resources/config.js';
+import { messageOf, WeftError } from '../../resources/errors.js';
+import { isApplianceBundle } from '../../runtime/bundle.js';
 import { readConfig } from '../../runtime/config-file.js';
 import { createLog } from '../../runtime/log.js';
 import { hostTools, provide } from '../../toolchain/tools.js';
 import { aborted, stopSignal } from '../terminal.js';
 
-export async function runNode(options: { config: string; dir: string }): Promise<void> {
-  const signal = stopSignal();
-  const config = await readConfig(options.config, nodeConfigSchema);
+async function runDaemon(configFile: string, dir: string, signal: AbortSignal, releases?: Releases): Promise<void> {
+  const config = await readConfig(configFile, nodeConfigSchema);
   const log = createLog(config.logLevel, { host: config.name });
   const tools = await provide(hostTools, { signal, progress: (step, detail) => detail ?? log.info(step) });
-  const daemon = await startNodeDaemon(config, resolve(options.dir), tools, log, signal);
+  const daemon = await startNodeDaemon(config, dir, tools, log, signal, releases);
   await aborted(signal);
   await daemon.stop();
+}
+
+/** The bundle has the host's settings too. So the daemon starts anew with each, and one that it refuses is rolled back. */
+async function runWithAppliance(releases: Releases, dir: string, stop: AbortSignal): Promise<void> {
+  while (!stop.aborted) {
+    const { bundle } = releases.wanted;
+    const outdated = new AbortController();
+    const stopListening = releases.changed.listen(() => releases.wanted.bundle === bundle || outdated.abort());
+    const signal = AbortSignal.any([stop, outdated.signal]);
+    try {
+      await runDaemon(join(releases.bundleFolder(bundle), bundleFiles.node), dir, signal, releases);
+    } catch (error) {
+      if (!signal.aborted && bundle === releases.current.bundle) throw error;
+      if (!signal.aborted) await releases.endTrial(`the host cannot run with the new settings: ${messageOf(error)}`);
+    } finally {
+      stopListening();
+    }
+  }
+}
+
+export async function runNode(options: {
+  config: string;
+  bundle?: string;
+  appliance?: string;
+  dir: string;
+}): Promise<void> {
+  const { bundle, appliance: image } = options;
+  const dir = resolve(options.dir);
+  const signal = stopSignal();
+  if (bundle && isApplianceBundle(bundle)) {
+    const releases = await Releases.open(dir, { bundle, image });
+    return runWithAppliance(releases, dir, signal).finally(() => releases.stop());
+  }
+  if (image)
+    throw new WeftError(
+      'invalid',
+      `--appliance needs --bundle to be a DC's folder from "weft cluster init"${bundle ? `, and ${bundle} is none` : ''}`,
+    );
+  await runDaemon(bundle ? join(bundle, bundleFiles.node) : options.config, dir, signal);
 }

@@ -1,16 +1,16 @@
-import type { Command } from 'commander';
+import { type Command, Option } from 'commander';
 import { z } from 'zod';
 import { issuerSchema } from '../../resources/config.js';
 import { addressSchema, isLoopback } from '../../resources/names.js';
 import { duration } from '../../resources/quantity.js';
-import { lazily, parsedBy, repeated, withExamples } from '../arguments.js';
+import { lazily, nonEmpty, parsedBy, repeated, withExamples } from '../arguments.js';
 import { addBackupCommands } from './backups.js';
+import { addApplianceCommands, addClusterCommands } from './cluster.js';
 import { addPackagingCommands } from './packaging.js';
 
 const dev = () => import('../commands/dev.js');
 const devFolder = () => import('../commands/dev-folder.js');
 
-const nonEmpty = parsedBy(z.string().min(1, 'must not be empty'));
 const loopback = parsedBy(
   addressSchema.refine(isLoopback, 'must be a loopback address, because the dev issuer lets anyone in'),
 );
@@ -74,9 +74,19 @@ export function addServerCommands(program: Command): void {
     .option('--config <file>', 'its config file', '/etc/weft/agent.yaml')
     .action(lazily(async () => (await import('../commands/agent.js')).runAgent));
   const node = program.command('node').description('The daemon on every host');
-  withExamples(node.command('run'), 'weft node run --config /etc/weft/node.yaml --dir /var/lib/weft')
+  withExamples(
+    node.command('run'),
+    'weft node run --bundle prod/a --appliance image --dir /var/lib/weft',
+    'weft node run --config /etc/weft/node.yaml --dir /var/lib/weft',
+  )
     .description("Run this host's microVMs. Stopping it leaves them running")
     .option('--config <file>', 'its config file', '/etc/weft/node.yaml')
+    .addOption(
+      new Option('--bundle <dir>', 'instead, a bundle from "weft cluster init" or "add-host"')
+        .argParser(nonEmpty)
+        .conflicts('config'),
+    )
+    .option('--appliance <dir>', 'the image from "weft appliance build", for a DC\'s bundle', nonEmpty)
     .requiredOption('--dir <dir>', "where the host's identity and its guests' disks are kept", nonEmpty)
     .action(lazily(async () => (await import('../commands/node.js')).runNode));
   const appliance = program
@@ -84,5 +94,7 @@ export function addServerCommands(program: Command): void {
     .description('Build the appliance image, and tend the appliance on this host');
   const cluster = program.command('cluster').description('Set up a cluster of appliances, and operate it');
   addPackagingCommands(appliance, node);
+  addApplianceCommands(appliance);
+  addClusterCommands(cluster);
   addBackupCommands(cluster);
 }

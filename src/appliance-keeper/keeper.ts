@@ -1,0 +1,208 @@
+import { existsSync } from 'node:fs';
+import { Agent } from 'undici';
+import { releaseName } from '../resources/appliance-image.js';
+import { type ApplianceSpec, releaseId } from '../resources/bundle.js';
+import { messageOf, WeftError } from '../resources/errors.js';
+import { hasEnded } from '../resources/guest.js';
+import type { Inventory } from '../resources/host.js';
+import { hostPort } from '../resources/names.js';
+import type { Log } from '../runtime/log.js';
+import { isAlive } from '../runtime/processes.js';
+import type { Running } from '../runtime/teardown.js';
+import { type Loop, pause, startLoop } from '../runtime/waiting.js';
+import type { Fields } from '../vmm/channel.js';
+import { consoleTail } from '../vmm/console-log.js';
+import { Guest } from '../vmm/guest.js';
+import { type GuestRecord, readGuestRecord } from '../vmm/guest-record.js';
+import { type Machine, releaseGuest } from '../vmm/launch.js';
+import { type Attachment, attachmentOf } from './attachment.js';
+import { bootAppliance, sizeOf } from './boot.js';
+import { STOP_GRACE_MS } from './layout.js';
+import { planAppliance, type Sighting } from './plan.js';
+import type { Releases } from './releases.js';
+
+const PROBE_MS = 3000;
+const MEND_EVERY_MS = 5000;
+const BOOT_TIMEOUT_MS = 180_000;
+/** A boot that lasts this long ends the backoff. */
+const STEADY_MS = 120_000;
+
+export interface KeeperOptions {
+  releases: Releases;
+  machine: Machine;
+  networkMode: 'bridge' | 'user';
+  /** The agents' CA. */
+  ca: string;
+  log: Log;
+}
+
+interface Watched {
+  guest: Guest;
+  attachment: Attachment;
+  since: number;
+  health: Sighting['health'];
+  answeredAt?: number;
+}
+
+/** Keeps this host's appliance running, with no word from any control plane. Stopping this leaves it running. */
+export class ApplianceKeeper implements Running {
+  readonly #stopping = new AbortController();
+  readonly #dispatcher: Agent;
+  readonly #loops: Loop[] = [];
+  #watched: Watched | undefined;
+
+  private constructor(
+    private readonly options: KeeperOptions,
+    /** Of the bundle that is wanted. The daemon starts anew when that changes. */
+    private readonly spec: ApplianceSpec,
+  ) {
+    this.#dispatcher = new Agent({ connect: { ca: options.ca, timeout: PROBE_MS } });
+  }
+
+  /** Adopts the appliance, or boots it. It fails if QEMU cannot even be launched, which waiting would not mend. */
+  static async start(options: KeeperOptions): Promise<ApplianceKeeper> {
+    const { releases, log } = options;
+    const keeper = new ApplianceKeeper(options, await releases.specOf(releases.wanted));
+    const record = await readGuestRecord(releases.paths.guest);
+    if (record?.process && isAlive(record.process)) {
+      const isCurrent = record.launch.image === releaseId(releases.current);
+      keeper.#watch(record, keeper.#attachment(await releases.specOf(isCurrent ? releases.current : releases.wanted)));
+      log.info('adopted the appliance');
+    } else {
+      await releaseGuest(releases.paths.guest, { ...options.machine, network: keeper.#attachment(keeper.spec) });
+      const { outcome } = await keeper.#boot(undefined);
+      if (outcome && !releases.trial)
+        throw new WeftError('environment', `the appliance does not start: ${outcome.reason}`);
+    }
+    const { signal } = keeper.#stopping;
+    const onError = (error: unknown): void => log.error({ cause: messageOf(error) }, 'trouble with the appliance');
+    keeper.#loops.push(
+      startLoop(() => keeper.#pass(), { everyMs: 1000, signal, onError }),
+      startLoop(() => keeper.#mend(), { everyMs: MEND_EVERY_MS, signal, onError }),
+    );
+    return keeper;
+  }
+
+  get ready(): boolean {
+    return (
+      this.#watched?.health === 'ready' &&
+      this.#watched.guest.record.launch.image === releaseId(this.options.releases.wanted)
+    );
+  }
+
+  /** For the host's inventory. */
+  describe(): NonNullable<Inventory['appliance']> {
+    const { guest } = this.#watched ?? {};
+    return {
+      dc: this.spec.dc,
+      release: releaseName(this.options.releases.wanted.image),
+      ...sizeOf(this.spec),
+      running: this.#watched?.health !== 'silent' && guest?.state?.phase === 'running',
+      ready: this.ready,
+      instance: guest?.instance,
+      restarts: guest?.record.restarts?.count,
+    };
+  }
+
+  async stop(): Promise<void> {
+    this.#stopping.abort();
+    await this.#dispatcher.destroy();
+    await Promise.all(this.#loops.map(({ done }) => done));
+    this.#watched?.guest.detach();
+  }
+
+  #attachment(spec: ApplianceSpec): Attachment {
+    const { networkMode, releases, machine } = this.options;
+    return attachmentOf(spec, networkMode, releases.paths.home, machine.tools);
+  }
+
+  #watch(record: GuestRecord, attachment: Attachment, launched?: { setup: Fields | undefined }): void {
+    const { releases, machine, log } = this.options;
+    const onError = (error: unknown): void => log.error({ cause: messageOf(error) }, 'trouble with the appliance');
+    const guest = new Guest(releases.paths.guest, record, {
+      adopted: !launched,
+      setup: launched?.setup,
+      bootTimeoutMs: BOOT_TIMEOUT_MS,
+      release: () => releaseGuest(releases.paths.guest, { ...machine, network: attachment }),
+      onChange: () => {},
+      onEnd: ({ phase, reason, exitCode, console }) => {
+        log.warn({ phase, reason, exitCode, console: console?.slice(-3) }, 'the appliance ended');
+        this.#loops[0]?.wake();
+      },
+      onError,
+    });
+    guest.done.catch(onError);
+    this.#watched = { guest, attachment, since: performance.now(), health: 'silent' };
+  }
+
+  async #boot(restarts: GuestRecord['restarts']): Promise<GuestRecord> {
+    const { releases, machine, log } = this.options;
+    const { wanted } = releases;
+    const attachment = this.#attachment(await releases.specOf(wanted));
+    const blank = !existsSync(releases.paths.dataDisk);
+    log.info(
+      { dc: this.spec.dc, release: releaseName(wanted.image) },
+      `booting the appliance${blank ? ' on a blank disk' : ''}`,
+    );
+    const { record, setup } = await bootAppliance(releases, wanted, machine, attachment, restarts);
+    this.#watch(record, attachment, { setup });
+    return record;
+  }
+
+  async #probe(watched: Watched): Promise<void> {
+    const { address, gatewayPort } = this.spec;
+    const request = { origin: `https://${hostPort(address, gatewayPort)}`, path: '/readyz', method: 'GET' };
+    const status = await this.#dispatcher
+      .request({ ...request, signal: AbortSignal.timeout(PROBE_MS) })
+      .then(({ statusCode, body }) => body.dump().then(() => statusCode))
+      .catch(() => undefined);
+    const health = status === undefined ? 'silent' : status === 200 ? 'ready' : 'alive';
+    if (health === 'ready' && watched.health !== 'ready')
+      this.options.log.info(
+        { seconds: Math.round((performance.now() - watched.since) / 1000) },
+        'the appliance is ready',
+      );
+    watched.health = health;
+    if (status) watched.answeredAt = performance.now();
+  }
+
+  #sight({ guest: { state, record }, since, health, answeredAt }: Watched): Sighting {
+    const over = state && hasEnded(state);
+    return {
+      wanted: record.launch.image === releaseId(this.options.releases.wanted),
+      ended: over ? state.phase === 'stopped' || (state.reason ?? `it exited with code ${state.exitCode}`) : false,
+      ageMs: performance.now() - since,
+      health,
+      silentMs: answeredAt && performance.now() - answeredAt,
+    };
+  }
+
+  async #pass(): Promise<void> {
+    const { releases, log } = this.options;
+    const { signal } = this.#stopping;
+    const watched = this.#watched;
+    if (watched) await this.#probe(watched);
+    if (signal.aborted) return;
+    const sighting = watched && this.#sight(watched);
+    const step = planAppliance(sighting, releases.trial);
+    if (step.act === 'keep-trial') await releases.endTrial();
+    if (step.act === 'stop') watched?.guest.stop(STOP_GRACE_MS);
+    if (step.act === 'roll-back') {
+      const { lines } = await consoleTail(releases.paths.guest, watched?.guest.record.consoleOffset ?? 0);
+      log.error({ why: step.why }, 'rolling the appliance back');
+      await releases.endTrial([step.why, ...lines.slice(-5)].join('\n  '));
+    }
+    if (step.act !== 'boot') return;
+    const { count = 0, inARow = 0 } = watched?.guest.record.restarts ?? {};
+    const crashed = sighting?.wanted && sighting.ageMs < STEADY_MS;
+    if (crashed) await pause(Math.min(30_000, 250 * 2 ** inARow), signal);
+    if (!signal.aborted)
+      await this.#boot(sighting?.wanted ? { count: count + 1, inARow: crashed ? inARow + 1 : 0 } : undefined);
+  }
+
+  async #mend(): Promise<void> {
+    const { guest, attachment } = this.#watched ?? {};
+    if (guest?.state?.phase === 'running' && (await attachment?.mend?.()))
+      this.options.log.warn("another program removed the appliance's address translation, which is now back");
+  }
+}

@@ -1,0 +1,220 @@
+import { createHash } from 'node:crypto';
+import { createReadStream, createWriteStream, existsSync } from 'node:fs';
+import { mkdir, readdir, rename, rm } from 'node:fs/promises';
+import { join } from 'node:path';
+import { pipeline } from 'node:stream/promises';
+import { isDeepStrictEqual } from 'node:util';
+import { z } from 'zod';
+import { type ApplianceImage, bootParts, imageFiles } from '../resources/appliance-image.js';
+import {
+  type ApplianceSpec,
+  applianceSpecSchema,
+  type Bundle,
+  bundleFiles,
+  type Release,
+  releaseId,
+  releaseSchema,
+  whyNotSameCluster,
+} from '../resources/bundle.js';
+import { WeftError } from '../resources/errors.js';
+import { readApplianceImage } from '../runtime/appliance-image.js';
+import { bundleId, readBundle, writeBundle } from '../runtime/bundle.js';
+import { lockFolder } from '../runtime/file-lock.js';
+import { readState, syncPath, writeState } from '../runtime/files.js';
+import { randomId } from '../runtime/secrets.js';
+import type { Running } from '../runtime/teardown.js';
+import { Notifier } from '../runtime/waiting.js';
+import { appliancePaths } from './layout.js';
+
+const OFFERED_TRIAL_MS = 600_000;
+
+const trialSchema = releaseSchema.extend({
+  timeoutMs: z.int(),
+  /** An appliance that had no quorum before the change cannot be blamed for having none after. */
+  needsQuorum: z.boolean(),
+});
+export type Trial = z.output<typeof trialSchema>;
+
+const stateSchema = z.object({
+  current: releaseSchema,
+  trial: trialSchema.optional(),
+  failure: z.string().optional(),
+  /** What the daemon's flags last gave. Unchanged flags must not undo a rollout. */
+  offered: releaseSchema,
+});
+type State = z.output<typeof stateSchema>;
+type Paths = ReturnType<typeof appliancePaths>;
+
+async function storeFile(paths: Paths, sha256: string, data: AsyncIterable<Uint8Array>): Promise<void> {
+  await mkdir(paths.files, { recursive: true, mode: 0o700 });
+  const temporary = join(paths.files, `${randomId()}.tmp`);
+  const hash = createHash('sha256');
+  async function* hashed(): AsyncGenerator<Uint8Array> {
+    for await (const chunk of data) {
+      hash.update(chunk);
+      yield chunk;
+    }
+  }
+  try {
+    await pipeline(hashed(), createWriteStream(temporary, { mode: 0o644 }));
+    if (hash.digest('hex') !== sha256) throw new WeftError('invalid', 'a file of the image has the wrong checksum');
+    await syncPath(temporary);
+    await rename(temporary, join(paths.files, sha256));
+    await syncPath(paths.files);
+  } finally {
+    await rm(temporary, { force: true });
+  }
+}
+
+async function storeImage(paths: Paths, dir: string, image: ApplianceImage): Promise<void> {
+  for (const part of bootParts)
+    if (!existsSync(join(paths.files, image.sha256[part])))
+      await storeFile(paths, image.sha256[part], createReadStream(join(dir, imageFiles[part])));
+}
+
+async function readSpec(dir: string): Promise<ApplianceSpec> {
+  const spec = await readState(join(dir, bundleFiles.appliance), applianceSpecSchema);
+  if (!spec) throw new WeftError('invalid', `the bundle lacks ${bundleFiles.appliance}`);
+  return spec;
+}
+
+function whyNotSuccessor(before: ApplianceSpec, after: ApplianceSpec): string | undefined {
+  return before.dc === after.dc
+    ? whyNotSameCluster(before.layout, after.layout)
+    : `this host's appliance is DC ${before.dc}, not ${after.dc}`;
+}
+
+/** The image and bundle that this host's appliance runs, and those that it is trying. They are copies, on disk. */
+export class Releases implements Running {
+  readonly changed = new Notifier();
+  #queue: Promise<unknown> = Promise.resolve();
+
+  private constructor(
+    readonly paths: Paths,
+    private state: State,
+    readonly stop: () => Promise<void>,
+  ) {}
+
+  /** `offer` names folders. What is new in them since the last start is tried. */
+  static async open(nodeDir: string, offer: { bundle: string; image: string | undefined }): Promise<Releases> {
+    const paths = appliancePaths(nodeDir);
+    const [spec, bundle] = [await readSpec(offer.bundle), await readBundle(offer.bundle)];
+    const given = offer.image === undefined ? undefined : await readApplianceImage(offer.image);
+    const lock = await lockFolder(paths.home, 'weft node');
+    try {
+      const saved = await readState(paths.state, stateSchema);
+      const image = given ?? saved?.offered.image;
+      if (!image)
+        throw new WeftError(
+          'invalid',
+          `this bundle runs the appliance of DC ${spec.dc}: add --appliance with the folder from "weft appliance build"`,
+        );
+      const offered = { image, bundle: bundleId(bundle) };
+      const releases = new Releases(paths, saved ?? { current: offered, offered }, lock.stop);
+      const newImage = !isDeepStrictEqual(image.sha256, saved?.offered.image.sha256);
+      const newBundle = offered.bundle !== saved?.offered.bundle;
+      if (newImage && offer.image) await storeImage(paths, offer.image, image);
+      if (newBundle) await releases.#storeBundle(bundle, saved !== undefined && existsSync(paths.dataDisk));
+      const { current, wanted } = releases;
+      const next = { image: newImage ? image : wanted.image, bundle: newBundle ? offered.bundle : wanted.bundle };
+      const trial =
+        releaseId(next) === releaseId(current)
+          ? undefined
+          : { ...next, timeoutMs: OFFERED_TRIAL_MS, needsQuorum: false };
+      // With no data there is nothing to go back to.
+      if (!existsSync(paths.dataDisk)) await releases.#save({ current: next, offered });
+      else if (newImage || newBundle) await releases.#save({ current, trial, offered });
+      return releases;
+    } catch (error) {
+      await lock.stop();
+      throw error;
+    }
+  }
+
+  get current(): Release {
+    return this.state.current;
+  }
+
+  get trial(): Trial | undefined {
+    return this.state.trial;
+  }
+
+  get wanted(): Release {
+    return this.trial ?? this.current;
+  }
+
+  get failure(): string | undefined {
+    return this.state.failure;
+  }
+
+  bundleFolder(id: string): string {
+    return join(this.paths.bundles, id);
+  }
+
+  specOf({ bundle }: Release): Promise<ApplianceSpec> {
+    return readSpec(this.bundleFolder(bundle));
+  }
+
+  storeFile(sha256: string, data: AsyncIterable<Uint8Array>): Promise<void> {
+    return storeFile(this.paths, sha256, data);
+  }
+
+  /** What is left out stays as it is. Asking again for the trial that is under way changes nothing. */
+  beginTrial(
+    change: { image: ApplianceImage | undefined; bundle: Bundle | undefined } & Omit<Trial, keyof Release>,
+  ): Promise<void> {
+    return this.#inTurn(async () => {
+      const { current, offered } = this.state;
+      const { image = current.image, bundle, ...terms } = change;
+      const trial = { ...terms, image, bundle: bundle ? bundleId(bundle) : current.bundle };
+      if (releaseId(trial) === releaseId(this.wanted)) return;
+      if (this.trial) throw new WeftError('conflict', 'another change is under way');
+      const missing = bootParts.find((part) => !existsSync(join(this.paths.files, image.sha256[part])));
+      if (missing) throw new WeftError('conflict', `${imageFiles[missing]} has not arrived: run the command again`);
+      if (bundle) await this.#storeBundle(bundle, true);
+      await this.#save({ current, trial, offered });
+    });
+  }
+
+  /** Keeps what was tried, or with a `failure` goes back. */
+  endTrial(failure?: string): Promise<void> {
+    return this.#inTurn(async () => {
+      const { current, trial, offered } = this.state;
+      if (!trial) return;
+      await this.#save(failure ? { current, offered, failure } : { current: releaseSchema.parse(trial), offered });
+      await this.#sweep([current, this.current]);
+    });
+  }
+
+  async #storeBundle(bundle: Bundle, mustFollow: boolean): Promise<void> {
+    const dir = this.bundleFolder(bundleId(bundle));
+    await writeBundle(dir, bundle);
+    const obstacle = mustFollow && whyNotSuccessor(await this.specOf(this.current), await readSpec(dir));
+    if (!obstacle) return;
+    await rm(dir, { recursive: true });
+    throw new WeftError(
+      'conflict',
+      `the bundle does not fit the appliance's data: ${obstacle}. "weft appliance reset" sets that data aside`,
+    );
+  }
+
+  async #save(state: State): Promise<void> {
+    await writeState(this.paths.state, state);
+    this.state = state;
+    this.changed.notify();
+  }
+
+  /** The release before is kept too, so that going back to it sends nothing. */
+  async #sweep(kept: readonly Release[]): Promise<void> {
+    const names = new Set(kept.flatMap(({ image, bundle }) => [bundle, ...Object.values(image.sha256)]));
+    for (const folder of [this.paths.files, this.paths.bundles])
+      for (const name of await readdir(folder))
+        if (!names.has(name)) await rm(join(folder, name), { recursive: true, force: true });
+  }
+
+  #inTurn(work: () => Promise<void>): Promise<void> {
+    const result = this.#queue.then(work);
+    this.#queue = result.catch(() => {});
+    return result;
+  }
+}

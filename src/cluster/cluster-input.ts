@@ -1,0 +1,44 @@
+import { X509Certificate } from 'node:crypto';
+import { dirname, resolve } from 'node:path';
+import { type ClusterFile, clusterFileSchema } from '../resources/cluster-file.js';
+import { messageOf, WeftError } from '../resources/errors.js';
+import { applianceName } from '../resources/names.js';
+import { readConfig } from '../runtime/config-file.js';
+import { readRequired } from '../runtime/files.js';
+
+/** The cluster file, and the text of the files that it names. */
+export interface ClusterInput {
+  file: ClusterFile;
+  trustedCas: string | undefined;
+  tls: { cert: string; key: string; ca: string | undefined } | undefined;
+  warnings: string[];
+}
+
+/** Only the certificates are kept, so that a key in the same file cannot reach hosts or clients. */
+async function readCertificates(path: string, field: string): Promise<string> {
+  const text = await readRequired(path, field);
+  const blocks = text.match(/-----BEGIN CERTIFICATE-----[^-]*(-----END CERTIFICATE-----)?/g) ?? [];
+  if (blocks.length === 0) throw new WeftError('invalid', `${field}: ${path} holds no certificate in PEM`);
+  try {
+    return blocks.map((block) => new X509Certificate(block).toString()).join('');
+  } catch (error) {
+    throw new WeftError('invalid', `${field}: a certificate in ${path} is damaged (${messageOf(error)})`);
+  }
+}
+
+export async function readClusterInput(path: string): Promise<ClusterInput> {
+  const file = await readConfig(path, clusterFileSchema);
+  const beside = (name: string): string => resolve(dirname(path), name);
+  const tls = file.tls && {
+    cert: await readCertificates(beside(file.tls.certFile), 'tls.certFile'),
+    key: await readRequired(beside(file.tls.keyFile), 'tls.keyFile'),
+    ca: file.tls.caFile && (await readCertificates(beside(file.tls.caFile), 'tls.caFile')),
+  };
+  const names = [`api.${file.zone}`, ...file.dcs.map(({ name }) => applianceName(name, file.zone))];
+  return {
+    file,
+    tls,
+    trustedCas: file.trustedCaFile && (await readCertificates(file.trustedCaFile, 'trustedCaFile')),
+    warnings: tls ? names.slice(0, 0) : [],
+  };
+}

@@ -1,0 +1,75 @@
+// A bundle: the flat folder of small files from which one host, and perhaps its DC's appliance, is run.
+import { z } from 'zod';
+import { applianceImageSchema, sha256Schema } from './appliance-image.js';
+import { nameSchema, portSchema } from './names.js';
+import { size } from './quantity.js';
+
+export const bundleFiles = {
+  /** Only a bundle for an appliance has this and `agent`. */
+  appliance: 'bundle.json',
+  agent: 'agent.yaml',
+  node: 'node.yaml',
+  ca: 'ca.pem',
+  joinToken: 'join.token',
+  trustedCas: 'trusted-cas.pem',
+  tlsCert: 'tls.pem',
+  tlsKey: 'tls-key.pem',
+};
+
+/** Text, by file name. */
+export const bundleSchema = z.record(z.string().regex(/^\w[\w.-]{0,63}$/), z.string());
+export type Bundle = z.output<typeof bundleSchema>;
+
+export const bridgeSchema = z.strictObject({
+  name: z.string().regex(/^\w[\w.-]{0,14}$/, 'must be the name of a bridge on the host, such as br0'),
+  prefixLength: z.int().min(8).max(31),
+  gateway: z.ipv4({ error: 'must be an IPv4 address' }),
+});
+
+/** What appliances must agree on to find and trust each other. */
+export const layoutSchema = z.object({
+  cluster: nameSchema,
+  /** The hash of the agents' CA's key. */
+  keys: sha256Schema,
+  zone: z.string(),
+  ports: z.record(z.string(), portSchema),
+  dcs: z.array(z.object({ name: nameSchema, address: z.ipv4() })),
+});
+export type Layout = z.output<typeof layoutSchema>;
+
+/** Why appliances that were made with `before` cannot go on with `after`. Adding DCs is the one change that works. */
+export function whyNotSameCluster(before: Layout, after: Layout): string | undefined {
+  if (before.cluster !== after.cluster) return `the cluster's name was ${before.cluster}`;
+  if (before.keys !== after.keys) return 'the keys are those of another "weft cluster init"';
+  if (before.zone !== after.zone) return `the zone was ${before.zone}`;
+  const port = Object.entries(before.ports).find(([name, number]) => after.ports[name] !== number);
+  if (port) return `ports.${port[0]} was ${port[1]}`;
+  const gone = before.dcs.find(
+    (dc) => !after.dcs.some(({ name, address }) => name === dc.name && address === dc.address),
+  );
+  return gone && `DC ${gone.name} was at ${gone.address}`;
+}
+
+/** bundle.json, beside its format version: how the host runs the appliance. */
+export const applianceSpecSchema = z.object({
+  layout: layoutSchema,
+  dc: nameSchema,
+  address: z.ipv4(),
+  gatewayPort: portSchema,
+  vcpu: z.int().optional(),
+  ram: size(),
+  disk: size(),
+  /** Without one, it answers on its host's address. */
+  bridge: bridgeSchema.optional(),
+  resolvers: z.array(z.ipv4()),
+  timeServers: z.array(z.string()),
+});
+export type ApplianceSpec = z.output<typeof applianceSpecSchema>;
+
+/** An image, and the id of the bundle that it runs with. */
+export const releaseSchema = z.object({ image: applianceImageSchema, bundle: sha256Schema });
+export type Release = z.output<typeof releaseSchema>;
+
+export function releaseId({ image: { sha256 }, bundle }: Release): string {
+  return [sha256.kernel, sha256.initrd, sha256.root, bundle].map((hash) => hash.slice(0, 16)).join('');
+}

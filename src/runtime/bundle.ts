@@ -1,0 +1,55 @@
+import { existsSync } from 'node:fs';
+import { readdir, rm } from 'node:fs/promises';
+import { join } from 'node:path';
+import { type Bundle, bundleFiles, bundleSchema } from '../resources/bundle.js';
+import { WeftError } from '../resources/errors.js';
+import { readIfPresent, readRequired, writeIfChanged } from './files.js';
+import { pkiFiles } from './pki.js';
+import { sha256 } from './secrets.js';
+
+const CHECKSUMS = 'SHA256SUMS';
+
+function checksumsOf(bundle: Bundle): string {
+  return Object.keys(bundle)
+    .sort()
+    .map((name) => `${sha256(bundle[name] ?? '')}  ${name}\n`)
+    .join('');
+}
+
+export function bundleId(bundle: Bundle): string {
+  return sha256(checksumsOf(bundle));
+}
+
+export function isApplianceBundle(dir: string): boolean {
+  return [bundleFiles.appliance, bundleFiles.agent].some((file) => existsSync(join(dir, file)));
+}
+
+/** Touches only the files that differ. True if any did. */
+export async function writeBundle(dir: string, bundle: Bundle): Promise<boolean> {
+  const ours = [...Object.values(bundleFiles), ...Object.values(pkiFiles)];
+  const outdated = (await readdir(dir).catch(() => [])).filter((name) => ours.includes(name) && !(name in bundle));
+  for (const name of outdated) await rm(join(dir, name));
+  const files = Object.entries({ ...bundle, [CHECKSUMS]: checksumsOf(bundle) });
+  const written = await Promise.all(files.map(([name, text]) => writeIfChanged(join(dir, name), text)));
+  return written.includes(true);
+}
+
+/** Refuses one that was copied in part, or edited: the next `weft cluster apply` would undo the edit unseen. */
+export async function readBundle(dir: string): Promise<Bundle> {
+  const checksums = await readIfPresent(join(dir, CHECKSUMS));
+  if (!checksums) throw new WeftError('invalid', `${dir} is no whole bundle: it lacks ${CHECKSUMS}`);
+  const bundle: Bundle = {};
+  for (const line of checksums.trim().split(/\r?\n/)) {
+    const [hash, name = ''] = line.split('  ');
+    if (!bundleSchema.keyType.safeParse(name).success)
+      throw new WeftError('invalid', `${join(dir, CHECKSUMS)} is damaged`);
+    const text = await readRequired(join(dir, name), 'a file of the bundle');
+    if (sha256(text) !== hash)
+      throw new WeftError(
+        'invalid',
+        `${join(dir, name)} is not as "weft cluster init" wrote it: copy it again, and make changes in the cluster file`,
+      );
+    bundle[name] = text;
+  }
+  return bundle;
+}
