@@ -6,6 +6,12 @@ import { runProgram } from '../runtime/processes.js';
 
 const DOWNLOAD_TIMEOUT_MS = 30 * 60_000;
 
+export interface Unpacked {
+  name: string;
+  version: string;
+  paths: string[];
+}
+
 /** Fetches and unpacks Debian packages with state of its own, so it needs no root and changes nothing on the system. */
 export class PrivateApt {
   private constructor(
@@ -64,16 +70,22 @@ export class PrivateApt {
       .filter((name) => /^lib|^zlib1g$|-libs$/.test(name) && name !== 'libc6');
   }
 
-  async unpack(packages: readonly string[], into: string, progress: (text: string) => void): Promise<void> {
+  async unpack(packages: readonly string[], into: string, progress: (text: string) => void): Promise<Unpacked[]> {
     const debs = `${into}.debs`;
     await mkdir(debs, { recursive: true });
+    await mkdir(into, { recursive: true });
     await this.#run('apt-get', ['download', ...packages], debs, (text) => {
       for (const [, count] of text.matchAll(/^Get:(\d+) /gm)) progress(`downloading ${count}/${packages.length}`);
     });
     const files = await readdir(debs);
+    const unpacked: Unpacked[] = [];
     for (const [index, file] of files.entries()) {
       progress(`unpacking ${index + 1}/${files.length}`);
-      await runProgram(['dpkg-deb', '--extract', join(debs, file), into], { signal: this.signal, timeoutMs: 600_000 });
+      const options = { signal: this.signal, timeoutMs: 600_000 };
+      const listing = await runProgram(['dpkg-deb', '--vextract', join(debs, file), into], options);
+      const [name = '', version = ''] = decodeURIComponent(file).split('_');
+      unpacked.push({ name, version, paths: listing.split('\n').map((path) => join(into, path)) });
     }
+    return unpacked;
   }
 }

@@ -3,7 +3,7 @@ import { mkdir, rename, rm, writeFile } from 'node:fs/promises';
 import { delimiter, join, resolve } from 'node:path';
 import { messageOf, WeftError } from '../resources/errors.js';
 import { tryLock } from '../runtime/file-lock.js';
-import { userFolder } from '../runtime/files.js';
+import { packageFile, userFolder } from '../runtime/files.js';
 import { runProgram } from '../runtime/processes.js';
 import { PrivateApt } from './apt.js';
 import type { Bundle } from './bundles.js';
@@ -22,6 +22,9 @@ export function bundleFolder(bundle: Bundle): string {
   return join(cacheFolder(), bundle.name);
 }
 
+/** Where the host package keeps all its bundles, in one tree. Weft from anywhere else has no such folder. */
+export const PACKAGED_PROGRAMS = 'programs';
+
 export function findOnPath(program: string): string | undefined {
   // A user's PATH lacks the sbin folders, where tools such as mke2fs live that need no root.
   const folders = [...(process.env.PATH ?? '').split(delimiter).filter(Boolean), '/usr/sbin', '/sbin'];
@@ -37,10 +40,28 @@ export function findOnPath(program: string): string | undefined {
     });
 }
 
-/** Where a bundle's program is: on PATH, or else in the cache. */
+/** Where a bundle's program is: in the host package, on PATH, or else in the cache. */
 export function findProgram(bundle: Bundle, program: string): string | undefined {
-  const cached = join(bundleFolder(bundle), 'weft-bin', program);
-  return findOnPath(program) ?? (existsSync(cached) ? cached : undefined);
+  const under = (root: string): string | undefined => [launcherPath(root, program)].find((path) => existsSync(path));
+  return under(packageFile(PACKAGED_PROGRAMS)) ?? findOnPath(program) ?? under(bundleFolder(bundle));
+}
+
+export function launcherPath(root: string, program: string): string {
+  return join(root, 'weft-bin', program);
+}
+
+/** Writes the scripts that run a bundle's programs from the tree at `root`, wherever that is moved. */
+export async function writeLaunchers(bundle: Bundle, root: string): Promise<void> {
+  await mkdir(launcherPath(root, ''), { recursive: true });
+  for (const [program, commandLine] of Object.entries(bundle.programs)) {
+    const script = [
+      '#!/bin/sh',
+      'root=$(dirname "$0")/..',
+      'export LD_LIBRARY_PATH="$root/usr/lib/x86_64-linux-gnu:$root/lib/x86_64-linux-gnu"',
+      commandLine.includes('"$@"') ? `exec ${commandLine}` : `exec ${commandLine} "$@"`,
+    ];
+    await writeFile(launcherPath(root, program), `${script.join('\n')}\n`, { mode: 0o755 });
+  }
 }
 
 export function canFetch(): boolean {
@@ -91,16 +112,7 @@ async function unpackBundle(
     : bundle.packages;
   const libraries = bundle.libraries ? await apt.librariesOf(named) : [];
   await apt.unpack([...new Set([...named, ...libraries])], root, progress);
-  await mkdir(join(root, 'weft-bin'));
-  for (const [program, commandLine] of Object.entries(bundle.programs)) {
-    const script = [
-      '#!/bin/sh',
-      'root=$(dirname "$0")/..',
-      'export LD_LIBRARY_PATH="$root/usr/lib/x86_64-linux-gnu:$root/lib/x86_64-linux-gnu"',
-      commandLine.includes('"$@"') ? `exec ${commandLine}` : `exec ${commandLine} "$@"`,
-    ];
-    await writeFile(join(root, 'weft-bin', program), `${script.join('\n')}\n`, { mode: 0o755 });
-  }
+  await writeLaunchers(bundle, root);
   await runProgram(['sync', '--file-system', root], { timeoutMs: 600_000 });
   await rename(root, bundleFolder(bundle));
 }

@@ -1,6 +1,7 @@
 import { existsSync, readdirSync } from 'node:fs';
 import { dirname, join, resolve } from 'node:path';
 import { WeftError } from '../resources/errors.js';
+import { packageFile } from '../runtime/files.js';
 import {
   type Bundle,
   busyboxBundle,
@@ -16,7 +17,15 @@ import {
   squashfsBundle,
   zstdBundle,
 } from './bundles.js';
-import { bundleFolder, canFetch, type FetchOptions, fetchBundles, findOnPath, findProgram } from './cache.js';
+import {
+  bundleFolder,
+  canFetch,
+  type FetchOptions,
+  fetchBundles,
+  findOnPath,
+  findProgram,
+  PACKAGED_PROGRAMS,
+} from './cache.js';
 
 /** One program or file that Weft needs. */
 export interface Tool {
@@ -35,8 +44,8 @@ function file(bundle: Bundle, variable: string, prefixes: readonly [folder: stri
     if (given && !existsSync(given))
       throw new WeftError('environment', `${variable} names ${given}, which does not exist`);
     if (given) return resolve(given);
-    return prefixes
-      .map(([folder, start]) => ({ folder: join(bundleFolder(bundle), folder), start }))
+    return [packageFile(PACKAGED_PROGRAMS), bundleFolder(bundle)]
+      .flatMap((root) => prefixes.map(([folder, start]) => ({ folder: join(root, folder), start })))
       .filter(({ folder }) => existsSync(folder))
       .flatMap(({ folder, start }) =>
         readdirSync(folder).flatMap((name) => (name.startsWith(start) ? [join(folder, name)] : [])),

@@ -1,5 +1,17 @@
 import { existsSync } from 'node:fs';
-import { chmod, copyFile, mkdir, readdir, readFile, rename, rm, stat, symlink, writeFile } from 'node:fs/promises';
+import {
+  chmod,
+  copyFile,
+  mkdir,
+  readdir,
+  readFile,
+  rename,
+  rm,
+  stat,
+  symlink,
+  utimes,
+  writeFile,
+} from 'node:fs/promises';
 import { basename, dirname, join } from 'node:path';
 import type { ImageConfig } from '../resources/image-source.js';
 import { packageFile, syncPath } from '../runtime/files.js';
@@ -31,7 +43,7 @@ const BUSYBOX_CONFIG: ImageConfig = { entrypoint: [], cmd: ['sleep', '2147483647
 
 /** Builds the initrd and the built-in images under `dir`, unless they are there from the same inputs. */
 export async function prepareBootFiles(dir: string, tools: VmmTools): Promise<BootFiles> {
-  const sources = (await readdir(packageFile('images/init'))).sort().map((file) => packageFile(`images/init/${file}`));
+  const sources = await initSources();
   const init = await Promise.all([...sources, packageFile('images/driver.sh')].map((file) => readFile(file, 'utf8')));
   const stamps = await Promise.all(
     [tools.kernel, tools.modules, tools.busybox].map(async (path) => [path, (await stat(path)).mtimeMs]),
@@ -41,7 +53,7 @@ export async function prepareBootFiles(dir: string, tools: VmmTools): Promise<Bo
     // Running guests hold their files open, so older builds can go.
     await rm(dir, { recursive: true, force: true });
     const work = join(dir, 'work');
-    await buildInitrd(work, sources, tools);
+    await buildInitrd(work, tools);
     await buildBusyboxImage(work, tools);
     for (const file of await readdir(work)) await syncPath(join(work, file));
     await rename(work, home);
@@ -60,7 +72,15 @@ async function makeTree(root: string, folders: readonly string[]): Promise<void>
   }
 }
 
-async function buildInitrd(work: string, sources: readonly string[], tools: VmmTools): Promise<void> {
+async function initSources(): Promise<string[]> {
+  return (await readdir(packageFile('images/init'))).sort().map((file) => packageFile(`images/init/${file}`));
+}
+
+type InitrdTools = Pick<VmmTools, 'cc' | 'busybox' | 'modules'>;
+
+/** Writes `work`/initrd.cpio, which the same inputs always make the same. Gives the modules that went into it. */
+export async function buildInitrd(work: string, tools: InitrdTools): Promise<string[]> {
+  const sources = await initSources();
   const root = join(work, 'initrd');
   await makeTree(root, ['sys', 'dev', 'modules', 'image', 'scratch', 'root']);
   await runProgram([
@@ -73,18 +93,24 @@ async function buildInitrd(work: string, sources: readonly string[], tools: VmmT
   ]);
   await copyFile(packageFile('images/driver.sh'), join(root, 'driver.sh'));
   await copyFile(tools.busybox, join(root, 'busybox'));
-  const order = await copyModules(tools, join(root, 'modules'));
-  await writeFile(join(root, 'modules/order'), order.map((file) => `${file}\n`).join(''));
-  const input = (await readdir(root, { recursive: true })).sort().join('\n');
-  await runProgram([tools.busybox, 'cpio', '-o', '-H', 'newc', '-R', '0:0', '-F', '../initrd.cpio'], {
+  const modules = await copyModules(tools, join(root, 'modules'));
+  await writeFile(join(root, 'modules/order'), modules.map(({ name }) => `${name}\n`).join(''));
+  const paths = (await readdir(root, { recursive: true })).sort();
+  for (const path of paths) {
+    await chmod(join(root, path), 0o755);
+    await utimes(join(root, path), 0, 0);
+  }
+  const plain = ['-R', '0:0', '--ignore-devno', '--renumber-inodes'];
+  await runProgram([tools.busybox, 'cpio', '-o', '-H', 'newc', ...plain, '-F', '../initrd.cpio'], {
     cwd: root,
-    input,
+    input: paths.join('\n'),
   });
   await rm(root, { recursive: true });
+  return modules.map(({ source }) => source);
 }
 
 /** Copies the wanted modules and what they depend on, and gives their load order. One that is absent is built in. */
-async function copyModules(tools: VmmTools, into: string): Promise<string[]> {
+async function copyModules(tools: InitrdTools, into: string): Promise<{ name: string; source: string }[]> {
   const moduleName = (path: string): string =>
     basename(path)
       .replace(/\.ko.*/, '')
@@ -93,7 +119,7 @@ async function copyModules(tools: VmmTools, into: string): Promise<string[]> {
     /\.ko(\.(xz|gz|zst))?$/.test(path),
   );
   const available = new Map(files.map((path) => [moduleName(path), join(tools.modules, path)]));
-  const order: string[] = [];
+  const order: { name: string; source: string }[] = [];
   const add = async (name: string): Promise<void> => {
     const source = available.get(name);
     if (!source) return;
@@ -107,7 +133,7 @@ async function copyModules(tools: VmmTools, into: string): Promise<string[]> {
     // An unpacked kernel package has no modules.dep, but each module names its own needs.
     const needs = /\0depends=([^\0]*)/.exec(await readFile(plain, 'latin1'))?.[1] ?? '';
     for (const need of needs.split(',')) await add(moduleName(need));
-    order.push(basename(plain));
+    order.push({ name: basename(plain), source });
   };
   for (const name of WANTED_MODULES) await add(moduleName(name));
   return order;
