@@ -1,5 +1,6 @@
 import { readdir } from 'node:fs/promises';
-import type { ServerReadableStream, ServerUnaryCall, sendUnaryData, UntypedServiceImplementation } from '@grpc/grpc-js';
+import type { Readable } from 'node:stream';
+import type { ServerUnaryCall, sendUnaryData, UntypedServiceImplementation } from '@grpc/grpc-js';
 import { releaseName } from '../resources/appliance-image.js';
 import { WeftError } from '../resources/errors.js';
 import type { ApplianceState, FilePart, TryRequest } from '../rpc/appliance-contract.js';
@@ -26,7 +27,7 @@ export function applianceHandlers(releases: Releases, keeper: ApplianceKeeper, l
     const { current, trial, failure } = releases;
     return { current, trial, failure, files, ready: keeper.ready };
   };
-  const storeFile = async (call: ServerReadableStream<FilePart, unknown>): Promise<unknown> => {
+  const storeFile = async (call: Readable): Promise<object> => {
     const parts: AsyncIterableIterator<FilePart> = call.iterator({ destroyOnReturn: false });
     const { sha256 }: Partial<FilePart> = (await parts.next()).value ?? {};
     if (!sha256) throw new WeftError('invalid', 'the first message must name the file');
@@ -49,5 +50,9 @@ export function applianceHandlers(releases: Releases, keeper: ApplianceKeeper, l
     await releases.beginTrial({ image, bundle, timeoutMs, needsQuorum: keeper.ready });
     return getAppliance();
   };
-  return { getAppliance: answering(getAppliance), storeFile: answering(storeFile), tryRelease: answering(tryRelease) };
+  return {
+    getAppliance: answering<unknown, ApplianceState>(getAppliance),
+    storeFile: answering(storeFile),
+    tryRelease: answering(tryRelease),
+  };
 }

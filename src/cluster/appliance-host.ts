@@ -1,12 +1,10 @@
 import { createReadStream } from 'node:fs';
-import { Readable } from 'node:stream';
-import { pipeline } from 'node:stream/promises';
 import type { Client, MethodDefinition } from '@grpc/grpc-js';
 import { WeftError } from '../resources/errors.js';
 import { hostCertificateName, hostPort } from '../resources/names.js';
 import { MiB } from '../resources/quantity.js';
 import { type ApplianceState, applianceService, type FilePart, type TryRequest } from '../rpc/appliance-contract.js';
-import { detailsOf, isRefusal } from '../rpc/streams.js';
+import { detailsOf, isRefusal, writeAll } from '../rpc/streams.js';
 import { dialRpc } from '../rpc/transport.js';
 import { createKey, issueCertificate } from '../runtime/certificates.js';
 import type { MutualTls } from '../runtime/pki.js';
@@ -52,7 +50,7 @@ export class ApplianceHost {
     await this.#call<object>((client, done) => {
       const deadline = Date.now() + UPLOAD_MS;
       const call = client.makeClientStreamRequest(route, requestSerialize, responseDeserialize, { deadline }, done);
-      pipeline(Readable.from(parts()), call).catch(done);
+      writeAll(call, parts(), AbortSignal.timeout(UPLOAD_MS)).then(() => call.end(), done);
     });
   }
 

@@ -11,7 +11,7 @@ import { type Answer, type Outcome, policyOf, type WriteRequest, withRevision } 
 import { authorize } from './grants.js';
 import { actOnHost } from './host-actions.js';
 import { once } from './idempotency.js';
-import { issueJoinToken, join } from './joining.js';
+import { dcOfBundle, issueJoinToken, join, joinFromBundle } from './joining.js';
 import { hurried } from './lifecycle.js';
 import type { Locks } from './locks.js';
 import { actOn } from './microvm-admission.js';
@@ -59,9 +59,12 @@ function run(draft: Draft, { command, identity, pins }: WriteRequest, { locks, c
       return { status: 200, body: {} };
     case 'issue-join-token':
       return { status: 201, body: issueJoinToken(draft, command.name, command.ttlMs) };
-    case 'join':
-      join(draft, command.name, command.tokenHash, command.keyHash);
+    case 'join': {
+      const dc = dcOfBundle(config, command.name, command.tokenHash);
+      if (dc) joinFromBundle(draft, command.name, dc, command.keyHash, policy);
+      else join(draft, command.name, command.tokenHash, command.keyHash);
       return { status: 200, body: {} };
+    }
     case 'acquire':
       return locks.acquire(draft, command, command.ttl, identity.user);
     case 'renew':

@@ -1,11 +1,13 @@
 import { randomBytes } from 'node:crypto';
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
+import type { AgentConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
 import type { JoinToken } from '../resources/messages.js';
 import type { StoredHost } from '../resources/stored.js';
 import { sha256 } from '../runtime/secrets.js';
-import { requireRecord } from './records.js';
+import type { Policy } from './commands.js';
+import { putRecord, requireRecord } from './records.js';
 
 /** A new token replaces the host's last one. Only its hash is stored. */
 export function issueJoinToken(draft: Draft, name: string, ttlMs: number): JoinToken {
@@ -35,6 +37,15 @@ export function join(draft: Draft, name: string, tokenHash: string, keyHash: str
   const { joinToken } = host.internal;
   if (joinToken?.used && host.internal.keyHash !== keyHash)
     throw new WeftError('unauthenticated', 'the join token has been used');
+  pinKey(
+    draft,
+    { ...host, internal: { ...host.internal, joinToken: joinToken && { ...joinToken, used: true } } },
+    keyHash,
+  );
+}
+
+function pinKey(draft: Draft, host: StoredHost, keyHash: string): void {
+  const { name } = host;
   // A second machine under the same name would boot the same microVMs.
   if (
     host.internal.keyHash !== keyHash &&
@@ -45,8 +56,31 @@ export function join(draft: Draft, name: string, tokenHash: string, keyHash: str
       `host ${name} has microVMs under another key; if that machine is gone, remove it by force`,
     );
   }
-  draft.put('hosts', name, {
-    ...host,
-    internal: { ...host.internal, keyHash, joinToken: joinToken && { ...joinToken, used: true } },
-  });
+  draft.put('hosts', name, { ...host, internal: { ...host.internal, keyHash } });
+}
+
+/** The DC whose bundle holds this token. It does not expire: the bundle has the cluster's keys anyway. */
+export function dcOfBundle(
+  { dcs }: AgentConfig,
+  name: string,
+  tokenHash: string,
+): AgentConfig['dcs'][number] | undefined {
+  return dcs.find(({ host }) => host?.name === name && host.tokenHash === tokenHash);
+}
+
+/** An appliance's host comes before any admin could make its record, so it is made here. */
+export function joinFromBundle(
+  draft: Draft,
+  name: string,
+  dc: AgentConfig['dcs'][number],
+  keyHash: string,
+  policy: Policy,
+): void {
+  const spec = { az: dc.name, rack: dc.host?.rack };
+  if (!draft.get('hosts', name))
+    putRecord(draft, 'hosts', { op: 'put', plural: 'hosts', name, spec, labels: {} }, policy);
+  const host = requireRecord(draft, 'hosts', { name }).row;
+  if (host.status.phase === 'Ready' && host.internal.keyHash !== keyHash)
+    throw new WeftError('conflict', `another machine is running as host ${name}`);
+  pinKey(draft, host, keyHash);
 }

@@ -1,6 +1,6 @@
 import type { IncomingMessage } from 'node:http';
 import type { Identity } from '../control/grants.js';
-import { requireJoinToken } from '../control/joining.js';
+import { dcOfBundle, requireJoinToken } from '../control/joining.js';
 import { isRecorded } from '../control/users.js';
 import { WeftError } from '../resources/errors.js';
 import { parseSize } from '../resources/quantity.js';
@@ -39,7 +39,7 @@ export class Callers {
     const { view, replica } = this.services;
     // The token may have been made a moment ago, through another DC.
     await replica.catchUp();
-    requireJoinToken(view, name, sha256(token));
+    if (!dcOfBundle(this.services.config, name, sha256(token))) requireJoinToken(view, name, sha256(token));
     return { ...nobody, user: `host/${name}`, issuer: 'weft:join', subject: name };
   }
 

@@ -94,7 +94,8 @@ export function startNodeDaemon(
         try {
           return await joinCluster(dir, config, connection, signal);
         } catch (error) {
-          if (!(error instanceof WeftError && error.status === 503) || signal.aborted) throw error;
+          // An appliance needs its keeper whatever the cluster says of its host.
+          if (!(keeper || (error instanceof WeftError && error.status === 503)) || signal.aborted) throw error;
           log.warn({ cause: messageOf(error) }, 'cannot join yet');
           await pause(REJOIN_EVERY_MS, signal);
         }

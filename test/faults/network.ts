@@ -16,7 +16,7 @@ const RULES_FIRST = ['rule add pref 1000 lookup local', 'rule del pref 0'];
 export async function createNetwork(scope) {
   const links = JSON.parse(await runProgram(['ip', '-json', 'link']));
   if (links.some(({ ifname, flags }) => ifname !== 'lo' && flags.includes('UP'))) {
-    throw new Error('the fault suite needs an empty network namespace: use "npm run test:faults"');
+    throw new Error('this suite needs an empty network namespace: use "npm run test:faults" or "test:deployed"');
   }
   const clients = { name: 'clients', address: '10.99.0.1', enter: [] };
   await ip(

@@ -1,5 +1,6 @@
 import { generateKeyPairSync, randomUUID } from 'node:crypto';
 import { createServer } from 'node:http';
+import { createServer as createTlsServer } from 'node:https';
 import { SignJWT } from 'jose';
 import { listen } from '../../src/runtime/listen.js';
 
@@ -9,27 +10,38 @@ export function newKey() {
   return { kid, privateKey, jwk: { ...publicKey.export({ format: 'jwk' }), kid } };
 }
 
-/** Discovery and a key set that a test can rotate and take away. */
-export async function startIssuer(scope, address) {
-  const url = `http://${address}:7457`;
+/** Discovery, a key set that a test can rotate and take away, and a device flow that confirms itself as `signsIn`. */
+export async function startIssuer(scope, address, tls?) {
+  const url = `${tls ? 'https' : 'http'}://${address}:7457`;
   const issuer = {
     url,
     keys: [newKey()],
     down: false,
     keyFetches: 0,
-    discovery: { issuer: url, jwks_uri: `${url}/keys` },
+    discovery: {
+      issuer: url,
+      jwks_uri: `${url}/keys`,
+      device_authorization_endpoint: `${url}/device`,
+      token_endpoint: `${url}/token`,
+    },
+    signsIn: {},
     sign(claims = {}, key = issuer.keys.at(-1), header = {}) {
       return new SignJWT({ iss: url, aud: 'weft', sub: 'ana', exp: Math.floor(Date.now() / 1000) + 3600, ...claims })
         .setProtectedHeader({ alg: 'ES256', kid: key.kid, ...header })
         .sign(key.privateKey);
     },
   };
-  const server = createServer((request, response) => {
+  const answers = {
+    '/keys': () => ({ keys: issuer.keys.map(({ jwk }) => jwk) }),
+    '/device': () => ({ device_code: 'device', user_code: 'CODE', verification_uri: url, expires_in: 60, interval: 1 }),
+    '/token': async () => ({ token_type: 'bearer', access_token: await issuer.sign(issuer.signsIn) }),
+  };
+  const server = (tls ? createTlsServer(tls) : createServer()).on('request', async (request, response) => {
     if (issuer.down) return void response.writeHead(502).end();
     if (request.url === '/keys') issuer.keyFetches++;
-    response.end(
-      JSON.stringify(request.url === '/keys' ? { keys: issuer.keys.map(({ jwk }) => jwk) } : issuer.discovery),
-    );
+    response
+      .setHeader('content-type', 'application/json')
+      .end(JSON.stringify((await answers[request.url]?.()) ?? issuer.discovery));
   });
   scope.add(await listen(server, 'the test issuer', { address, port: 7457 }));
   return issuer;
