@@ -2,7 +2,8 @@ import { randomUUID } from 'node:crypto';
 import { isIP } from 'node:net';
 import { Readable } from 'node:stream';
 import { setTimeout as delay } from 'node:timers/promises';
-import { type Dispatcher, Pool } from 'undici';
+import { checkServerIdentity } from 'node:tls';
+import { buildConnector, type Dispatcher, Pool } from 'undici';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { problemSchema } from '../resources/messages.js';
 import { Discovery, type DiscoveryOptions, describeTarget } from './discovery.js';
@@ -73,7 +74,11 @@ export class Transport {
   #revision = 0n;
   #everAnswered = false;
 
-  constructor(private readonly options: ClientOptions) {
+  /** `withoutSni` gets the cluster's certificate from a gateway that also has one of the operator's own. */
+  constructor(
+    private readonly options: ClientOptions,
+    private readonly tls: { withoutSni?: boolean } = {},
+  ) {
     this.discovery = new Discovery(options);
   }
 
@@ -236,14 +241,18 @@ export class Transport {
 
   #poolFor(target: Target): Pool {
     const key = `${target.name} ${describeTarget(target)}`;
-    const connect = {
-      ca: this.options.ca,
-      servername: isIP(target.name) ? undefined : target.name,
-      timeout: CONNECT_TIMEOUT_MS,
-    };
-    const pool = this.#pools.get(key) ?? new Pool(`https://${describeTarget(target)}`, { connect });
+    const pool =
+      this.#pools.get(key) ?? new Pool(`https://${describeTarget(target)}`, { connect: this.#connectorTo(target) });
     this.#pools.set(key, pool);
     return pool;
+  }
+
+  #connectorTo({ name }: Target): buildConnector.connector {
+    const common = { ca: this.options.ca, timeout: CONNECT_TIMEOUT_MS };
+    if (!this.tls.withoutSni) return buildConnector({ ...common, servername: isIP(name) ? undefined : name });
+    const connect = buildConnector({ ...common, checkServerIdentity: (_, shown) => checkServerIdentity(name, shown) });
+    // undici would make an SNI name of either.
+    return ({ host: _host, servername: _servername, ...rest }, done) => connect(rest, done);
   }
 }
 

@@ -50,3 +50,8 @@ export function join(draft: Draft, name: string, tokenHash: string, keyHash: str
     internal: { ...host.internal, keyHash, joinToken: joinToken && { ...joinToken, used: true } },
   });
 }
+
+export function requirePinnedKey(state: State, name: string, keyHash: string): void {
+  if (state.get('hosts', name)?.row.internal.keyHash === keyHash) return;
+  throw new WeftError('unauthenticated', 'the cluster does not know this key: the host was removed, or joined anew');
+}

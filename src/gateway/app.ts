@@ -9,6 +9,7 @@ import { quote, WeftError } from '../resources/errors.js';
 import { validate } from '../resources/validation.js';
 import type { Log } from '../runtime/log.js';
 import { gauge } from '../runtime/metrics.js';
+import { CLUSTER_ISSUER } from '../runtime/pki.js';
 import type { AuditLog } from './audit-log.js';
 import type { BodyDeadlines } from './body-deadlines.js';
 import { Callers, nobody } from './callers.js';
@@ -67,7 +68,7 @@ export function createApp(
     const { incoming, outgoing } = c.env;
     const { project, name = '' } = c.req.param();
     const need: Need = {
-      access: access === 'public' || access === 'join-token' ? 'signed-in' : access,
+      access: access === 'public' || access === 'join-token' || access === 'host-key' ? 'signed-in' : access,
       project: nameIsProject ? name : project,
     };
     const call: Call = {
@@ -107,10 +108,10 @@ export function createApp(
   async function letIn(operation: Operation, call: Call, headers: ReplyHeaders): Promise<void> {
     const { incoming } = call;
     call.token = callers.bearerToken(incoming);
-    const joining = operation.access === 'join-token';
-    call.identity = joining
-      ? await callers.joiningHost(call.name, call.token)
-      : await services.tokens.verify(call.token);
+    const isHost = operation.access === 'join-token' || operation.access === 'host-key';
+    if (!isHost) call.identity = await services.tokens.verify(call.token);
+    else if (operation.access === 'join-token') call.identity = await callers.joiningHost(call.name, call.token);
+    else call.identity = await callers.renewingHost(call.name, call.token);
     view.requireSynced();
     const minRevision = checkedHeader(incoming, 'Weft-Min-Revision');
     if (minRevision && !(await view.reach(Number(minRevision), CATCH_UP_MS))) {
@@ -119,7 +120,7 @@ export function createApp(
     const hasQuery = incoming.url?.includes('?');
     if (hasQuery && parseQuery(incoming, z.looseObject({})).consistency === 'linearizable')
       await services.replica.catchUp();
-    if (!joining) await callers.record(call.identity);
+    if (!isHost) await callers.record(call.identity);
     if (!view.fresh) headers['weft-stale'] = String(Math.floor(view.ageMs / 1000));
     try {
       authorize(view, call.identity, call.need);
@@ -136,6 +137,8 @@ export function createApp(
     const stopTimer = seconds.startTimer();
     const headers: ReplyHeaders = {};
     const call = createCall(operation, c, headers);
+    // Read now: a socket forgets its peer once it is closed, as a stream's is by the end.
+    const from = call.incoming.socket.remoteAddress;
     const noteRevision = (): void => {
       if (call.identity !== nobody && view.synced) headers['weft-revision'] ??= String(view.revision);
     };
@@ -153,14 +156,16 @@ export function createApp(
     }
     const status = outcome?.status ?? (operation.answers[101] ? 101 : 200);
     stopTimer({ operation: operation.id, status });
-    if ((operation.method !== 'get' || operation.audited) && call.identity !== nobody) {
-      const { user, subject } = call.identity;
+    const { user, issuer, subject } = call.identity;
+    // The cluster's own token passes by the OIDC issuer and its logs, so its reads are noted too.
+    if ((operation.method !== 'get' || operation.audited || issuer === CLUSTER_ISSUER) && call.identity !== nobody) {
       const { method, path } = c.req;
       const revision = status < 300 ? headers['weft-revision'] : undefined;
-      const from = call.incoming.socket.remoteAddress;
+
       audit.write({
         dc: config.dc,
         user,
+        issuer,
         subject,
         from,
         operation: operation.id,

@@ -2,6 +2,7 @@ import { closeSync, existsSync, fstatSync, openSync, renameSync, writeSync } fro
 import { messageOf } from '../resources/errors.js';
 import { MiB } from '../resources/quantity.js';
 import type { Log } from '../runtime/log.js';
+import { Notifier } from '../runtime/waiting.js';
 
 const KEPT_FILES = 4;
 
@@ -9,6 +10,8 @@ const KEPT_FILES = 4;
 export interface AuditEntry {
   dc: string;
   user: string;
+  /** Who vouched for the caller. */
+  issuer: string;
   subject: string;
   from: string | undefined;
   operation: string;
@@ -18,8 +21,10 @@ export interface AuditEntry {
   revision: string | undefined;
 }
 
-/** One JSON line for every write that a known caller attempted, in `file` and then `file.1` to `file.4`. */
+/** One JSON line for every audited call, in `file` and then `file.1` to `file.4`. */
 export class AuditLog {
+  /** Told each line, also one that the file could not take. */
+  readonly written = new Notifier<{ time: string; line: string }>();
   #fd: number | undefined;
   #bytes = 0;
 
@@ -30,16 +35,16 @@ export class AuditLog {
   ) {}
 
   write(entry: AuditEntry): void {
+    const time = new Date().toISOString();
+    const line = JSON.stringify({ format: 1, time, ...entry });
+    this.written.notify({ time, line });
     try {
       if (this.#bytes >= this.fileBytes) this.#rotate();
       if (this.#fd === undefined) {
         this.#fd = openSync(this.file, 'a', 0o600);
         this.#bytes = fstatSync(this.#fd).size;
       }
-      this.#bytes += writeSync(
-        this.#fd,
-        `${JSON.stringify({ format: 1, time: new Date().toISOString(), ...entry })}\n`,
-      );
+      this.#bytes += writeSync(this.#fd, `${line}\n`);
     } catch (error) {
       // The write has been committed, so its caller must still hear of it.
       this.log.error({ audit: entry, cause: messageOf(error) }, 'cannot write the audit log');

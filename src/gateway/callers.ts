@@ -1,9 +1,11 @@
 import type { IncomingMessage } from 'node:http';
 import type { Identity } from '../control/grants.js';
-import { requireJoinToken } from '../control/joining.js';
+import { requireJoinToken, requirePinnedKey } from '../control/joining.js';
 import { isRecorded } from '../control/users.js';
 import { WeftError } from '../resources/errors.js';
 import { parseSize } from '../resources/quantity.js';
+import { keyHashOf } from '../runtime/certificates.js';
+import { keyOfHostProof } from '../runtime/host-proof.js';
 import { CLUSTER_ISSUER } from '../runtime/pki.js';
 import { sha256 } from '../runtime/secrets.js';
 import { pause } from '../runtime/waiting.js';
@@ -41,6 +43,15 @@ export class Callers {
     await replica.catchUp();
     requireJoinToken(view, name, sha256(token));
     return { ...nobody, user: `host/${name}`, issuer: 'weft:join', subject: name };
+  }
+
+  async renewingHost(name: string, proof: string): Promise<Identity> {
+    const { view, replica } = this.services;
+    const keyHash = keyHashOf(await keyOfHostProof(name, proof));
+    // The host may have been removed a moment ago, through another DC.
+    await replica.catchUp();
+    requirePinnedKey(view, name, keyHash);
+    return { ...nobody, user: `host/${name}`, issuer: 'weft:host-key', subject: name };
   }
 
   /** Records a user at first sign-in. A request never fails, or waits long, because that cannot be done. */

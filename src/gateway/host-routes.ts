@@ -1,4 +1,5 @@
 import { z } from 'zod';
+import type { Outcome } from '../control/commands.js';
 import { drainOf } from '../control/drain.js';
 import { requireRecord } from '../control/records.js';
 import { invalidField } from '../resources/errors.js';
@@ -14,8 +15,18 @@ import {
 import { hostCertificateName } from '../resources/names.js';
 import { parseDuration } from '../resources/quantity.js';
 import { isP256Key, issueCertificate, keyHashOf } from '../runtime/certificates.js';
+import { keyOfHostProof } from '../runtime/host-proof.js';
 import { sha256 } from '../runtime/secrets.js';
-import type { Operation } from './operation.js';
+import type { Operation, Services } from './operation.js';
+
+async function certify({ pki, config }: Services, name: string, publicKey: string): Promise<Outcome> {
+  const certificate = await issueCertificate(
+    pki.hostsCa,
+    { name, altNames: [hostCertificateName(name)], publicKey },
+    parseDuration(config.certificateLifetime),
+  );
+  return { status: 200, body: { certificate } };
+}
 
 export function hostRoutes(): Operation[] {
   const actions = hostActionNames.map(
@@ -76,13 +87,21 @@ export function hostRoutes(): Operation[] {
         const { publicKey } = await body(joinRequestSchema);
         if (!isP256Key(publicKey)) throw invalidField('publicKey', 'must be a P-256 public key in PEM');
         const outcome = await write({ op: 'join', name, tokenHash: sha256(token), keyHash: keyHashOf(publicKey) });
-        if (outcome.status !== 200) return outcome;
-        const certificate = await issueCertificate(services.pki.hostsCa, {
-          name,
-          altNames: [hostCertificateName(name)],
-          publicKey,
-        });
-        return { status: 200, body: { certificate } };
+        return outcome.status === 200 ? certify(services, name, publicKey) : outcome;
+      },
+    },
+    {
+      id: 'renewHostCertificate',
+      tag: hostKind.name,
+      method: 'post',
+      path: '/api/v1/hosts/{name}/certificate',
+      summary: 'Trade proof of the key that a host joined with, sent as the bearer token, for a new certificate',
+      access: 'host-key',
+      body: z.strictObject({}),
+      answers: { 200: { description: 'The new certificate', schema: joinAnswerSchema } },
+      handle: async ({ name, token, services, body }) => {
+        await body(z.strictObject({}));
+        return certify(services, name, await keyOfHostProof(name, token));
       },
     },
   ];

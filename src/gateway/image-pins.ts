@@ -9,6 +9,7 @@ import { parseReference, type RegistryReference } from '../resources/image-refer
 import type { RegistryAccess } from '../resources/image-source.js';
 import type { Manifest } from '../resources/manifest.js';
 import { recordId } from '../resources/stored.js';
+import type { Outbound } from '../runtime/outbound.js';
 import type { Keyring } from '../runtime/secrets.js';
 import { Notifier } from '../runtime/waiting.js';
 
@@ -51,6 +52,7 @@ export class ImagePins {
     private readonly view: State,
     private readonly keyring: Keyring,
     private readonly tools: { skopeo: string },
+    private readonly outbound: Outbound,
     private readonly catchUp: () => Promise<unknown>,
   ) {}
 
@@ -109,7 +111,10 @@ export class ImagePins {
     if (!(await this.#freed.until(takeTurn, LOOKUP_MS, signal))) return late;
     try {
       return {
-        source: { digest: await resolveDigest(reference, access, this.tools, signal), registry: { host, repository } },
+        source: {
+          digest: await resolveDigest(reference, access, this.tools, signal, this.outbound),
+          registry: { host, repository },
+        },
       };
     } catch (error) {
       if (signal.aborted) return late;

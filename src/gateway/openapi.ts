@@ -13,6 +13,7 @@ const accessNotes: Record<Operation['access'], string> = {
   admin: 'Needs the role admin in the project.',
   'cluster-admin': 'Needs a cluster admin.',
   'join-token': "Needs the host's join token.",
+  'host-key': "Needs a JWT that is signed with the host's own key.",
 };
 
 function describeOperation(operation: Operation): RouteConfig {

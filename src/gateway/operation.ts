@@ -70,7 +70,7 @@ export interface Operation {
   /** With parameters in braces: `{project}` and `{name}`. */
   path: string;
   summary: string;
-  access: Access | 'public' | 'join-token';
+  access: Access | 'public' | 'join-token' | 'host-key';
   /** Whether `{name}` is the project that the caller needs a role in. */
   nameIsProject?: boolean;
   /** Without this, any query parameter is refused. */

@@ -7,10 +7,12 @@ import { getRequestListener } from '@hono/node-server';
 import type { Registry } from 'prom-client';
 import { Agent } from 'undici';
 import { codeOf, type Problem, WeftError } from '../resources/errors.js';
+import { applianceName } from '../resources/names.js';
 import { MiB, parseDuration, parseSize } from '../resources/quantity.js';
 import { listen } from '../runtime/listen.js';
 import type { Log } from '../runtime/log.js';
 import { gauge } from '../runtime/metrics.js';
+import { Outbound } from '../runtime/outbound.js';
 import { assemble, type Running } from '../runtime/teardown.js';
 import { createApp } from './app.js';
 import { AuditLog } from './audit-log.js';
@@ -19,6 +21,8 @@ import { ImagePins } from './image-pins.js';
 import { uploadsFolder } from './image-routes.js';
 import { JwksCache } from './jwks-cache.js';
 import type { Services } from './operation.js';
+import { clusterCertificateOptions, ownCertificateOptions } from './server-tls.js';
+import { Syslog } from './syslog.js';
 import { TokenVerifier } from './tokens.js';
 
 const PROBLEM_TYPE = 'application/problem+json';
@@ -54,9 +58,19 @@ export function startGateway(
   log: Log,
   metrics: Registry,
 ): Promise<Running> {
-  const { oidc, limits, dataDir, ports } = parts.config;
+  const {
+    dc,
+    zone,
+    oidc,
+    limits,
+    dataDir,
+    ports,
+    audit: { syslog: syslogUrl },
+  } = parts.config;
   return assemble(async (teardown) => {
-    const dispatcher = new Agent({ maxResponseSize: MiB });
+    const outbound = await Outbound.read(parts.config);
+    const ownCertificate = await ownCertificateOptions(parts.config, log, metrics, teardown.signal);
+    const dispatcher = new Agent({ maxResponseSize: MiB, connect: outbound.connector() });
     teardown.defer(() => dispatcher.destroy());
     const jwks = await JwksCache.open({
       issuer: oidc.issuer,
@@ -70,12 +84,19 @@ export function startGateway(
     gauge(metrics, 'weft_jwks_age_seconds', "Time since the issuer's keys were last fetched", () => jwks.ageMs / 1000);
     const audit = new AuditLog(join(dataDir, 'audit.log'), log);
     teardown.defer(() => audit.close());
+    if (syslogUrl) {
+      const { secureContext } = outbound;
+      const syslog = teardown.add(
+        new Syslog({ url: syslogUrl, hostname: applianceName(dc, zone), secureContext, log, metrics }),
+      );
+      audit.written.listen(({ time, line }) => syslog.send(time, line));
+    }
     await rm(uploadsFolder(parts.config), { recursive: true, force: true });
     const requestTimeout = parseDuration(limits.requestTime);
     const deadlines = new BodyDeadlines(requestTimeout, ({ socket }) =>
       refuseConnection('ERR_HTTP_REQUEST_TIMEOUT', socket, limits.token),
     );
-    const pins = new ImagePins(parts.view, parts.pki.keyring, tools, () => parts.replica.catchUp());
+    const pins = new ImagePins(parts.view, parts.pki.keyring, tools, outbound, () => parts.replica.catchUp());
     const app = createApp(
       { ...parts, pins, tokens: new TokenVerifier(oidc, jwks, parts.pki.adminPublicKey) },
       audit,
@@ -94,8 +115,8 @@ export function startGateway(
     for (const address of addresses) {
       const server = createServer(
         {
-          cert: tls.cert,
-          key: tls.key,
+          ...clusterCertificateOptions(tls),
+          ...ownCertificate,
           maxHeaderSize: parseSize(limits.token) + 16 * 1024,
           handshakeTimeout: requestTimeout,
           headersTimeout: requestTimeout,
@@ -108,7 +129,7 @@ export function startGateway(
           void listener(incoming, outgoing);
         },
       );
-      const stopListening = tls.renewed?.listen(() => server.setSecureContext({ cert: tls.cert, key: tls.key }));
+      const stopListening = tls.renewed?.listen(() => server.setSecureContext(clusterCertificateOptions(tls)));
       teardown.defer(() => stopListening?.());
       server.on('clientError', (error, socket) => refuseConnection(codeOf(error), socket, limits.token));
       server.on('upgrade', (incoming: IncomingMessage) => {

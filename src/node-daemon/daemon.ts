@@ -6,11 +6,12 @@ import { messageOf, WeftError } from '../resources/errors.js';
 import type { Inventory } from '../resources/host.js';
 import type { ImageSource } from '../resources/image-source.js';
 import { parseDuration, parseSize } from '../resources/quantity.js';
-import type { Credential } from '../runtime/certificates.js';
+import { type Credential, expiryOf } from '../runtime/certificates.js';
 import { lockFolder } from '../runtime/file-lock.js';
 import { readRequired } from '../runtime/files.js';
 import type { Log } from '../runtime/log.js';
 import { census, createRegistry, gauge, serveMetrics } from '../runtime/metrics.js';
+import { Outbound } from '../runtime/outbound.js';
 import type { MutualTls } from '../runtime/pki.js';
 import { assemble, type Running } from '../runtime/teardown.js';
 import { pause, startLoop } from '../runtime/waiting.js';
@@ -25,6 +26,7 @@ import { serveHost } from './host-service.js';
 import { joinCluster, loadIdentity } from './identity.js';
 import { shareDisk, takeInventory } from './inventory.js';
 import { startNetwork } from './network.js';
+import { startRenewal } from './renewal.js';
 import { Supplier } from './supplier.js';
 import { Uplink } from './uplink.js';
 
@@ -62,13 +64,14 @@ export function startNodeDaemon(
       dir,
       boot: await prepareBootFiles(join(dir, 'boot'), tools),
     };
-    const transport = new Transport(connection);
+    const transport = new Transport(connection, { withoutSni: true });
     teardown.defer(() => transport.close());
     let tls: MutualTls | undefined = cert ? { ca, key, cert } : undefined;
     let inUse = (): ImageSource[] => [];
     const cache = teardown.add(
       await ImageCache.open(join(dir, 'images'), {
         tools,
+        outbound: await Outbound.read(config),
         maxBytes: parseSize(config.images.cache),
         limitBytes: (await shareDisk(config, dir)).imageBytes,
         maxImageBytes: parseSize(config.images.largest),
@@ -95,6 +98,7 @@ export function startNodeDaemon(
       }
     };
     tls ??= { ca, ...(await firstJoin()) };
+    teardown.add(startRenewal(tls, { dir, config, connection, log }));
     teardown.add(await serveHost({ address, port: ports.service }, tls, guests));
 
     let refusal = '';
@@ -135,6 +139,12 @@ export function startNodeDaemon(
     const metrics = createRegistry();
     gauge(metrics, 'weft_node_connected', '1 while this host has a session with the leader', () =>
       uplink.connected ? 1 : 0,
+    );
+    gauge(
+      metrics,
+      'weft_node_certificate_expiry_seconds',
+      "When this host's certificate ends, in Unix time",
+      () => expiryOf(tls.cert) / 1000,
     );
     census(metrics, 'weft_node_guests', 'Guests by phase', 'phase', () =>
       guests.holdings().map(({ state }) => state?.phase ?? 'stopped'),

@@ -1,11 +1,12 @@
 import { join } from 'node:path';
 import { z } from 'zod';
-import { type ClientOptions, Transport } from '../client/transport.js';
+import { type ClientOptions, type Request, Transport } from '../client/transport.js';
 import type { NodeConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
 import type { JoinAnswer } from '../resources/messages.js';
 import { type Credential, createKey, publicKeyOf } from '../runtime/certificates.js';
 import { readRequired, readState, writeState } from '../runtime/files.js';
+import { signHostProof } from '../runtime/host-proof.js';
 
 const identitySchema = z.object({ name: z.string(), key: z.string(), cert: z.string().optional() });
 
@@ -38,18 +39,33 @@ export async function joinCluster(
       `this host has not joined: set joinTokenFile to a token from "weft host token ${name}"`,
     );
   const { key } = await loadIdentity(dir, name);
-  const transport = new Transport({
-    ...connection,
-    token: (await readRequired(joinTokenFile, 'the join token')).trim(),
-  });
-  const { certificate: cert } = await transport
-    .json<JoinAnswer>({
-      method: 'POST',
-      path: `/api/v1/hosts/${name}/join`,
-      body: { publicKey: publicKeyOf(key) },
-      signal,
-    })
-    .finally(() => transport.close());
+  const token = (await readRequired(joinTokenFile, 'the join token')).trim();
+  const cert = await askForCertificate(
+    { ...connection, token },
+    { path: `/api/v1/hosts/${name}/join`, body: { publicKey: publicKeyOf(key) }, signal },
+  );
   await writeState(identityFile(dir), { name, key, cert });
   return { key, cert };
+}
+
+/** Trades proof of this host's key for a new certificate, and saves it. */
+export async function renewCertificate(
+  dir: string,
+  name: string,
+  connection: ClientOptions,
+  signal: AbortSignal,
+): Promise<Credential> {
+  const { key } = await loadIdentity(dir, name);
+  const cert = await askForCertificate(
+    { ...connection, token: () => signHostProof(name, key) },
+    { path: `/api/v1/hosts/${name}/certificate`, repeatable: true, signal },
+  );
+  await writeState(identityFile(dir), { name, key, cert });
+  return { key, cert };
+}
+
+async function askForCertificate(options: ClientOptions, request: Omit<Request, 'method'>): Promise<string> {
+  const transport = new Transport(options, { withoutSni: true });
+  const answer = await transport.json<JoinAnswer>({ method: 'POST', ...request }).finally(() => transport.close());
+  return answer.certificate;
 }

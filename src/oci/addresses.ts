@@ -35,6 +35,11 @@ export function isInternal(address: string, ownAddresses: readonly string[]): bo
   return (version === 4 ? INTERNAL_V4 : INTERNAL_V6).check(address, family) || own.check(address, family);
 }
 
+/** A name that only has a meaning inside a network: one without a dot, or in a domain that is reserved for that. */
+export function isInternalName(name: string): boolean {
+  return /^[^.]*\.?$|\.(internal|local|localdomain|localhost|home\.arpa)\.?$/i.test(name);
+}
+
 export function ownAddresses(): string[] {
   return Object.values(networkInterfaces()).flatMap((entries = []) => entries.map(({ address }) => address));
 }

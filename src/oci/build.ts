@@ -4,6 +4,7 @@ import { join } from 'node:path';
 import { WeftError } from '../resources/errors.js';
 import type { ImageConfig, ImageSource, RegistryAccess } from '../resources/image-source.js';
 import { syncPath } from '../runtime/files.js';
+import type { Outbound } from '../runtime/outbound.js';
 import { openArchive } from './archive.js';
 import { unlessAborted, withDeadline } from './deadline.js';
 import { type FlattenOptions, flatten } from './flatten.js';
@@ -18,6 +19,7 @@ export interface BuildOptions extends FlattenOptions {
   tools: { skopeo: string; mksquashfs: string; zstd: string };
   source: ImageSource;
   access: RegistryAccess;
+  outbound: Outbound;
   openBlob(signal: AbortSignal): AsyncIterable<Uint8Array>;
   /** An empty folder, which the caller removes. */
   work: string;

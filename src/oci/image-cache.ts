@@ -4,6 +4,7 @@ import { isDeepStrictEqual } from 'node:util';
 import { codeOf, WeftError } from '../resources/errors.js';
 import type { ImageConfig, ImageSource, RegistryAccess } from '../resources/image-source.js';
 import { MiB } from '../resources/quantity.js';
+import { Outbound } from '../runtime/outbound.js';
 import { Notifier } from '../runtime/waiting.js';
 import { buildDisk } from './build.js';
 import { DiskStore } from './disk-store.js';
@@ -34,6 +35,8 @@ export interface ImageRequest {
 
 export interface ImageCacheOptions {
   tools: { skopeo: string; mksquashfs: string; zstd: string };
+  /** Default: no proxy, and Node's own CAs. */
+  outbound?: Outbound;
   /** Of all disks. Those in use are kept even beyond it. */
   maxBytes: number;
   /** Of all disks and builds, whatever is in use. The rest of the file system is promised to guests. */
@@ -124,7 +127,7 @@ export class ImageCache {
   }
 
   #start(key: string, leader: ImageRequest): { leader: ImageRequest; build: SharedBuild } {
-    const { tools, maxImageBytes: maxBytes } = this.#options;
+    const { tools, outbound = new Outbound(), maxImageBytes: maxBytes } = this.#options;
     const { project, source, access } = leader;
     const hasTurn = (): boolean =>
       this.#slots.size < MAX_BUILDS.all &&
@@ -144,7 +147,7 @@ export class ImageCache {
         const needRoom = (bytes: number): Promise<void> => this.#reserve(slot, bytes);
         const openBlob = (signal: AbortSignal): AsyncIterable<Uint8Array> => leader.openBlob(signal);
         await this.#store.add(key, signal, (disk, work) =>
-          buildDisk(disk, { tools, source, access, openBlob, work, maxBytes, needRoom, onProgress, signal }),
+          buildDisk(disk, { tools, outbound, source, access, openBlob, work, maxBytes, needRoom, onProgress, signal }),
         );
         await this.evict();
       } finally {

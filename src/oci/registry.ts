@@ -4,6 +4,7 @@ import { join } from 'node:path';
 import { WeftError } from '../resources/errors.js';
 import type { RegistryReference } from '../resources/image-reference.js';
 import type { RegistryAccess } from '../resources/image-source.js';
+import { Outbound } from '../runtime/outbound.js';
 import { withDeadline } from './deadline.js';
 import type { PackedImage } from './layer-reader.js';
 import {
@@ -30,12 +31,13 @@ export function resolveDigest(
   access: RegistryAccess,
   tools: { skopeo: string },
   signal: AbortSignal,
+  outbound = new Outbound(),
 ): Promise<string> {
   const late = new WeftError('registry_unreachable', `${reference.host} did not answer in ${RESOLVE_MS / 1000} s`);
   return withDeadline(signal, RESOLVE_MS, late, async (signal) => {
     const home = await mkdtemp(join(tmpdir(), 'weft-resolve-'));
     try {
-      return await withSkopeo({ reference, access, skopeo: tools.skopeo, home, signal }, async (skopeo) => {
+      return await withSkopeo({ reference, access, outbound, skopeo: tools.skopeo, home, signal }, async (skopeo) => {
         const bytes = await readManifest(skopeo, reference);
         if (!candidatesIn(bytes.toString())) parseManifest(bytes.toString());
         return digestOf(bytes);

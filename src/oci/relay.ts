@@ -5,6 +5,7 @@ import type { WeftError } from '../resources/errors.js';
 import type { RegistryReference } from '../resources/image-reference.js';
 import type { RegistryAccess } from '../resources/image-source.js';
 import { listen } from '../runtime/listen.js';
+import type { Outbound } from '../runtime/outbound.js';
 import type { Running } from '../runtime/teardown.js';
 import { digestOf, OCI_MANIFEST } from './manifests.js';
 import { connectionError, parseChallenge, refusalError } from './registry-answers.js';
@@ -33,10 +34,10 @@ export class Relay {
   #tokenService: { realm: URL; service: string | undefined } | undefined;
   #offered: { path: string; manifest: string } | undefined;
 
-  constructor(reference: RegistryReference, access: RegistryAccess) {
+  constructor(reference: RegistryReference, access: RegistryAccess, outbound: Outbound) {
     this.#reference = reference;
     this.#credentials = access.credentials;
-    this.#upstream = new Upstream(reference.host, access.allowed);
+    this.#upstream = new Upstream(reference.host, access.allowed, outbound);
   }
 
   async start(): Promise<void> {

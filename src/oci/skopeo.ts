@@ -3,6 +3,7 @@ import { join } from 'node:path';
 import { WeftError } from '../resources/errors.js';
 import type { RegistryReference } from '../resources/image-reference.js';
 import type { RegistryAccess } from '../resources/image-source.js';
+import type { Outbound } from '../runtime/outbound.js';
 import { startChild } from './child.js';
 import { badImage, tame } from './messages.js';
 import { Relay } from './relay.js';
@@ -10,6 +11,7 @@ import { Relay } from './relay.js';
 export interface SkopeoOptions {
   reference: RegistryReference;
   access: RegistryAccess;
+  outbound: Outbound;
   skopeo: string;
   /** A folder of this operation's own, which the caller removes. */
   home: string;
@@ -26,10 +28,10 @@ export interface Skopeo {
 
 /** Lends `work` a skopeo that sees one repository through a relay, and none of this machine's settings. */
 export async function withSkopeo<Result>(
-  { reference, access, skopeo, home, signal }: SkopeoOptions,
+  { reference, access, outbound, skopeo, home, signal }: SkopeoOptions,
   work: (skopeo: Skopeo) => Promise<Result>,
 ): Promise<Result> {
-  const relay = new Relay(reference, access);
+  const relay = new Relay(reference, access, outbound);
   const settings = join(home, '.config/containers');
   const empty = join(home, 'empty');
   const authFile = join(home, 'auth.json');

@@ -1,13 +1,14 @@
 import { lookup } from 'node:dns';
 import { isIP, type LookupFunction } from 'node:net';
-import { rootCertificates } from 'node:tls';
 import { Agent, type Dispatcher } from 'undici';
 import { WeftError } from '../resources/errors.js';
 import type { RegistryAccess } from '../resources/image-source.js';
-import { isInternal, isListed, ownAddresses } from './addresses.js';
+import type { Outbound } from '../runtime/outbound.js';
+import { isInternal, isInternalName, isListed, ownAddresses } from './addresses.js';
 import { tame } from './messages.js';
 
-const CONNECT_MS = 10_000;
+/** Behind a proxy, the resolver may never answer for outside names. */
+const LOOKUP_MS = 3000;
 const IDLE_MS = 60_000;
 const MAX_REDIRECTS = 8;
 
@@ -26,15 +27,16 @@ export class Upstream {
   readonly #guarded: Agent;
   readonly #trusted: Agent;
 
-  constructor(host: string, allowed: RegistryAccess['allowed']) {
+  constructor(host: string, allowed: RegistryAccess['allowed'], outbound: Outbound) {
     const scheme = allowed?.plainHttp ? 'http' : 'https';
     this.base = new URL(`${scheme}://${host === 'docker.io' ? 'registry-1.docker.io' : host}`);
     this.#host = host;
     this.#allowed = allowed;
-    const connect = { timeout: CONNECT_MS, ...(allowed?.ca && { ca: [...rootCertificates, allowed.ca] }) };
+    const ca = allowed?.ca;
+    const guards = { lookup: this.#lookup, beforeProxy: (name: string) => this.#checkForProxy(name) };
     const limits = { headersTimeout: IDLE_MS, bodyTimeout: IDLE_MS, connections: 8 };
-    this.#trusted = new Agent({ ...limits, connect });
-    this.#guarded = new Agent({ ...limits, connect: { ...connect, lookup: this.#lookup } });
+    this.#trusted = new Agent({ ...limits, connect: outbound.connector({ ca }) });
+    this.#guarded = new Agent({ ...limits, connect: outbound.connector({ ca, ...guards }) });
   }
 
   /** Follows redirects. `url` in the answer is where they ended. */
@@ -80,11 +82,26 @@ export class Upstream {
       if (!first) return done(error ?? new Error(`${hostname} has no address`), '');
       const own = ownAddresses();
       if (found.some(({ address }) => isInternal(address, own))) {
-        return done(this.#refusal(hostname, !this.#allowed && hostname === this.base.hostname), '');
+        return done(this.#refusalOfName(hostname), '');
       }
       return options.all ? done(null, found) : done(null, first.address, first.family);
     });
   };
+
+  /** The proxy resolves the name again, so this refuses what is known here to be internal, and the rest is the proxy's. */
+  async #checkForProxy(hostname: string): Promise<void> {
+    if (isIP(hostname)) return;
+    if (isInternalName(hostname)) throw this.#refusalOfName(hostname);
+    const failure = await new Promise((resolve) => {
+      setTimeout(resolve, LOOKUP_MS).unref();
+      this.#lookup(hostname, { all: true }, resolve);
+    });
+    if (failure instanceof WeftError) throw failure;
+  }
+
+  #refusalOfName(hostname: string): WeftError {
+    return this.#refusal(hostname, !this.#allowed && hostname === this.base.hostname);
+  }
 
   #refusal(target: string, isRegistry: boolean): WeftError {
     const command = `weft registry set NAME --host ${this.#host}`;

@@ -1,0 +1,59 @@
+import type { ClientOptions } from '../client/transport.js';
+import type { NodeConfig } from '../resources/config.js';
+import { codeOf, messageOf } from '../resources/errors.js';
+import { type Credential, expiryOf, needsRenewal } from '../runtime/certificates.js';
+import type { Log } from '../runtime/log.js';
+import type { MutualTls } from '../runtime/pki.js';
+import type { Running } from '../runtime/teardown.js';
+import { Notifier, pause } from '../runtime/waiting.js';
+import { joinCluster, renewCertificate } from './identity.js';
+
+const CHECK_MS = { least: 500, afterFailure: 2000, most: 60_000 };
+
+interface RenewalOptions {
+  dir: string;
+  config: NodeConfig;
+  connection: ClientOptions;
+  log: Log;
+}
+
+/** Replaces `tls.cert` whenever it is due. It adds `tls.renewed`, so start it before whatever listens to that. */
+export function startRenewal(tls: MutualTls, { dir, config, connection, log }: RenewalOptions): Running {
+  tls.renewed ??= new Notifier();
+  const stopping = new AbortController();
+  const { signal } = stopping;
+
+  const obtain = (): Promise<Credential> =>
+    renewCertificate(dir, config.name, connection, signal).catch((refusal) => {
+      if (codeOf(refusal) !== 'unauthenticated') throw refusal;
+      // With an expired certificate the uplink never hears that the host was removed, so it cannot try a new token.
+      return joinCluster(dir, config, connection, signal).catch(() => Promise.reject(refusal));
+    });
+
+  const run = async (): Promise<void> => {
+    let failure: string | undefined;
+    while (!signal.aborted) {
+      try {
+        if (needsRenewal(tls.cert)) {
+          tls.cert = (await obtain()).cert;
+          tls.renewed?.notify();
+          log.info({ expiresAt: new Date(expiryOf(tls.cert)).toISOString() }, "renewed this host's certificate");
+        }
+        failure = undefined;
+      } catch (error) {
+        if (!signal.aborted && failure !== messageOf(error))
+          log.warn({ cause: messageOf(error) }, "cannot renew this host's certificate");
+        failure = messageOf(error);
+      }
+      const leastMs = failure === undefined ? CHECK_MS.least : CHECK_MS.afterFailure;
+      await pause(Math.min(CHECK_MS.most, Math.max(leastMs, (expiryOf(tls.cert) - Date.now()) / 10)), signal);
+    }
+  };
+  const done = run();
+  return {
+    stop: () => {
+      stopping.abort();
+      return done;
+    },
+  };
+}
