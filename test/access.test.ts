@@ -59,6 +59,7 @@ const table = {
   getHostDrain: clusterAdmins,
   createHostJoinToken: clusterAdmins,
   joinHost: [401, 401, 401, 401, 401, 401],
+  renewHostCertificate: [401, 401, 401, 401, 401, 401],
   listMicroVMs: viewers,
   getMicroVM: viewers,
   putMicroVM: members,
