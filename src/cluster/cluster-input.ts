@@ -1,10 +1,10 @@
-import { X509Certificate } from 'node:crypto';
 import { dirname, resolve } from 'node:path';
 import { type ClusterFile, clusterFileSchema } from '../resources/cluster-file.js';
-import { messageOf, WeftError } from '../resources/errors.js';
 import { applianceName } from '../resources/names.js';
 import { readConfig } from '../runtime/config-file.js';
 import { readRequired } from '../runtime/files.js';
+import { checkOwnCertificate } from '../runtime/own-certificate.js';
+import { certificatesIn } from '../runtime/pem.js';
 
 /** The cluster file, and the text of the files that it names. */
 export interface ClusterInput {
@@ -16,14 +16,7 @@ export interface ClusterInput {
 
 /** Only the certificates are kept, so that a key in the same file cannot reach hosts or clients. */
 async function readCertificates(path: string, field: string): Promise<string> {
-  const text = await readRequired(path, field);
-  const blocks = text.match(/-----BEGIN CERTIFICATE-----[^-]*(-----END CERTIFICATE-----)?/g) ?? [];
-  if (blocks.length === 0) throw new WeftError('invalid', `${field}: ${path} holds no certificate in PEM`);
-  try {
-    return blocks.map((block) => new X509Certificate(block).toString()).join('');
-  } catch (error) {
-    throw new WeftError('invalid', `${field}: a certificate in ${path} is damaged (${messageOf(error)})`);
-  }
+  return certificatesIn(await readRequired(path, field), `${field} (${path})`).join('');
 }
 
 export async function readClusterInput(path: string): Promise<ClusterInput> {
@@ -39,6 +32,6 @@ export async function readClusterInput(path: string): Promise<ClusterInput> {
     file,
     tls,
     trustedCas: file.trustedCaFile && (await readCertificates(file.trustedCaFile, 'trustedCaFile')),
-    warnings: tls ? names.slice(0, 0) : [],
+    warnings: tls ? checkOwnCertificate(tls.cert, tls.key, names) : [],
   };
 }

@@ -84,3 +84,8 @@ export function joinFromBundle(
     throw new WeftError('conflict', `another machine is running as host ${name}`);
   pinKey(draft, host, keyHash);
 }
+
+export function requirePinnedKey(state: State, name: string, keyHash: string): void {
+  if (state.get('hosts', name)?.row.internal.keyHash === keyHash) return;
+  throw new WeftError('unauthenticated', 'the cluster does not know this key: the host was removed, or joined anew');
+}

@@ -74,7 +74,7 @@ async function moreWrites(count) {
 }
 
 async function expectEveryWrite() {
-  const { items } = await client.flavors.list({ consistency: 'linearizable' });
+  const { items } = await client.flavors.list({ linearizable: true });
   expect(items.map(({ name }) => name)).toEqual(expect.arrayContaining(acknowledged));
 }
 
