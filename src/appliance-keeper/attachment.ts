@@ -93,7 +93,7 @@ function onBridge(
 }
 
 /** Callers keep their source addresses, and what the appliance sends comes from the DC's address, as etcd checks. */
-export function natRules(spec: ApplianceSpec, guest: string): string {
+function natRules(spec: ApplianceSpec, guest: string): string {
   const { address } = spec;
   const { table } = namesOf(spec);
   const inward = Object.entries(portsOf(spec))

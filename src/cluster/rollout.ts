@@ -36,7 +36,7 @@ export interface DcOutcome {
 }
 
 /** One that is down anyway goes first, and the leader last, so that writes pause for one handover only. */
-export function nextDc(pending: readonly string[], cluster: Cluster | undefined): string | undefined {
+function nextDc(pending: readonly string[], cluster: Cluster | undefined): string | undefined {
   const rank = (dc: string): number =>
     dc === cluster?.leader ? 2 : Number(cluster?.members.some(({ name, healthy }) => name === dc && healthy) ?? 0);
   return pending.toSorted((a, b) => rank(a) - rank(b))[0];
@@ -135,7 +135,7 @@ export async function rollOut(rollout: Rollout): Promise<DcOutcome[]> {
   const { hosts, client, timeoutMs, force, progress } = rollout;
   const outcomes = new Map<string, DcOutcome>();
   const pending = new Map<string, { host: ApplianceHost; wanted: Release }>();
-  let patienceMs = FIRST_PATIENCE_MS;
+  let patienceMs = Math.min(FIRST_PATIENCE_MS, timeoutMs);
   for (const host of hosts) {
     const { dc } = host.place;
     let state: ApplianceState;
