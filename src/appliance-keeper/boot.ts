@@ -32,6 +32,7 @@ function launchOf(release: Release, spec: ApplianceSpec, files: readonly string[
     image: releaseId(release),
     command: [command],
     env: {
+      NO_COLOR: '1',
       ...(spec.timeServers.length > 0 && { [env.timeServers]: spec.timeServers.join(' ') }),
       ...(isLoopback(spec.address) && { [env.hostLoopback]: '1' }),
     },
