@@ -104,7 +104,9 @@ describe("hosts' certificates, behind a gateway whose own has expired", () => {
   it('the gateway shows it by name, and exports its end', async () => {
     const { address } = appliance;
     expect((await shownBy(address, 7443, { servername: NAMES[1] })).subject.CN).toBe('corporate');
-    expect(await metricOf(address, 7490, 'weft_own_certificate_expiry_seconds')).toBe(expiryOf(expired.cert) / 1000);
+    expect(await metricOf(address, 7490, 'weft_own_certificate_expiry_timestamp_seconds')).toBe(
+      expiryOf(expired.cert) / 1000,
+    );
   });
 
   it('are renewed for the pinned key alone, and not for a removed host', async () => {
@@ -163,7 +165,9 @@ describe("hosts' certificates, behind a gateway whose own has expired", () => {
     const first = savedEnd();
     await expect.poll(savedEnd).toBeGreaterThan(first);
     await expect.poll(servedEnd).toBeGreaterThan(first);
-    expect(await metricOf(address, 7491, 'weft_node_certificate_expiry_seconds')).toBeGreaterThan(first / 1000);
+    expect(await metricOf(address, 7491, 'weft_node_certificate_expiry_timestamp_seconds')).toBeGreaterThan(
+      first / 1000,
+    );
     expect(readFileSync(join(appliance.dir, 'audit.log'), 'utf8')).toMatch(
       /"user":"host\/real","issuer":"weft:host-key".*"operation":"renewHostCertificate".*"status":200/,
     );

@@ -44,7 +44,7 @@ export async function ownCertificateOptions(
   );
   gauge(
     metrics,
-    'weft_own_certificate_expiry_seconds',
+    'weft_own_certificate_expiry_timestamp_seconds',
     'When tlsCertFile ends, in Unix time',
     () => own.expiresAtMs / 1000,
   );

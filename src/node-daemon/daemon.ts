@@ -152,7 +152,7 @@ export function startNodeDaemon(
     );
     gauge(
       metrics,
-      'weft_node_certificate_expiry_seconds',
+      'weft_node_certificate_expiry_timestamp_seconds',
       "When this host's certificate ends, in Unix time",
       () => expiryOf(tls.cert) / 1000,
     );

@@ -44,24 +44,25 @@ export async function joinCluster(
     { ...connection, token },
     { path: `/api/v1/hosts/${name}/join`, body: { publicKey: publicKeyOf(key) }, signal },
   );
-  await writeState(identityFile(dir), { name, key, cert });
+  await saveIdentity(dir, name, { key, cert });
   return { key, cert };
 }
 
-/** Trades proof of this host's key for a new certificate, and saves it. */
-export async function renewCertificate(
-  dir: string,
+/** Trades proof of this host's key for a new certificate. */
+export function renewCertificate(
   name: string,
+  key: string,
   connection: ClientOptions,
   signal: AbortSignal,
-): Promise<Credential> {
-  const { key } = await loadIdentity(dir, name);
-  const cert = await askForCertificate(
+): Promise<string> {
+  return askForCertificate(
     { ...connection, token: () => signHostProof(name, key) },
     { path: `/api/v1/hosts/${name}/certificate`, repeatable: true, signal },
   );
-  await writeState(identityFile(dir), { name, key, cert });
-  return { key, cert };
+}
+
+export function saveIdentity(dir: string, name: string, { key, cert }: Credential): Promise<void> {
+  return writeState(identityFile(dir), { name, key, cert });
 }
 
 async function askForCertificate(options: ClientOptions, request: Omit<Request, 'method'>): Promise<string> {

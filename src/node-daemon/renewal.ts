@@ -1,12 +1,12 @@
 import type { ClientOptions } from '../client/transport.js';
 import type { NodeConfig } from '../resources/config.js';
 import { codeOf, messageOf } from '../resources/errors.js';
-import { type Credential, expiryOf, needsRenewal } from '../runtime/certificates.js';
+import { expiryOf, needsRenewal } from '../runtime/certificates.js';
 import type { Log } from '../runtime/log.js';
 import type { MutualTls } from '../runtime/pki.js';
 import type { Running } from '../runtime/teardown.js';
 import { Notifier, pause } from '../runtime/waiting.js';
-import { joinCluster, renewCertificate } from './identity.js';
+import { joinCluster, renewCertificate, saveIdentity } from './identity.js';
 
 const CHECK_MS = { least: 500, afterFailure: 2000, most: 60_000 };
 
@@ -23,11 +23,14 @@ export function startRenewal(tls: MutualTls, { dir, config, connection, log }: R
   const stopping = new AbortController();
   const { signal } = stopping;
 
-  const obtain = (): Promise<Credential> =>
-    renewCertificate(dir, config.name, connection, signal).catch((refusal) => {
+  const obtain = (): Promise<string> =>
+    renewCertificate(config.name, tls.key, connection, signal).catch((refusal) => {
       if (codeOf(refusal) !== 'unauthenticated') throw refusal;
       // With an expired certificate the uplink never hears that the host was removed, so it cannot try a new token.
-      return joinCluster(dir, config, connection, signal).catch(() => Promise.reject(refusal));
+      return joinCluster(dir, config, connection, signal).then(
+        ({ cert }) => cert,
+        () => Promise.reject(refusal),
+      );
     });
 
   const run = async (): Promise<void> => {
@@ -35,9 +38,11 @@ export function startRenewal(tls: MutualTls, { dir, config, connection, log }: R
     while (!signal.aborted) {
       try {
         if (needsRenewal(tls.cert)) {
-          tls.cert = (await obtain()).cert;
+          tls.cert = await obtain();
           tls.renewed?.notify();
           log.info({ expiresAt: new Date(expiryOf(tls.cert)).toISOString() }, "renewed this host's certificate");
+          // Last, so that a full disk does not cut the host off. One that was not saved is renewed again at the next start.
+          await saveIdentity(dir, config.name, tls);
         }
         failure = undefined;
       } catch (error) {
