@@ -16,7 +16,8 @@ import { checkImageFolder, replaceImageFolder } from './image-folder.js';
 import { type Recipe, readRecipe } from './image-recipe.js';
 import { fillRoot, packRoot, WEFT_HOME } from './image-root.js';
 import { copyNode, type NodeRuntime } from './node-runtime.js';
-import { copyWeft } from './weft-files.js';
+import { BUNDLE, bundleWeft } from './weft-bundle.js';
+import { copyWeft, writeWeftLauncher } from './weft-files.js';
 
 export interface BuildOptions {
   out: string;
@@ -33,7 +34,7 @@ async function fetchDebian(work: string, recipe: Recipe, options: BuildOptions):
   progress(step);
   try {
     const apt = await PrivateApt.open(join(work, 'apt'), signal);
-    const packages = [...recipe.root.packages, 'libstdc++6'];
+    const packages = [...recipe.root.packages, 'libstdc++6', 'esbuild'];
     for (const bundle of new Set([
       kernelBundle,
       compilerBundle,
@@ -94,7 +95,9 @@ async function build(work: string, staged: string, options: BuildOptions): Promi
   const root = join(work, 'root');
   const home = join(root, WEFT_HOME);
   const copied = await copyNode(node, join(home, 'node'), tree);
-  const npm = await copyWeft(home, copied.needsLibraryPath, signal);
+  const npm = await copyWeft(home, signal);
+  await bundleWeft(tree.find('bin/esbuild'), root, WEFT_HOME, signal);
+  await writeWeftLauncher(home, BUNDLE, copied);
   const { packages } = await fillRoot(root, tree, recipe, copied);
   await packRoot(root, join(staged, imageFiles.root), tree, signal);
   const contents = [
@@ -112,7 +115,9 @@ async function build(work: string, staged: string, options: BuildOptions): Promi
   if (options.withHostPackage) {
     progress('Building the host package');
     const hostHome = join(work, hostPackage.folder);
-    await rename(home, hostHome);
+    await copyWeft(hostHome, signal);
+    await rename(join(home, 'node'), join(hostHome, 'node'));
+    await writeWeftLauncher(hostHome, 'bin/weft.js', copied);
     contents.push(...debianLines('host', (await addHostPrograms(hostHome, tree, recipe, kernel)).packages));
     await packHostPackage(hostHome, join(staged, hostPackage.archive), signal);
   }

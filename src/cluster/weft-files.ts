@@ -1,10 +1,12 @@
 // Weft itself and its production dependencies, from a checkout or from wherever npm has put them.
+
 import { existsSync } from 'node:fs';
 import { copyFile, mkdir, readdir, readFile, realpath, writeFile } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
 import { z } from 'zod';
 import { WeftError } from '../resources/errors.js';
 import { packageFile } from '../runtime/files.js';
+import type { CopiedNode } from './node-runtime.js';
 
 const OWN_FOLDERS = ['appliance', 'bin', 'dist', 'images', 'proto'];
 const LICENCE = /^(licen[sc]e|notice|copying)/i;
@@ -62,17 +64,21 @@ async function copyDependencies(home: string, signal: AbortSignal): Promise<stri
   return [...copied].sort();
 }
 
-/** Makes `home`/bin/weft, which runs on the Node in `home`/node. Gives the npm packages that it copied. */
-export async function copyWeft(home: string, needsLibraryPath: boolean, signal: AbortSignal): Promise<string[]> {
+/** Gives the npm packages that it copied. */
+export async function copyWeft(home: string, signal: AbortSignal): Promise<string[]> {
   for (const folder of OWN_FOLDERS) await copyLoadable(packageFile(folder), join(home, folder));
   for (const file of ['package.json', 'LICENSE']) await copyFile(packageFile(file), join(home, file));
-  const launcher = [
+  return copyDependencies(home, signal);
+}
+
+/** Makes `home`/bin/weft, which runs `entry` on the Node in `home`/node. */
+export async function writeWeftLauncher(home: string, entry: string, { needsLibraryPath }: CopiedNode): Promise<void> {
+  const lines = [
     '#!/bin/sh',
     'home=$(readlink -f "$0")',
-    'home=$(dirname "$home")/..',
+    'home=$(dirname "$(dirname "$home")")',
     ...(needsLibraryPath ? ['export LD_LIBRARY_PATH="$home/node/lib"'] : []),
-    'exec "$home/node/bin/node" "$home/bin/weft.js" "$@"',
+    `exec "$home/node/bin/node" "$home/${entry}" "$@"`,
   ];
-  await writeFile(join(home, 'bin/weft'), `${launcher.join('\n')}\n`, { mode: 0o755 });
-  return copyDependencies(home, signal);
+  await writeFile(join(home, 'bin/weft'), `${lines.join('\n')}\n`, { mode: 0o755 });
 }

@@ -1,0 +1,23 @@
+import { existsSync } from 'node:fs';
+import { join, resolve } from 'node:path';
+import { messageOf, WeftError } from '../../resources/errors.js';
+import { lockFolder } from '../../runtime/file-lock.js';
+import { stopAllGuests } from '../../vmm/stop-all.js';
+import { tell } from '../terminal.js';
+
+export async function stopGuests(options: { dir: string }): Promise<void> {
+  const dir = resolve(options.dir);
+  if (!existsSync(dir)) throw new WeftError('invalid', `${dir} does not exist: give the --dir of "weft node run"`);
+  // A daemon would boot them again.
+  const lock = await lockFolder(dir, 'weft node');
+  const problems: string[] = [];
+  const note = (error: unknown): void => void problems.push(messageOf(error));
+  tell('Stopping the guests');
+  await stopAllGuests(dir, note);
+  // Last, since guests may use its DNS and its API until they end.
+  const appliance = join(dir, 'appliance');
+  if (existsSync(appliance)) tell('Stopping the appliance');
+  await stopAllGuests(appliance, note);
+  await lock.stop();
+  if (problems.length > 0) throw new WeftError('environment', `not every guest ended in order: ${problems.join('; ')}`);
+}
