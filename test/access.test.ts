@@ -57,6 +57,12 @@ const table = {
   uncordonHost: clusterAdmins,
   drainHost: clusterAdmins,
   getHostDrain: clusterAdmins,
+  listHostStrays: clusterAdmins,
+  // There is no stray, and these two get no backup, so being allowed shows as another refusal.
+  discardHostStray: [401, 403, 403, 403, 403, 404],
+  checkRestore: [401, 403, 403, 403, 403, 422],
+  restoreBackup: [401, 403, 403, 403, 403, 422],
+  getBackup: clusterAdmins,
   createHostJoinToken: clusterAdmins,
   joinHost: [401, 401, 401, 401, 401, 401],
   listMicroVMs: viewers,
@@ -161,6 +167,7 @@ describe('every route, as every role', () => {
     ];
     if (tag === 'Manifest')
       body = { records: [{ kind: 'MicroVM', project: 'acme', name: 'listed', ...bodies.MicroVM }] };
+    if (id === 'discardHostStray') body = { id: '0'.repeat(20) };
     for (const caller of Object.keys(callers)) {
       const url = path
         .replace('{project}', 'acme')

@@ -1,5 +1,5 @@
 import { type Host, hostKind } from '../resources/host.js';
-import type { Drain, JoinToken } from '../resources/messages.js';
+import type { Drain, JoinToken, StrayGuest } from '../resources/messages.js';
 import { Collection, type WriteOptions } from './collection.js';
 import type { CallOptions, Transport } from './transport.js';
 
@@ -28,6 +28,17 @@ export class Hosts extends Collection<typeof hostKind> {
 
   async drainStatus(name: string, { signal }: CallOptions = {}): Promise<Drain> {
     return this.transport.json({ method: 'GET', path: `${this.pathOf(name)}/drain`, signal });
+  }
+
+  /** The guests on it that a new or restored cluster has no record of. */
+  async strays(name: string, { signal }: CallOptions = {}): Promise<StrayGuest[]> {
+    const path = `${this.pathOf(name)}/strays`;
+    return (await this.transport.json<{ items: StrayGuest[] }>({ method: 'GET', path, signal })).items;
+  }
+
+  /** Stops a stray, and deletes its scratch disk. */
+  async discardStray(name: string, id: string, options: WriteOptions = {}): Promise<void> {
+    await this.write('POST', `${this.pathOf(name)}/discard`, { id }, options);
   }
 
   /** `ttl` is a duration such as "1h", which is the default. */

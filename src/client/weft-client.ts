@@ -7,6 +7,7 @@ import { ruleKind } from '../resources/rule.js';
 import { secretKind } from '../resources/secret.js';
 import { userKind } from '../resources/user.js';
 import { volumeKind } from '../resources/volume.js';
+import { Backups } from './backups.js';
 import { Collection, lookupMs, segment } from './collection.js';
 import { Hosts } from './hosts.js';
 import { Images } from './images.js';
@@ -23,6 +24,7 @@ export class WeftClient {
   readonly flavors: Collection<typeof flavorKind>;
   readonly hosts: Hosts;
   readonly registries: Collection<typeof registryKind>;
+  readonly backups: Backups;
   readonly #transport: Transport;
 
   constructor(options: ClientOptions = {}) {
@@ -31,6 +33,7 @@ export class WeftClient {
     this.users = new Collection(this.#transport, userKind);
     this.flavors = new Collection(this.#transport, flavorKind);
     this.hosts = new Hosts(this.#transport);
+    this.backups = new Backups(this.#transport);
     this.registries = new Collection(this.#transport, registryKind);
   }
 

@@ -16,6 +16,8 @@ import { hurried } from './lifecycle.js';
 import type { Locks } from './locks.js';
 import { actOn } from './microvm-admission.js';
 import { checkPrecondition, deleteRecord, putRecord, requireRecord, store } from './records.js';
+import { refuseWhileRestoring, restoreStep } from './restore.js';
+import { discardStray } from './strays.js';
 import { recordUser } from './users.js';
 
 export interface Admission {
@@ -27,7 +29,8 @@ export interface Admission {
   view: View;
 }
 
-function run(draft: Draft, { command, identity, pins }: WriteRequest, { locks, config, keyring }: Admission): Outcome {
+function run(draft: Draft, { command, identity, pins }: WriteRequest, admission: Admission): Outcome {
+  const { locks, config, keyring } = admission;
   const policy = policyOf(config, keyring, identity, pins);
   switch (command.op) {
     case 'put':
@@ -54,6 +57,11 @@ function run(draft: Draft, { command, identity, pins }: WriteRequest, { locks, c
     }
     case 'act-on-host':
       return store(draft, 'hosts', actOnHost(requireRecord(draft, 'hosts', command).row, command.action), 200, policy);
+    case 'restore':
+      return { status: 200, body: { stage: restoreStep(draft, command, admission) } };
+    case 'discard-stray':
+      discardStray(draft, requireRecord(draft, 'hosts', command).id, command.id);
+      return { status: 202 };
     case 'record-user':
       recordUser(draft, identity);
       return { status: 200, body: {} };
@@ -118,6 +126,7 @@ export async function admit(
     (batch) =>
       refusing(batch, (draft) => {
         authorize(draft, request.identity, request.need);
+        if (request.command.op !== 'restore') refuseWhileRestoring(draft);
         // Here, and not only record by record, so that a repeat is authorized again.
         if (request.command.op === 'apply') authorizeRecords(draft, request.identity, request.command.records);
         return once(draft, request, admission.keyring, () => refusing(draft, decide));

@@ -2,6 +2,7 @@
 
 import { UNCOMMITTED } from '../raft-view/draft.js';
 import type { Entry } from '../raft-view/state.js';
+import type { BackupHeader, BackupRow } from '../resources/backup.js';
 import type { AgentConfig } from '../resources/config.js';
 import type { Problem } from '../resources/errors.js';
 import type { HostAction } from '../resources/host.js';
@@ -38,6 +39,11 @@ export interface DeleteCommand extends Target, Precondition {
   force?: boolean;
 }
 
+export type RestoreStep =
+  | { step: 'begin'; header: BackupHeader }
+  | { step: 'rows'; backup: string; rows: BackupRow[] }
+  | { step: 'end'; backup: string };
+
 export type Command =
   | PutCommand
   | DeleteCommand
@@ -47,6 +53,8 @@ export type Command =
   | ({ op: 'renew' | 'release'; lease: string } & Target)
   | { op: 'apply'; records: Manifest[]; together: boolean; parts: number }
   | ({ op: 'import-image'; digest: string } & Target)
+  | ({ op: 'restore' } & RestoreStep)
+  | { op: 'discard-stray'; name: string; id: string }
   | { op: 'record-user' }
   | { op: 'issue-join-token'; name: string; ttlMs: number }
   | { op: 'join'; name: string; tokenHash: string; keyHash: string };

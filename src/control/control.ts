@@ -7,6 +7,7 @@ import { callerOf, serveRpc } from '../rpc/transport.js';
 import type { Running } from '../runtime/teardown.js';
 import { refuse, type SessionCall } from './host-session.js';
 import { Leader, type LeaderOptions } from './leader.js';
+import { isRestoring, RESTORING } from './restore.js';
 import { supplyHandlers } from './supplies.js';
 
 export interface ControlOptions extends LeaderOptions {
@@ -38,6 +39,8 @@ export async function startControl(options: ControlOptions): Promise<Control> {
       const dc = leaderElsewhere();
       if (dc) hint.set(LEADER_TRAILER, applianceName(dc, config.zone));
       refuse(call, status.UNAVAILABLE, 'this appliance does not lead', hint);
+    } else if (isRestoring(view)) {
+      refuse(call, status.UNAVAILABLE, RESTORING);
     } else if (caller && view.get('hosts', caller.name)?.row.internal.keyHash === caller.keyHash) {
       leader.attach(call, caller.name, caller.keyHash);
     } else {

@@ -2,6 +2,7 @@ import type { State } from '../raft-view/state.js';
 import type { Drain } from '../resources/messages.js';
 import type { StoredHost } from '../resources/stored.js';
 import { chooseElsewhere } from './scheduling.js';
+import { straysOn } from './strays.js';
 
 /** What still runs on a host: what is on its way off, and what will not go by itself. */
 export function drainOf(state: State, { name, status }: StoredHost): Drain {
@@ -23,6 +24,10 @@ export function drainOf(state: State, { name, status }: StoredHost): Drain {
     }
     if (reason) drain.blocking.push({ microvm: id, reason, stopping: instance.stop });
     else drain.moving.push(id);
+  }
+  for (const stray of straysOn(state, name).filter(({ running }) => running)) {
+    const reason = `it is a stray, which only "weft host discard ${name} ${stray.id}" stops`;
+    drain.blocking.push({ microvm: `${stray.project}/${stray.name}`, reason, stopping: false, stray: stray.id });
   }
   return drain;
 }

@@ -3,12 +3,15 @@ import type { Draft } from '../raft-view/draft.js';
 import type { GroupCommit } from '../raft-view/group-commit.js';
 import type { View } from '../raft-view/view.js';
 import { messageOf } from '../resources/errors.js';
-import type { GuestReport } from '../resources/guest.js';
+import type { GuestReport, HeldState } from '../resources/guest.js';
 import type { Inventory } from '../resources/host.js';
 import type { LeaderMessage, NodeMessage } from '../rpc/contract.js';
 import type { Log } from '../runtime/log.js';
 import { type Loop, startLoop } from '../runtime/waiting.js';
+import { adoptionSteps, hasUnknownGuests } from './adoption.js';
 import { advance, applyReport, assignmentsOf, keep } from './lifecycle.js';
+import { isRestoring, latestRestore, originOf } from './restore.js';
+import { recordRemnant, straysOn } from './strays.js';
 
 export type SessionCall = ServerDuplexStream<NodeMessage, LeaderMessage>;
 
@@ -34,6 +37,10 @@ export class HostSession {
   #inventory: Inventory | undefined;
   #reports = new Map<string, GuestReport>();
   #sentAssignments = '';
+  /** Undefined from a host of the release before. */
+  #held: HeldState | undefined;
+  /** Until it is `served`, the host gets no desired state and no lease, and does not become Ready. */
+  #standing: 'new' | 'served' | 'shunned' = 'new';
 
   constructor(
     private readonly call: SessionCall,
@@ -45,7 +52,6 @@ export class HostSession {
     call.on('data', (message: NodeMessage) => this.#hear(message));
     call.on('end', () => this.close(status.UNAVAILABLE, 'the node ended the session'));
     call.on('cancelled', () => this.#closed.abort());
-    this.sendDesired();
   }
 
   get open(): boolean {
@@ -62,8 +68,10 @@ export class HostSession {
     const { view, host, keyHash } = this.options;
     if (view.get('hosts', host)?.row.internal.keyHash !== keyHash)
       this.close(status.PERMISSION_DENIED, "the host's certificate was revoked");
-    if (!this.open) return;
+    if (!this.open || this.#standing !== 'served') return;
     const assignments = assignmentsOf(view, host);
+    // An older host does not say which disks it has. If it reports no guest either, this could only delete them.
+    if (!this.#held && !this.#sentAssignments && assignments.length + this.#reports.size === 0) return;
     const summary = assignments
       .map(({ uid, instance, remove, config, stopGraceMs }) =>
         [uid, instance?.id, instance?.stop, remove, config?.revision, stopGraceMs].join(),
@@ -74,50 +82,103 @@ export class HostSession {
     this.call.write({ desired: { revision: view.revision, assignments } });
   }
 
-  #hear({ inventory, report, sentAtMs }: NodeMessage): void {
+  #hear({ inventory, report, held, sentAtMs }: NodeMessage): void {
     if (!this.open) return;
-    this.options.onHeard();
+    if (this.#standing !== 'shunned') this.options.onHeard();
+    this.#held ??= held;
     this.#inventory = inventory ?? this.#inventory;
     if (report) this.#reports = new Map(report.guests.map((guest) => [guest.uid, guest]));
     if (inventory || report) this.#loop.wake();
+    if (this.#standing === 'new' && this.#isTakenOver()) this.#serve();
     // The answer is the grant, so a leader that cannot reach a quorum is silent, and the host looks for another.
-    this.options.grant().then(
+    (this.#standing === 'served' ? this.options.grant() : Promise.resolve([])).then(
       (instances) => this.open && this.call.write({ grant: { sentAtMs, instances } }),
       () => {},
     );
   }
 
+  #serve(): void {
+    this.#standing = 'served';
+    this.sendDesired();
+  }
+
+  /** Whether the records already account for all that the host holds. */
+  #isTakenOver(): boolean {
+    const { view, host } = this.options;
+    const row = view.get('hosts', host)?.row;
+    const origin = originOf(view);
+    if (!this.#held)
+      return row?.internal.origin === origin || (!latestRestore(view) && row?.status.phase !== 'Pending');
+    const { revision } = this.#held;
+    return revision <= view.revision && (revision >= origin || row?.internal.origin === origin);
+  }
+
+  /** Why nothing that this leader could send would be safe. */
+  #whyShunned(): string | undefined {
+    const { view, host } = this.options;
+    if (this.#held && this.#held.revision > view.revision)
+      return "it has obeyed a cluster that was formed later than this one: stop this one if it was replaced, or else check the appliances' clocks";
+    if (!this.#held && hasUnknownGuests(view, host, [...this.#reports.values()]))
+      return 'it runs guests that this cluster does not know, and its release is too old to hand them over: upgrade it';
+    return undefined;
+  }
+
+  async #takeOver(): Promise<void> {
+    const { view, host, log } = this.options;
+    const why = this.#whyShunned();
+    if (why) {
+      this.#standing = 'shunned';
+      log.error({ host, why }, 'a host is left alone');
+      return;
+    }
+    const steps = this.#held ? adoptionSteps(view, host, this.#held.assignments) : [];
+    await Promise.all(steps.map((step) => this.#write(step)));
+    if (steps.length > 0) log.info({ host, strays: straysOn(view, host).length }, "took over a host's guests");
+    this.#serve();
+  }
+
+  /** A restore may begin, or the host be removed, in the very batch that this is in. */
+  #write(work: (draft: Draft) => void): Promise<void> {
+    const { term, host, keyHash } = this.options;
+    return term.reconcile((draft) => {
+      if (this.open && !isRestoring(draft) && draft.get('hosts', host)?.row.internal.keyHash === keyHash) work(draft);
+    });
+  }
+
   async #record(): Promise<void> {
-    const { view, term, host } = this.options;
+    const { view, host } = this.options;
     if (!this.#inventory) return;
+    if (this.#standing === 'new') await this.#takeOver();
+    if (this.#standing !== 'served') return;
     // Submitted together, so that the host turns Ready in the same batch as its microVMs change.
-    const hostStep = term.reconcile((draft) => this.#recordHost(draft));
+    const hostStep = this.#write((draft) => this.#recordHost(draft));
     const steps = view
       .find('microvms', 'host', host)
-      .map(({ id }) => term.reconcile((draft) => this.#recordGuest(draft, id)));
-    const cleared = view
-      .find('remnants', 'host', host)
-      .filter(({ id }) => this.#reports.get(id)?.state.phase === 'removed');
+      .map(({ id }) => this.#write((draft) => this.#recordGuest(draft, id)));
+    const remnants = view.find('remnants', 'host', host).flatMap(({ id }) => this.#reports.get(id) ?? []);
     await Promise.all([
       hostStep,
       ...steps,
-      ...cleared.map(({ id }) => term.reconcile((draft) => draft.delete('remnants', id))),
+      ...remnants.map((report) => this.#write((draft) => recordRemnant(draft, report))),
     ]);
   }
 
   #recordHost(draft: Draft): void {
     const host = draft.get('hosts', this.options.host)?.row;
-    if (!this.open || host?.internal.keyHash !== this.options.keyHash) return;
+    if (!host) return;
+    // An older host that has been sent nothing may still hand its disks over, once it is upgraded.
+    const origin = this.#sentAssignments ? originOf(this.options.view) : host.internal.origin;
     const { createdAt, observedGeneration, draining } = host.status;
     draft.put('hosts', host.name, {
       ...host,
+      internal: { ...host.internal, origin },
       status: { phase: 'Ready', ...this.#inventory, draining, observedGeneration, createdAt },
     });
   }
 
   #recordGuest(draft: Draft, id: string): void {
     const vm = draft.get('microvms', id)?.row;
-    if (!this.open || vm?.internal.claim?.host !== this.options.host) return;
+    if (vm?.internal.claim?.host !== this.options.host) return;
     const report = this.#reports.get(vm.internal.claim.uid);
     keep(draft, id, report ? applyReport(draft, vm, report) : advance(draft, vm));
   }

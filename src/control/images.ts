@@ -1,4 +1,5 @@
 // Which image a name stands for, and what keeps an imported one.
+
 import { isDeepStrictEqual } from 'node:util';
 import type { BlobStore } from '../jetstream/blob-store.js';
 import type { GroupCommit } from '../raft-view/group-commit.js';
@@ -7,11 +8,12 @@ import { invalidField, listSome, quote, WeftError } from '../resources/errors.js
 import { flavorKind } from '../resources/flavor.js';
 import { builtInImages, imageKind, SYSTEM_PROJECT } from '../resources/image.js';
 import { parseReference } from '../resources/image-reference.js';
-import type { ImageSource, RegistryAccess } from '../resources/image-source.js';
+import type { Blob, ImageSource, RegistryAccess } from '../resources/image-source.js';
 import { type Registry, registryKind } from '../resources/registry.js';
 import { recordId, type Tables } from '../resources/stored.js';
 import { randomId } from '../runtime/secrets.js';
 import type { Policy, Target } from './commands.js';
+import { refuseWhileRestoring } from './restore.js';
 import { type Incoming, revise } from './revise.js';
 
 /** A blob is written before the record that names it. */
@@ -120,16 +122,32 @@ export function admitRegistry(
   return registry;
 }
 
-function blobsInUse(state: State): Set<string | undefined> {
-  const sources = [
-    ...state.all('images').map(({ row }) => row.internal.source),
-    ...state.all('flavors').map(({ row }) => row.internal.driver),
-    ...state.all('microvms').flatMap(({ row: { internal } }) => {
-      const launch = internal.claim?.instance?.launch;
-      return [internal.source, internal.size.driver, launch?.source, launch?.driver];
-    }),
-  ];
-  return new Set(sources.map((source) => source?.blob?.id));
+export interface BlobUse {
+  blob: Blob;
+  usedBy: string[];
+  /** False if only an instance names it. One that was adopted may have booted from a blob that this cluster never had. */
+  needed: boolean;
+}
+
+/** By the blob's id. */
+export function blobsInUse(state: State): Map<string, BlobUse> {
+  const uses = new Map<string, BlobUse>();
+  const note = (user: string, needed: boolean, ...sources: (ImageSource | undefined)[]): void => {
+    for (const blob of sources.flatMap((source) => source?.blob ?? [])) {
+      const use = uses.get(blob.id) ?? { blob, usedBy: [], needed };
+      if (use.usedBy.at(-1) !== user) use.usedBy.push(user);
+      use.needed ||= needed;
+      uses.set(blob.id, use);
+    }
+  };
+  for (const { id, row } of state.all('images')) note(`image ${id}`, true, row.internal.source);
+  for (const { id, row } of state.all('flavors')) note(`flavor ${id}`, true, row.internal.driver);
+  for (const { id, row } of state.all('microvms')) {
+    const { source, size, claim } = row.internal;
+    note(`microvm ${id}`, true, source, size.driver);
+    note(`microvm ${id}`, false, claim?.instance?.launch.source, claim?.instance?.launch.driver);
+  }
+  return uses;
 }
 
 /** Removes the blobs that nothing names any more. */
@@ -137,6 +155,9 @@ export async function collectBlobs(blobs: BlobStore, term: GroupCommit, now = Da
   const old = (await blobs.list()).filter(({ writtenAt }) => now - writtenAt > UNCLAIMED_BLOB_MS);
   if (old.length === 0) return;
   // Among the writes, so that a leader that is cut off, and has missed some, removes nothing.
-  const { value: used } = await term.submit(blobsInUse);
+  const { value: used } = await term.submit((state) => {
+    refuseWhileRestoring(state);
+    return blobsInUse(state);
+  });
   for (const blob of old) if (!used.has(blob.id)) await blobs.remove(blob);
 }

@@ -15,6 +15,7 @@ import { type Incoming, revise } from './revise.js';
 import { openScheduler, waitingGroups } from './scheduling.js';
 import { admitSecret, usersOfSecret } from './secrets.js';
 import { unplaceable, whyNever } from './starting.js';
+import { straysOn } from './strays.js';
 import { admitVolume } from './volume-admission.js';
 import { claimOfVolume, usersOfVolume } from './volumes.js';
 
@@ -133,6 +134,7 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
     usedBy: (state, host) => [
       ...microVmsBy('host')(state, host),
       ...state.find('volumes', 'host', host.name).map(({ id }) => `volume ${id}`),
+      ...straysOn(state, host.name).map(({ id }) => `stray ${id}`),
     ],
     canForce: true,
     beginDelete: (draft, { name }) => {

@@ -17,6 +17,7 @@ import { collectBlobs } from './images.js';
 import { advance } from './lifecycle.js';
 import { Locks } from './locks.js';
 import { Moves } from './moves.js';
+import { isRestoring, isSettling, originOf, RESTORING } from './restore.js';
 import { placeWaiting } from './starting.js';
 import { Tenures } from './tenures.js';
 
@@ -46,10 +47,11 @@ export class Leader {
 
     const admission = { term, locks, keyring: pki.keyring, view, config, quotaBytes: parseSize(config.etcd.quota) };
     this.write = (request, giveUp) => admit(admission, request, giveUp);
-    this.#moves = new Moves(view, term);
+    this.#moves = new Moves(view, term, parseDuration(config.moveLease));
 
     const onError = (error: unknown): void => log.warn({ cause: messageOf(error) }, 'a controller failed');
-    const every = (everyMs: number, pass: () => Promise<void>): Loop => startLoop(pass, { everyMs, signal, onError });
+    const every = (everyMs: number, pass: () => Promise<void>): Loop =>
+      startLoop(() => (isRestoring(view) ? undefined : pass()), { everyMs, signal, onError });
     this.#pending = every(5000, () => this.#placePending());
     every(250, () => this.#markSilentHosts());
     every(200, () => this.#moves.pass());
@@ -80,6 +82,10 @@ export class Leader {
   }
 
   #react(commit: Commit | undefined): void {
+    if (isRestoring(this.options.view)) {
+      for (const session of this.#sessions.values()) session.close(status.UNAVAILABLE, RESTORING);
+      return;
+    }
     const vms = commit ? changesTo('microvms', commit) : [];
     const remnants = commit
       ? changesTo('remnants', commit).map(({ before, after }) => (before ?? after)?.row.host)
@@ -96,7 +102,7 @@ export class Leader {
         (before?.row.internal.claim?.instance?.stop && !after?.row.internal.claim?.instance?.stop) ||
         before?.row.internal.waiting,
     );
-    const relaxed = commit && changesTo('rules', commit).length > 0;
+    const relaxed = commit && changesTo('rules', commit).length + changesTo('restores', commit).length > 0;
     if (freed || relaxed || hosts.length > 0 || remnants.length > 0) this.#pending.wake();
   }
 
@@ -108,6 +114,11 @@ export class Leader {
   }
 
   async #placePending(): Promise<void> {
+    const { view } = this.options;
+    const origin = originOf(view);
+    // One that waited at the backup may run by now, on a host that is about to say so.
+    if (isSettling(view) && view.all('hosts').some(({ row }) => row.internal.keyHash && row.internal.origin !== origin))
+      return;
     let more = false;
     await this.term.reconcile((draft) => {
       more = placeWaiting(draft);

@@ -182,6 +182,12 @@ export function assignmentsOf(state: State, host: string): Assignment[] {
   });
   return [
     ...current,
-    ...state.find('remnants', 'host', host).map(({ id, row }) => ({ uid: id, remove: true, volume: row.volume })),
+    ...state
+      .find('remnants', 'host', host)
+      .map(({ id: uid, row: { stray, instance, volume } }) =>
+        stray
+          ? { uid, instance, remove: false, config: stray.config, stopGraceMs: stray.stopGraceMs }
+          : { uid, remove: true, volume },
+      ),
   ];
 }

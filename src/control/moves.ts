@@ -4,6 +4,7 @@ import type { State } from '../raft-view/state.js';
 import type { StoredMicroVm } from '../resources/stored.js';
 import { drainOf } from './drain.js';
 import { afterHostRemoval, afterLease, evict, keep } from './lifecycle.js';
+import { endSettling, isSettling } from './restore.js';
 import { Tenures } from './tenures.js';
 
 /** Covers the watchdog's own delay in killing, and a host's clock that runs slower than the leader's. */
@@ -18,6 +19,7 @@ export class Moves {
   constructor(
     private readonly view: State,
     private readonly term: GroupCommit,
+    private readonly moveLeaseMs: number,
   ) {}
 
   /**
@@ -26,7 +28,7 @@ export class Moves {
    */
   async grant(host: string, keyHash: string): Promise<string[]> {
     const leased = (state: State): string[] => {
-      if (state.get('hosts', host)?.row.internal.keyHash !== keyHash) return [];
+      if (state.get('hosts', host)?.row.internal.keyHash !== keyHash || isSettling(state)) return [];
       return state.find('microvms', 'host', host).flatMap(({ row }) => {
         const instance = row.internal.claim?.instance;
         return instance?.leaseMs && !instance.stop ? [instance.id] : [];
@@ -44,6 +46,7 @@ export class Moves {
   /** Moves what has outlived its lease, and empties hosts that are draining or removed. */
   async pass(): Promise<void> {
     const { view, term } = this;
+    if (isSettling(view)) return this.#settle();
     const leased = view.find('microvms', 'leased', 'yes');
     this.#tenures.keepOnly(new Set(leased.flatMap(({ row }) => row.internal.claim?.instance?.id ?? [])));
     const removed = view.all('removedHosts').map(({ id }) => id);
@@ -54,6 +57,17 @@ export class Moves {
       ...removed.map((host) => term.reconcile((draft) => forgetHost(draft, host))),
       ...view.find('hosts', 'draining', 'yes').map(({ id }) => term.reconcile((draft) => drainNext(draft, id))),
     ]);
+  }
+
+  /** Waits out the longest lease that the cluster before a restore could have granted, on any host. */
+  async #settle(): Promise<void> {
+    const leaseMs = this.view
+      .all('microvms')
+      .reduce(
+        (most, { row: { internal } }) => Math.max(most, internal.leaseMs ?? 0, internal.claim?.instance?.leaseMs ?? 0),
+        this.moveLeaseMs,
+      );
+    if (this.#tenures.hasLapsed('restore', leaseMs + marginFor(leaseMs))) await this.term.reconcile(endSettling);
   }
 
   #hasLapsed({ internal: { claim } }: StoredMicroVm): boolean {

@@ -40,6 +40,17 @@ function othersThatMount(state: State, { project = '', internal }: Vm | Volume):
     .flatMap(({ row }) => (row.internal.uid === internal.uid ? [] : [row]));
 }
 
+/** Strays, and discarded ones that are not gone yet, with how each mounts `volume`. */
+function straysThatMount(state: State, { status, internal }: Volume): { id: string; readOnly: boolean }[] {
+  return state
+    .find('remnants', 'host', status.host ?? '')
+    .flatMap(({ id, row }) =>
+      (row.instance?.launch.volumes ?? []).flatMap(({ uid, readOnly }) =>
+        uid === internal.uid ? [{ id, readOnly }] : [],
+      ),
+    );
+}
+
 /** Throws unless `vm` can have its volumes, now or once another microVM has finished stopping. */
 export function checkVolumes(state: State, vm: Vm): void {
   let home = vm.internal.claim && { host: vm.internal.claim.host, of: 'its scratch disk' };
@@ -72,6 +83,11 @@ export function whyVolumesAreBusy(state: State, vm: Vm): string | undefined {
   if (wanted.length === 0) return undefined;
   const lost = volumesOf(state, vm).find(({ status }) => status.phase === 'Lost');
   if (lost) return `volume ${lost.name} was lost with its host`;
+  for (const volume of volumesOf(state, vm)) {
+    const onlyReads = wanted.every(({ uid, readOnly }) => readOnly || uid !== volume.internal.uid);
+    if (straysThatMount(state, volume).some(({ readOnly }) => !(readOnly && onlyReads)))
+      return `a stray guest has volume ${volume.name}: see "weft host strays ${volume.status.host}"`;
+  }
   const holder = othersThatMount(state, vm).find(({ internal }) =>
     internal.claim?.instance?.launch.volumes.some((held) =>
       wanted.some(({ uid, readOnly }) => uid === held.uid && !(readOnly && held.readOnly)),
@@ -102,5 +118,6 @@ export function usersOfVolume(state: State, volume: Volume): string[] {
         spec.volumes?.some(({ name }) => name === volume.name) ||
         internal.claim?.instance?.launch.volumes.some(({ uid }) => uid === volume.internal.uid),
     )
-    .map((vm) => `microvm ${recordId(vm)}`);
+    .map((vm) => `microvm ${recordId(vm)}`)
+    .concat(straysThatMount(state, volume).map(({ id }) => `stray ${id}`));
 }

@@ -1,4 +1,5 @@
 import { kinds } from '../resources/kinds.js';
+import { backupRoutes } from './backup-routes.js';
 import { clusterRoutes } from './cluster-routes.js';
 import { hostRoutes } from './host-routes.js';
 import { imageRoutes } from './image-routes.js';
@@ -8,7 +9,9 @@ import { microVmRoutes } from './microvm-routes.js';
 import { describeApi } from './openapi.js';
 import type { Operation } from './operation.js';
 import { recordRoutes } from './record-routes.js';
+import { restoreRoutes } from './restore-routes.js';
 import { sessionRoutes } from './session-routes.js';
+import { strayRoutes } from './stray-routes.js';
 
 /** Every route of the gateway. */
 export function allOperations(): Operation[] {
@@ -19,8 +22,11 @@ export function allOperations(): Operation[] {
   };
   const operations: Operation[] = [
     ...clusterRoutes(describe),
+    ...backupRoutes(),
+    ...restoreRoutes(),
     ...Object.values(kinds).flatMap(recordRoutes),
     ...hostRoutes(),
+    ...strayRoutes(),
     ...microVmRoutes(),
     ...sessionRoutes(),
     ...imageRoutes(),

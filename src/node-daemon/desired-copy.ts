@@ -34,9 +34,14 @@ export class DesiredCopy {
     return this.#received?.assignments ?? [];
   }
 
+  /** Of `latest`. 0 while there is none. */
+  get revision(): number {
+    return this.#received?.revision ?? 0;
+  }
+
   /** A state older than one already taken is ignored: it comes from an agent that lags. */
   receive(desired: DesiredState): void {
-    if (desired.revision > (this.#received?.revision ?? 0)) this.#received = desired;
+    if (desired.revision > this.revision) this.#received = desired;
   }
 
   async catchUp(): Promise<void> {

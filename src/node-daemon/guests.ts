@@ -2,7 +2,15 @@ import { rm } from 'node:fs/promises';
 import { availableParallelism } from 'node:os';
 import { join } from 'node:path';
 import { messageOf } from '../resources/errors.js';
-import { type DesiredState, type GuestReport, type GuestState, hasEnded, type Instance } from '../resources/guest.js';
+import {
+  type Assignment,
+  type DesiredState,
+  type GuestReport,
+  type GuestState,
+  type HeldState,
+  hasEnded,
+  type Instance,
+} from '../resources/guest.js';
 import type { ImageSource } from '../resources/image-source.js';
 import type { Log } from '../runtime/log.js';
 import { isAlive } from '../runtime/processes.js';
@@ -116,6 +124,25 @@ export class Guests implements Running {
       const reason = this.#preparations.reasonOf(report.instance ?? '');
       return reason ? { ...report, state: { ...report.state, reason } } : report;
     });
+  }
+
+  /** What a cluster that does not know this host's guests needs, to take them over. */
+  held(): HeldState {
+    const { revision, latest } = this.#desired;
+    const lastOn = (uid: string): Instance | undefined => {
+      const record = this.#slots.get(uid)?.guest?.record;
+      return record && { id: record.instance, launch: record.launch, stop: false };
+    };
+    // Without a copy the guests' own records must do. They lack the length of a lease, so a leased guest counts as a disk.
+    const fromRecords = (): Assignment[] =>
+      [...this.#slots].map(([uid, { guest }]) => {
+        const runs = guest && !guest.record.outcome && !guest.record.watchdog;
+        return { uid, remove: false, instance: runs ? lastOn(uid) : undefined };
+      });
+    const assignments = (revision > 0 ? latest : fromRecords())
+      .filter(({ uid, remove }) => !remove || this.#slots.has(uid))
+      .map((each) => (each.instance ? each : { ...each, lastInstance: lastOn(each.uid) }));
+    return { revision, assignments };
   }
 
   find(uid: string, instance: string): Guest | undefined {

@@ -107,7 +107,8 @@ export class Uplink {
         const report = { guests: guests.report() };
         const json = JSON.stringify(report);
         const sentAtMs = uptimeMs();
-        if (json !== lastReport) call.write({ sentAtMs, report, inventory: inventory() });
+        const held = lastReport === '' ? guests.held() : undefined;
+        if (json !== lastReport) call.write({ sentAtMs, report, inventory: inventory(), held });
         else if (even === 'if-unchanged') call.write({ sentAtMs });
         lastReport = json;
       };

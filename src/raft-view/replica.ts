@@ -22,7 +22,6 @@ export class Replica {
   readonly view = new View();
   /** Settles when `signal` has aborted. It rejects only for data that this release must not touch. */
   readonly done: Promise<void>;
-  #base = 0;
   #watch = new AbortController();
 
   constructor(
@@ -40,7 +39,7 @@ export class Replica {
 
   /** etcd's revision plus a base from the clock at the cluster's making, so that it grows even across a restore. */
   publicRevision(etcdRevision: string | number): number {
-    return this.#base + Number(etcdRevision);
+    return this.view.foundedAt + Number(etcdRevision);
   }
 
   /** Returns once the view holds everything that was committed before this call, as a quorum has confirmed. */
@@ -73,7 +72,7 @@ export class Replica {
         if (this.signal.aborted) return;
         this.#watch = new AbortController();
         void this.#probe();
-        const from = this.view.revision - this.#base + 1;
+        const from = this.view.revision - this.view.foundedAt + 1;
         mustLoad = (await this.etcd.watch(from, (events) => this.#apply(events), this.#watch.signal)) === 'compacted';
       } catch (error) {
         if (error instanceof WeftError) throw error;
@@ -105,7 +104,7 @@ export class Replica {
             `the cluster's data has format ${format}, from a newer release: upgrade Weft`,
           );
         }
-        this.#base = revisionBase;
+        this.view.foundedAt = revisionBase;
         return Number(header.revision);
       }
       const value = Buffer.from(JSON.stringify({ format: STORE_FORMAT, revisionBase: Date.now() * 1000 }));

@@ -22,6 +22,8 @@ export class View implements State {
   readonly changed = new Notifier<Commit | undefined>();
   /** Fires when a quorum has confirmed the view. */
   readonly confirmed = new Notifier();
+  /** Every revision of this cluster is above it. Those of the clusters before it are below, if the clocks were right. */
+  foundedAt = 0;
   #rows = new Rows();
   #revision = 0;
   #confirmedAt: number | undefined;

@@ -85,6 +85,18 @@ export const desiredStateSchema = z.object({ revision: z.int(), assignments: z.a
 
 export type DesiredState = z.output<typeof desiredStateSchema>;
 
+const heldClaimSchema = assignmentSchema.extend({
+  /** What last booted from the disk, if the assignment has no instance. */
+  lastInstance: instanceSchema.optional(),
+});
+
+export type HeldClaim = z.output<typeof heldClaimSchema>;
+
+/** What a host has, and the revision of the desired state that it is from: 0 if it has none. */
+export const heldStateSchema = z.object({ revision: z.int(), assignments: z.array(heldClaimSchema) });
+
+export type HeldState = z.output<typeof heldStateSchema>;
+
 const livePhases = ['booting', 'running', 'unresponsive'] as const;
 /** Each of these is reported only once the process is gone. */
 const endedPhases = ['exited', 'failed', 'stopped', 'removed'] as const;

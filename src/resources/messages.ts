@@ -1,6 +1,7 @@
 // Bodies of the API that are not records.
 
 import { z } from 'zod';
+import { idSchema } from './guest.js';
 import { roles } from './kind.js';
 import { quotaSchema, usageSchema } from './project.js';
 import { duration } from './quantity.js';
@@ -64,9 +65,34 @@ export type JoinAnswer = z.output<typeof joinAnswerSchema>;
 export const drainSchema = z.object({
   draining: z.boolean(),
   moving: z.array(z.string()).describe('MicroVMs, as PROJECT/NAME, that are on their way off the host.'),
-  blocking: z.array(z.object({ microvm: z.string(), reason: z.string(), stopping: z.boolean() })),
+  blocking: z.array(
+    z.object({
+      microvm: z.string(),
+      reason: z.string(),
+      stopping: z.boolean(),
+      stray: z.string().optional().describe('Its id, if it is a stray and so has no record.'),
+    }),
+  ),
 });
 export type Drain = z.output<typeof drainSchema>;
+
+const straySchema = z.object({
+  id: idSchema,
+  project: z.string().optional().describe('Absent, as is the name, if the host has nothing but a disk.'),
+  name: z.string().optional(),
+  running: z.boolean(),
+  vcpu: z.int(),
+  ram: z.string(),
+  scratch: z.string(),
+  gpus: z.array(z.string()),
+  ports: z.array(z.int()).describe('On the host.'),
+  volumes: z.array(idSchema).describe("Each is the file volumes/ID.img in the node's folder."),
+});
+export type StrayGuest = z.output<typeof straySchema>;
+
+export const straysSchema = z.object({ items: z.array(straySchema) });
+
+export const discardRequestSchema = z.strictObject({ id: idSchema });
 
 export const capacitySchema = z.object({
   quota: quotaSchema,

@@ -1,6 +1,6 @@
 // The shape of what is in etcd. Every later release must read it: add optional fields, and change none.
 
-import type { Instance, Launch } from './guest.js';
+import type { Assignment, GuestState, Instance, Launch } from './guest.js';
 import type { ImageSource } from './image-source.js';
 import type { Kind, RecordOf } from './kind.js';
 import type { Kinds, Plural } from './kinds.js';
@@ -25,6 +25,24 @@ export interface Claim {
   ports: Launch['ports'];
   /** Holds vCPU and RAM, until the host confirms that the process is gone. */
   instance?: Instance;
+}
+
+/** What is kept of a guest that a host holds and no microVM names. It stays as it is until an operator discards it. */
+export interface Stray extends Pick<Assignment, 'config' | 'stopGraceMs'> {
+  /** Absent if its host has nothing but a disk. */
+  project?: string | undefined;
+  name?: string | undefined;
+  /** As its host last reported it. */
+  phase?: GuestState['phase'] | undefined;
+}
+
+/** The restore that filled this cluster. Until `settling`, nothing else is written. */
+export interface StoredRestore {
+  /** The backup's id. */
+  backup: string;
+  stage: 'clearing' | 'loading' | 'settling' | 'done';
+  /** From `settling` on: every desired state with a lower revision is from before the restore. */
+  origin?: number;
 }
 
 /** A flavor as it was when a microVM was last started. Editing the flavor must not take a project past its quota. */
@@ -66,6 +84,8 @@ export type StoredMicroVm = Stored<
     claim?: Claim;
     /** The lease of its next instance, if it may move. */
     leaseMs?: number;
+    /** From a restore until its host reports: what the backup wanted of it. That shows whether a user has asked for more. */
+    restoredIntent?: string | undefined;
   }
 >;
 
@@ -75,6 +95,8 @@ export type StoredHost = Stored<
     /** The SHA-256 of the one public key that may speak for this host. */
     keyHash?: string;
     joinToken?: { hash: string; expiresAt: string; used: boolean };
+    /** The founding or the restore for which the leader has taken over what this host holds. */
+    origin?: number | undefined;
   }
 >;
 
@@ -115,8 +137,10 @@ export interface Tables {
   microvms: StoredMicroVm;
   replies: StoredReply;
   locks: StoredLock;
-  /** Claims that their microVMs have moved away from, and deleted volumes. They still count, until the host has cleared them. */
-  remnants: Claim & { volume?: true };
+  /** Claims that their microVMs have moved away from, strays, and deleted volumes. They still count, until the host has cleared them. */
+  remnants: Claim & { volume?: true; stray?: Stray | undefined };
+  /** At most one row, `latest`. */
+  restores: StoredRestore;
   /** Hosts that were removed by force, until nothing names them. */
   removedHosts: Record<string, never>;
   /** One row, `current`: the agent that holds office. */
@@ -152,7 +176,12 @@ export const indexes = {
   },
   hosts: { draining: (host) => (host.status.draining ? 'yes' : undefined) },
   replies: { user: (reply) => reply.user },
-  remnants: { host: (claim) => claim.host },
+  remnants: {
+    host: (claim) => claim.host,
+    // One with a lease is granted none, and so is dead.
+    namesake: ({ stray, instance }) =>
+      stray && instance && !instance.leaseMs ? `${stray.project}/${stray.name}` : undefined,
+  },
   rules: { project: (rule) => rule.project },
   locks: { project: (lock) => lock.project },
 } satisfies { [T in Table]?: Record<string, (row: Tables[T]) => string | undefined> };

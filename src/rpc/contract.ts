@@ -3,7 +3,13 @@
 import type { MethodDefinition } from '@grpc/grpc-js';
 import { loadSync } from '@grpc/proto-loader';
 import { z } from 'zod';
-import { desiredStateSchema, guestReportSchema, idSchema, suppliesSchema } from '../resources/guest.js';
+import {
+  desiredStateSchema,
+  guestReportSchema,
+  heldStateSchema,
+  idSchema,
+  suppliesSchema,
+} from '../resources/guest.js';
 import { inventorySchema } from '../resources/host.js';
 import { sessionRequestSchema, terminalSizeSchema } from '../resources/session.js';
 import { validate } from '../resources/validation.js';
@@ -13,6 +19,7 @@ const nodeMessageSchema = z.object({
   sentAtMs: z.int(),
   inventory: inventorySchema.optional(),
   report: z.object({ guests: z.array(guestReportSchema) }).optional(),
+  held: heldStateSchema.optional(),
 });
 const leaderMessageSchema = z.object({
   desired: desiredStateSchema.optional(),

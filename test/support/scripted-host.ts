@@ -14,8 +14,11 @@ export async function joinHost({ client, call }, name) {
   return { key, cert: body.certificate };
 }
 
-/** A host that speaks the real gRPC and runs nothing. Unless `obedient` is turned off, it reports each wish as done. */
-export function connectHost(scope, { address, config, ca, dc = 'a' }, credential, inventory = {}) {
+/**
+ * A host that speaks the real gRPC and runs nothing. Unless `obedient` is turned off, it reports each wish as done.
+ * `first` goes into its first message: with `held: undefined` it is of the release before.
+ */
+export function connectHost(scope, { address, config, ca, dc = 'a' }, credential, inventory = {}, first = {}) {
   const rpc = dialRpc(
     { address, port: config.ports.node },
     { ca, ...credential },
@@ -35,6 +38,10 @@ export function connectHost(scope, { address, config, ca, dc = 'a' }, credential
     granted: {},
     assignments: [],
     error: undefined,
+    /** Of the latest desired state. */
+    revision: 0,
+    /** How many of its messages were answered. */
+    answers: 0,
     report: (guests) => stream.write({ report: { guests } }),
     obey() {
       host.obedient = true;
@@ -60,12 +67,16 @@ export function connectHost(scope, { address, config, ca, dc = 'a' }, credential
   });
   stream.on('data', ({ desired, grant }) => {
     for (const id of grant?.instances ?? []) host.granted[id] = Math.max(host.granted[id] ?? 0, grant.sentAtMs);
+    if (grant) host.answers++;
     if (!desired) return;
     host.assignments = desired.assignments;
+    host.revision = desired.revision;
     if (host.obedient) host.obey();
   });
   stream.write({
     report: { guests: [] },
+    held: { revision: 0, assignments: [] },
+    ...first,
     inventory: {
       address,
       servicePort: 7446,

@@ -117,6 +117,15 @@ function addHost(host: Command): void {
     .option('--deadline <duration>', 'how long to wait', parsedBy(duration('0s', '7d')), '5m')
     .option('--force', 'at the deadline, stop the microVMs that block it; their disks are kept')
     .action(lazily(async () => (await hosts()).drain));
+  const strays = () => import('../commands/strays.js');
+  withExamples(host.command('strays [name]'), 'weft host strays', 'weft host strays gpu-a1')
+    .description('List the guests that a new or restored cluster has no record of, on one host or all')
+    .action(lazily(async () => (await strays()).listStrays));
+  withExamples(host.command('discard'), 'weft host discard gpu-a1 3f9c0a7be41d5a6c8e02')
+    .description('Stop a stray, and delete its scratch disk')
+    .argument('<name>', 'the host')
+    .argument('<id>', 'from "weft host strays"')
+    .action(lazily(async () => (await strays()).discardStray));
   withExamples(host.command('set <name>'), 'weft host set gpu-a1 --az a --rack r1')
     .description('Create a host, or change the fields given')
     .option('--az <az>', 'its availability zone; a new host needs it')

@@ -1,0 +1,34 @@
+import type { StrayGuest } from '../../resources/messages.js';
+import { type Globals, openContext } from '../context.js';
+import { print, printTable } from '../output.js';
+import { tell } from '../terminal.js';
+
+export async function listStrays(options: Globals, name: string | undefined): Promise<void> {
+  const { client } = await openContext(options);
+  const hosts = name === undefined ? (await client.hosts.list()).items.map((host) => host.name) : [name];
+  const items: (StrayGuest & { host: string })[] = [];
+  for (const host of hosts) items.push(...(await client.hosts.strays(host)).map((stray) => ({ host, ...stray })));
+  print(options.output, { items }, () => {
+    if (items.length === 0) return tell('There are no strays.');
+    printTable(
+      items.map((stray) => ({
+        HOST: stray.host,
+        ID: stray.id,
+        PROJECT: stray.project,
+        NAME: stray.name,
+        STATE: stray.running ? 'Running' : 'Stopped',
+        VCPU: stray.vcpu,
+        RAM: stray.ram,
+        SCRATCH: stray.scratch,
+        GPUS: stray.gpus.join(', '),
+        PORTS: stray.ports.join(', '),
+        VOLUMES: stray.volumes.join(', '),
+      })),
+    );
+  });
+}
+
+export async function discardStray(options: Globals, name: string, id: string): Promise<void> {
+  await (await openContext(options)).client.hosts.discardStray(name, id);
+  tell(`Discarded ${id}. What it holds is free once ${name} has removed it.`);
+}
