@@ -133,6 +133,8 @@ describe('a backup', () => {
   it('is refused before anything changes if it is damaged, foreign, newer or ahead of the clock', async () => {
     host.stop();
     await loseCluster(appliance);
+ // Signing in writes a record.
+ await expect.poll(async () => (await appliance.client.users.list()).items).toHaveLength(1);
     const before = await revision();
     const { length } = backup;
     // In the first tar header, the first entry, its padding, the rows, a blob, the checksum and the tar's end.
