@@ -65,6 +65,7 @@ const table = {
   getBackup: clusterAdmins,
   createHostJoinToken: clusterAdmins,
   joinHost: [401, 401, 401, 401, 401, 401],
+  renewHostCertificate: [401, 401, 401, 401, 401, 401],
   listMicroVMs: viewers,
   getMicroVM: viewers,
   putMicroVM: members,

@@ -9,6 +9,7 @@ import type { LeaderMessage, NodeMessage } from '../rpc/contract.js';
 import type { Log } from '../runtime/log.js';
 import { type Loop, startLoop } from '../runtime/waiting.js';
 import { adoptionSteps, hasUnknownGuests } from './adoption.js';
+import { listAppliances } from './appliances.js';
 import { advance, applyReport, assignmentsOf, keep } from './lifecycle.js';
 import { isRestoring, latestRestore, originOf } from './restore.js';
 import { recordRemnant, straysOn } from './strays.js';
@@ -174,6 +175,7 @@ export class HostSession {
       internal: { ...host.internal, origin },
       status: { phase: 'Ready', ...this.#inventory, draining, observedGeneration, createdAt },
     });
+    if (this.#inventory?.appliance) listAppliances(draft);
   }
 
   #recordGuest(draft: Draft, id: string): void {

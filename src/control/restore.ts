@@ -8,7 +8,7 @@ import type { AgentConfig } from '../resources/config.js';
 import { listSome, WeftError } from '../resources/errors.js';
 import { SYSTEM_PROJECT } from '../resources/image.js';
 import { parseSize, roundSize } from '../resources/quantity.js';
-import type { StoredHost, StoredMicroVm, StoredRestore, Table } from '../resources/stored.js';
+import type { StoredHost, StoredRestore, Table } from '../resources/stored.js';
 import type { Keyring } from '../runtime/secrets.js';
 import { intentOf } from './adoption.js';
 import type { RestoreStep } from './commands.js';
@@ -57,15 +57,10 @@ export function originOf(view: View): number {
   return latestRestore(view)?.origin ?? view.foundedAt;
 }
 
-/** The leader writes these anew from what hosts report. */
-function isAppliance({ internal }: StoredMicroVm): boolean {
-  return 'appliance' in internal;
-}
-
 function ownRecords(state: State): string[] {
   const incidental = (table: Table, id: string): boolean => {
     const vm = table === 'microvms' ? state.get('microvms', id)?.row : undefined;
-    return vm ? isAppliance(vm) : table === 'projects' && id === SYSTEM_PROJECT;
+    return vm ? vm.internal.appliance === true : table === 'projects' && id === SYSTEM_PROJECT;
   };
   return allTables
     .filter((table) => !INCIDENTAL.includes(table))
@@ -139,7 +134,8 @@ function clear(draft: Draft): boolean {
 function load(draft: Draft, { table, id, row }: BackupRow): void {
   if (table === 'hosts') draft.put(table, id, unheard(row));
   else if (table !== 'microvms') draft.put(table, id, row);
-  else if (!isAppliance(row)) {
+  // The leader writes an appliance's record anew from what its host reports.
+  else if (!row.internal.appliance) {
     const { claim } = row.internal;
     const vm = claim?.instance ? advance(draft, row) : row;
     draft.put(table, id, withInternal(vm, { restoredIntent: claim && intentOf(vm) }));
