@@ -16,6 +16,7 @@ import { type Incoming, revise } from './revise.js';
 import { openScheduler, waitingGroups } from './scheduling.js';
 import { admitSecret, usersOfSecret } from './secrets.js';
 import { unplaceable, whyNever } from './starting.js';
+import { straysOn } from './strays.js';
 import { admitVolume } from './volume-admission.js';
 import { claimOfVolume, usersOfVolume } from './volumes.js';
 
@@ -135,6 +136,7 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
       ...(host.status.appliance ? [`microvm ${applianceRecordId(host.status.appliance.dc)}`] : []),
       ...microVmsBy('host')(state, host),
       ...state.find('volumes', 'host', host.name).map(({ id }) => `volume ${id}`),
+      ...straysOn(state, host.name).map(({ id }) => `stray ${id}`),
     ],
     canForce: true,
     beginDelete: (draft, { name }) => {
