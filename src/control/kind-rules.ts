@@ -6,6 +6,7 @@ import { listSome, WeftError } from '../resources/errors.js';
 import { kinds, type Plural } from '../resources/kinds.js';
 import { constraintOf, type Level } from '../resources/rule.js';
 import { recordId, type Tables } from '../resources/stored.js';
+import { applianceRecordId, refuseIfAppliance } from './appliances.js';
 import type { Policy } from './commands.js';
 import { namesUser } from './grants.js';
 import { admitFlavor, admitImage, admitRegistry, usersOfImage } from './images.js';
@@ -15,6 +16,7 @@ import { type Incoming, revise } from './revise.js';
 import { openScheduler, waitingGroups } from './scheduling.js';
 import { admitSecret, usersOfSecret } from './secrets.js';
 import { unplaceable, whyNever } from './starting.js';
+import { straysOn } from './strays.js';
 import { admitVolume } from './volume-admission.js';
 import { claimOfVolume, usersOfVolume } from './volumes.js';
 
@@ -131,8 +133,10 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
       };
     },
     usedBy: (state, host) => [
+      ...(host.status.appliance ? [`microvm ${applianceRecordId(host.status.appliance.dc)}`] : []),
       ...microVmsBy('host')(state, host),
       ...state.find('volumes', 'host', host.name).map(({ id }) => `volume ${id}`),
+      ...straysOn(state, host.name).map(({ id }) => `stray ${id}`),
     ],
     canForce: true,
     beginDelete: (draft, { name }) => {
@@ -161,7 +165,11 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
     admit: admitMicroVm,
     write: writeMicroVm,
     usedBy: () => [],
-    beginDelete: (state, vm, force) =>
-      vm.internal.claim && advance(state, withInternal(hurried(vm, force), { goal: 'delete', waiting: undefined })),
+    beginDelete: (state, vm, force) => {
+      refuseIfAppliance(vm);
+      return (
+        vm.internal.claim && advance(state, withInternal(hurried(vm, force), { goal: 'delete', waiting: undefined }))
+      );
+    },
   },
 };

@@ -1,4 +1,7 @@
 import { join } from 'node:path';
+import { ApplianceKeeper } from '../appliance-keeper/keeper.js';
+import type { Releases } from '../appliance-keeper/releases.js';
+import { applianceHandlers } from '../appliance-keeper/service.js';
 import { Transport } from '../client/transport.js';
 import { ImageCache } from '../oci/image-cache.js';
 import type { NodeConfig } from '../resources/config.js';
@@ -6,25 +9,27 @@ import { messageOf, WeftError } from '../resources/errors.js';
 import type { Inventory } from '../resources/host.js';
 import type { ImageSource } from '../resources/image-source.js';
 import { parseDuration, parseSize } from '../resources/quantity.js';
-import type { Credential } from '../runtime/certificates.js';
+import { type Credential, expiryOf } from '../runtime/certificates.js';
 import { lockFolder } from '../runtime/file-lock.js';
 import { readRequired } from '../runtime/files.js';
 import type { Log } from '../runtime/log.js';
 import { census, createRegistry, gauge, serveMetrics } from '../runtime/metrics.js';
+import { Outbound } from '../runtime/outbound.js';
 import type { MutualTls } from '../runtime/pki.js';
 import { assemble, type Running } from '../runtime/teardown.js';
 import { pause, startLoop } from '../runtime/waiting.js';
 import { chooseAccelerator } from '../vmm/accelerator.js';
 import { prepareBootFiles } from '../vmm/boot-files.js';
-import { Confinement } from '../vmm/confinement.js';
+import { Confinement, isRoot } from '../vmm/confinement.js';
 import { Passthrough } from '../vmm/passthrough.js';
 import { Pci } from '../vmm/pci.js';
 import type { VmmTools } from '../vmm/tools.js';
 import { Guests } from './guests.js';
 import { serveHost } from './host-service.js';
 import { joinCluster, loadIdentity } from './identity.js';
-import { shareDisk, takeInventory } from './inventory.js';
-import { startNetwork } from './network.js';
+import { lessAppliance, shareDisk, takeInventory } from './inventory.js';
+import { chooseNetworkMode, startNetwork } from './network.js';
+import { startRenewal } from './renewal.js';
 import { Supplier } from './supplier.js';
 import { Uplink } from './uplink.js';
 
@@ -38,6 +43,7 @@ export function startNodeDaemon(
   tools: VmmTools & { skopeo: string; zstd: string },
   log: Log,
   signal: AbortSignal,
+  releases?: Releases,
 ): Promise<Running> {
   const { name, address, ports, servers, zone, dnsServers } = config;
   return assemble(async (teardown) => {
@@ -62,13 +68,17 @@ export function startNodeDaemon(
       dir,
       boot: await prepareBootFiles(join(dir, 'boot'), tools),
     };
-    const transport = new Transport(connection);
+    const networkMode = chooseNetworkMode(config, isRoot());
+    const keeper = releases && teardown.add(await ApplianceKeeper.start({ releases, machine, networkMode, ca, log }));
+    const transport = new Transport(connection, { withoutSni: true });
+
     teardown.defer(() => transport.close());
     let tls: MutualTls | undefined = cert ? { ca, key, cert } : undefined;
     let inUse = (): ImageSource[] => [];
     const cache = teardown.add(
       await ImageCache.open(join(dir, 'images'), {
         tools,
+        outbound: await Outbound.read(config),
         maxBytes: parseSize(config.images.cache),
         limitBytes: (await shareDisk(config, dir)).imageBytes,
         maxImageBytes: parseSize(config.images.largest),
@@ -88,14 +98,17 @@ export function startNodeDaemon(
         try {
           return await joinCluster(dir, config, connection, signal);
         } catch (error) {
-          if (!(error instanceof WeftError && error.status === 503) || signal.aborted) throw error;
+          // An appliance needs its keeper whatever the cluster says of its host.
+          if (!(keeper || (error instanceof WeftError && error.status === 503)) || signal.aborted) throw error;
           log.warn({ cause: messageOf(error) }, 'cannot join yet');
           await pause(REJOIN_EVERY_MS, signal);
         }
       }
     };
     tls ??= { ca, ...(await firstJoin()) };
-    teardown.add(await serveHost({ address, port: ports.service }, tls, guests));
+    teardown.add(startRenewal(tls, { dir, config, connection, log }));
+    const forOperators = releases && keeper && applianceHandlers(releases, keeper, log);
+    teardown.add(await serveHost({ address, port: ports.service }, tls, guests, forOperators));
 
     let refusal = '';
     const onRefused = async (why: string): Promise<void> => {
@@ -114,7 +127,7 @@ export function startNodeDaemon(
         if (problem && !logged.has(gpu + problem)) log.warn({ gpu, problem }, 'a GPU cannot be used');
         logged.add(gpu + problem);
       }
-      return { ...fixed, ...devices };
+      return { ...lessAppliance(fixed, keeper?.describe()), ...devices };
     };
     const onAppliances = (addresses: string[]): void =>
       void machine.network
@@ -124,6 +137,7 @@ export function startNodeDaemon(
       transport,
       tls,
       inventory,
+      appliance: () => keeper?.describe(),
       guests,
       log,
       signal: teardown.signal,
@@ -135,6 +149,12 @@ export function startNodeDaemon(
     const metrics = createRegistry();
     gauge(metrics, 'weft_node_connected', '1 while this host has a session with the leader', () =>
       uplink.connected ? 1 : 0,
+    );
+    gauge(
+      metrics,
+      'weft_node_certificate_expiry_timestamp_seconds',
+      "When this host's certificate ends, in Unix time",
+      () => expiryOf(tls.cert) / 1000,
     );
     census(metrics, 'weft_node_guests', 'Guests by phase', 'phase', () =>
       guests.holdings().map(({ state }) => state?.phase ?? 'stopped'),
