@@ -16,7 +16,7 @@ import { checkImageFolder, replaceImageFolder } from './image-folder.js';
 import { type Recipe, readRecipe } from './image-recipe.js';
 import { fillRoot, packRoot, WEFT_HOME } from './image-root.js';
 import { copyNode, type NodeRuntime } from './node-runtime.js';
-import { BUNDLE, bundleWeft } from './weft-bundle.js';
+import { BUNDLE_ENTRY, bundleWeft } from './weft-bundle.js';
 import { copyWeft, writeWeftLauncher } from './weft-files.js';
 
 export interface BuildOptions {
@@ -97,7 +97,7 @@ async function build(work: string, staged: string, options: BuildOptions): Promi
   const copied = await copyNode(node, join(home, 'node'), tree);
   const npm = await copyWeft(home, signal);
   await bundleWeft(tree.find('bin/esbuild'), root, WEFT_HOME, signal);
-  await writeWeftLauncher(home, BUNDLE, copied);
+  await writeWeftLauncher(home, BUNDLE_ENTRY, copied);
   const { packages } = await fillRoot(root, tree, recipe, copied);
   await packRoot(root, join(staged, imageFiles.root), tree, signal);
   const contents = [

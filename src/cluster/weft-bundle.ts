@@ -1,10 +1,13 @@
 // Weft as one file. Finding and reading a thousand modules is most of an appliance's time to ready.
-import { readdir, readFile, rm, writeFile } from 'node:fs/promises';
+
+import { copyFile, readdir, readFile, rm, writeFile } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
 import { pathToFileURL } from 'node:url';
+import { packageFile } from '../runtime/files.js';
 import { runProgram } from '../runtime/processes.js';
 
-export const BUNDLE = 'bin/weft.cjs';
+/** What Node is given to run the bundle. */
+export const BUNDLE_ENTRY = 'bin/start.cjs';
 
 const CODE = /\.[cm]?js$/;
 
@@ -17,7 +20,7 @@ async function pinPath(file: string, path: string): Promise<void> {
   if (pinned !== source) await writeFile(file, pinned);
 }
 
-/** Turns the modules of the Weft in `root`/`home` into `BUNDLE`, which works once `root` is the root. Data files stay. */
+/** Turns the modules of the Weft in `root`/`home` into one, which works once `root` is the root. Data files stay. */
 export async function bundleWeft(esbuild: string, root: string, home: string, signal: AbortSignal): Promise<void> {
   const cwd = join(root, home);
   const modules = (await readdir(cwd, { recursive: true, withFileTypes: true }))
@@ -30,8 +33,14 @@ export async function bundleWeft(esbuild: string, root: string, home: string, si
     ...['--minify-whitespace', '--legal-comments=none'],
     // Only dev mode uses it.
     '--external:oidc-provider',
+    // A script that is run from compiled code cannot call import().
+    '--supported:dynamic-import=false',
   ];
   const input = "import { main } from './dist/cli/main.js'; main(process.argv);";
-  await runProgram([esbuild, ...options, `--outfile=${BUNDLE}`], { cwd, input, signal, timeoutMs: 600_000 });
+  await runProgram([esbuild, ...options, '--outfile=bin/weft.cjs'], { cwd, input, signal, timeoutMs: 600_000 });
   await Promise.all(modules.map((file) => rm(file)));
+  await copyFile(packageFile('appliance/start.cjs'), join(cwd, BUNDLE_ENTRY));
+  // The seed makes each build's bytes the same.
+  const env = { WEFT_COMPILE: '1', LD_LIBRARY_PATH: 'node/lib' };
+  await runProgram(['node/bin/node', '--random-seed=1', BUNDLE_ENTRY], { cwd, env, signal, timeoutMs: 600_000 });
 }

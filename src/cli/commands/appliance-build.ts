@@ -10,7 +10,7 @@ export async function buildAppliance(options: { out: string; node?: string; host
   try {
     const node = await inspectNode(options.node ?? process.execPath, signal);
     const end = endOfLife(node.version);
-    if (new Date().toISOString().slice(0, 10) > end) {
+    if (Date.now() > Date.parse(`${end}T23:59:59Z`)) {
       const advice = 'Give --node a release that is supported';
       tell(`warning: Node ${node.version} reached its end of life on ${end}, and gets no security fixes. ${advice}`);
     }
