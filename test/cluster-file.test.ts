@@ -139,6 +139,10 @@ describe('weft cluster init', () => {
     await expect(init()).rejects.toThrow('DC b was at 192.0.2.2');
     await expect(init({ dcs: three, zone: 'other.internal' })).rejects.toThrow('the zone was weft.internal');
     expect(snapshot(out)).toEqual(before);
+    const moved = (count) =>
+      three.map((dc, index) => (index < count ? { ...dc, address: `192.0.2.${50 + index}` } : dc));
+    await expect(init({ dcs: moved(2) })).rejects.toThrow('DC a was at');
+    await init({ dcs: moved(1) });
     await init({ dcs: [{ ...a, address: '192.0.2.7' }] }, { newAppliances: true });
     expect(readFileSync(join(out, 'a/ca.pem'), 'utf8')).toBe(ca);
   });

@@ -177,7 +177,7 @@ describe('a rollout', () => {
   });
 
   it('restarts nothing while a second DC is down, unless it is forced', async () => {
-    for (const facts of [{ down: ['b', 'c'] }, { silent: ['c'] }]) {
+    for (const facts of [{ down: ['b', 'c'] }, { silent: ['c'] }, { silent: ['c'], unknown: ['c'] }]) {
       const { restarted, run } = cluster(facts);
       await expect(run()).rejects.toThrow('--force');
       expect(restarted).toEqual([]);

@@ -79,9 +79,9 @@ async function readSpec(dir: string): Promise<ApplianceSpec> {
 }
 
 function whyNotSuccessor(before: ApplianceSpec, after: ApplianceSpec): string | undefined {
-  return before.dc === after.dc
-    ? whyNotSameCluster(before.layout, after.layout)
-    : `this host's appliance is DC ${before.dc}, not ${after.dc}`;
+  if (before.dc !== after.dc || before.address !== after.address)
+    return `this host's appliance is DC ${before.dc} at ${before.address}`;
+  return whyNotSameCluster(before.layout, after.layout);
 }
 
 /** The image and bundle that this host's appliance runs, and those that it is trying. They are copies, on disk. */

@@ -159,6 +159,11 @@ export async function rollOut(rollout: Rollout): Promise<DcOutcome[]> {
     if (differs) await sendImage(rollout, host, state.files);
   }
   const members = [...outcomes.values()].flatMap(({ dc, release }) => (release ? [dc] : []));
+  if (pending.size > 0 && members.length === 2 && !force)
+    throw new WeftError(
+      'conflict',
+      'only two DCs run, so writes stop while either restarts. Nothing was restarted: add --force to accept that',
+    );
   for (;;) {
     const dc = nextDc(
       [...pending.keys()],

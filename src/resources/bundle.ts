@@ -37,17 +37,17 @@ export const layoutSchema = z.object({
 });
 export type Layout = z.output<typeof layoutSchema>;
 
-/** Why appliances that were made with `before` cannot go on with `after`. Adding DCs is the one change that works. */
+/** Why appliances that were made with `before` cannot go on with `after`. DCs can be added, and one of three can move. */
 export function whyNotSameCluster(before: Layout, after: Layout): string | undefined {
   if (before.cluster !== after.cluster) return `the cluster's name was ${before.cluster}`;
   if (before.keys !== after.keys) return 'the keys are those of another "weft cluster init"';
   if (before.zone !== after.zone) return `the zone was ${before.zone}`;
   const port = Object.entries(before.ports).find(([name, number]) => after.ports[name] !== number);
   if (port) return `ports.${port[0]} was ${port[1]}`;
-  const gone = before.dcs.find(
-    (dc) => !after.dcs.some(({ name, address }) => name === dc.name && address === dc.address),
-  );
-  return gone && `DC ${gone.name} was at ${gone.address}`;
+  const addressNow = (dc: string): string | undefined => after.dcs.find(({ name }) => name === dc)?.address;
+  const [moved, another] = before.dcs.filter(({ name, address }) => addressNow(name) !== address);
+  const isReplaced = moved && !another && before.dcs.length === 3 && addressNow(moved.name);
+  return moved && !isReplaced ? `DC ${moved.name} was at ${moved.address}` : undefined;
 }
 
 /** bundle.json, beside its format version: how the host runs the appliance. */

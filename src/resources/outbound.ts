@@ -11,7 +11,14 @@ function urlOf(protocols: readonly string[], example: string): z.ZodString {
 export const proxySchema = z.strictObject({
   url: urlOf(['http:', 'https:'], 'http://proxy.example.com:3128'),
   except: z
-    .array(z.string().regex(/^[\w.:/-]+$/, 'must be a domain, an address or an IPv4 range'))
+    .array(
+      z
+        .string()
+        .refine(
+          (text) => /^[\w.:-]+$/.test(text) || z.cidrv4().safeParse(text).success,
+          'must be a domain, an address or an IPv4 range',
+        ),
+    )
     .max(256)
     .default([]),
 });
