@@ -12,6 +12,9 @@ const OWN_FOLDERS = ['appliance', 'bin', 'dist', 'images', 'proto'];
 const LICENCE = /^(licen[sc]e|notice|copying)/i;
 const NEVER_LOADED = /^\.|\.([cm]?ts|map|md|markdown|tsbuildinfo|bare)$|^(node_modules|tests|__tests__|prebuilds)$/;
 
+/** At a package's top only. Some hold private keys. */
+const SAMPLES = /^(test|examples?|benchmarks?|docs)$/;
+
 const names = z.record(z.string(), z.unknown()).default({});
 const manifestSchema = z.object({
   name: z.string(),
@@ -22,12 +25,12 @@ const manifestSchema = z.object({
   peerDependenciesMeta: z.record(z.string(), z.object({ optional: z.boolean().optional() })).default({}),
 });
 
-async function copyLoadable(from: string, to: string): Promise<void> {
+async function copyLoadable(from: string, to: string, skipped?: RegExp): Promise<void> {
   const entries = await readdir(from, { withFileTypes: true });
   await mkdir(to, { recursive: true });
   await Promise.all(
     entries
-      .filter(({ name }) => LICENCE.test(name) || !NEVER_LOADED.test(name))
+      .filter(({ name }) => LICENCE.test(name) || !(NEVER_LOADED.test(name) || skipped?.test(name)))
       .map((entry) => (entry.isDirectory() ? copyLoadable : copyFile)(join(from, entry.name), join(to, entry.name))),
   );
 }
@@ -46,7 +49,7 @@ async function copyDependencies(home: string, signal: AbortSignal): Promise<stri
     signal.throwIfAborted();
     const manifest = manifestSchema.parse(JSON.parse(await readFile(join(source, 'package.json'), 'utf8')));
     if (target !== home) {
-      await copyLoadable(source, target);
+      await copyLoadable(source, target, SAMPLES);
       copied.add(`${manifest.name} ${manifest.version}`);
     }
     const peers = Object.keys(manifest.peerDependencies).filter(
