@@ -1,6 +1,7 @@
 import { noop } from 'cockatiel';
 import {
   Etcd3,
+  type IMember,
   type IRangeRequest,
   type IRangeResponse,
   type ITxnRequest,
@@ -22,6 +23,16 @@ export interface MemberStatus {
   outOfSpace: boolean;
 }
 
+export interface Member {
+  id: string;
+  /** Empty until it has started. */
+  name: string;
+  /** Where its peers reach it. */
+  url: string;
+  learner: boolean;
+}
+
+const CHANGE_MS = 5000;
 const SLOW_CALL_MS = 120_000;
 const EVERYTHING = Buffer.from([0]);
 
@@ -29,32 +40,59 @@ function within(timeoutMs: number): { deadline: number } {
   return { deadline: Date.now() + timeoutMs };
 }
 
-/** One etcd member. Every call has a deadline, and none is retried. */
-export class Etcd {
-  readonly #client: Etcd3;
+function toMember({ ID, name, peerURLs, isLearner }: IMember): Member {
+  return { id: ID, name, url: peerURLs[0] ?? '', learner: isLearner };
+}
 
-  constructor({ address, port }: Endpoint, serverName: string, tls: MutualTls) {
-    this.#client = new Etcd3({
-      hosts: `https://${hostPort(address, port)}`,
-      credentials: {
-        rootCertificate: Buffer.from(tls.ca),
-        certChain: Buffer.from(tls.cert),
-        privateKey: Buffer.from(tls.key),
-      },
-      // The library's own retry can apply a write twice, and its circuit breaker blocks for 5 s.
-      faultHandling: { global: noop, host: () => noop },
-      grpcOptions: {
-        'grpc.ssl_target_name_override': serverName,
-        'grpc.enable_http_proxy': 0,
-        'grpc.max_receive_message_length': -1,
-        'grpc.initial_reconnect_backoff_ms': 100,
-        'grpc.max_reconnect_backoff_ms': 500,
-      },
-    });
+function connect({ address, port }: Endpoint, serverName: string, tls: MutualTls): Etcd3 {
+  return new Etcd3({
+    hosts: `https://${hostPort(address, port)}`,
+    credentials: {
+      rootCertificate: Buffer.from(tls.ca),
+      certChain: Buffer.from(tls.cert),
+      privateKey: Buffer.from(tls.key),
+    },
+    // The library's own retry can apply a write twice, and its circuit breaker blocks for 5 s.
+    faultHandling: { global: noop, host: () => noop },
+    grpcOptions: {
+      'grpc.ssl_target_name_override': serverName,
+      'grpc.enable_http_proxy': 0,
+      'grpc.max_receive_message_length': -1,
+      'grpc.initial_reconnect_backoff_ms': 100,
+      'grpc.max_reconnect_backoff_ms': 500,
+    },
+  });
+}
+
+/** One etcd member. Every call has a deadline, and no write is retried. */
+export class Etcd {
+  #current: { client: Etcd3; cert: string };
+  #previous: Etcd3 | undefined;
+  #closed = false;
+
+  constructor(
+    private readonly endpoint: Endpoint,
+    private readonly serverName: string,
+    private readonly tls: MutualTls,
+  ) {
+    this.#current = { client: connect(endpoint, serverName, tls), cert: tls.cert };
+  }
+
+  get #client(): Etcd3 {
+    if (this.#current.cert !== this.tls.cert && !this.#closed) {
+      // Closing fails calls that have not been sent yet, so a client stays open until the renewal after the next.
+      this.#previous?.close();
+      this.#previous = this.#current.client;
+      this.#current = { client: connect(this.endpoint, this.serverName, this.tls), cert: this.tls.cert };
+    }
+    return this.#current.client;
   }
 
   range(request: IRangeRequest, timeoutMs: number): Promise<IRangeResponse> {
-    return this.#client.kv.range(request, within(timeoutMs));
+    const deadline = within(timeoutMs);
+    const read = (): Promise<IRangeResponse> => this.#client.kv.range(request, deadline);
+    // etcd fails the reads that are under way when leadership moves, even in good order.
+    return read().catch((error) => (String(error).includes('leader changed') ? read() : Promise.reject(error)));
   }
 
   txn(request: ITxnRequest, timeoutMs: number): Promise<ITxnResponse> {
@@ -75,9 +113,28 @@ export class Etcd {
     };
   }
 
-  async members(): Promise<{ id: string; name: string }[]> {
+  async members(): Promise<Member[]> {
     const { members } = await this.#client.cluster.memberList({}, within(2000));
-    return members.map(({ ID, name }) => ({ id: ID, name }));
+    return members.map(toMember);
+  }
+
+  /** Gives all members, the new one included. */
+  async addLearner(url: string): Promise<Member[]> {
+    const { members } = await this.#client.cluster.memberAdd({ peerURLs: [url], isLearner: true }, within(CHANGE_MS));
+    return members.map(toMember);
+  }
+
+  /** etcd refuses while the learner is behind. */
+  async promote(id: string): Promise<void> {
+    await this.#client.cluster.memberPromote({ ID: id }, within(CHANGE_MS));
+  }
+
+  async moveMember(id: string, url: string): Promise<void> {
+    await this.#client.cluster.memberUpdate({ ID: id, peerURLs: [url] }, within(CHANGE_MS));
+  }
+
+  async removeMember(id: string): Promise<void> {
+    await this.#client.cluster.memberRemove({ ID: id }, within(CHANGE_MS));
   }
 
   /** Only the leading member takes this call. */
@@ -135,6 +192,8 @@ export class Etcd {
   }
 
   close(): void {
-    this.#client.close();
+    this.#closed = true;
+    this.#previous?.close();
+    this.#current.client.close();
   }
 }
