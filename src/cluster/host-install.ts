@@ -1,4 +1,5 @@
 // Sets the host package up under systemd.
+
 import { existsSync } from 'node:fs';
 import { chmod, copyFile, cp, lstat, mkdir, readdir, readFile, stat, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
@@ -8,6 +9,7 @@ import { nodeConfigSchema } from '../resources/config.js';
 import { messageOf, WeftError } from '../resources/errors.js';
 import { MiB } from '../resources/quantity.js';
 import { readApplianceImage } from '../runtime/appliance-image.js';
+import { isApplianceBundle, readBundle } from '../runtime/bundle.js';
 import { readConfig } from '../runtime/config-file.js';
 import { lockFolder } from '../runtime/file-lock.js';
 import { packageFile, readIfPresent, readState, writeAtomic, writeState } from '../runtime/files.js';
@@ -50,10 +52,12 @@ interface HostBundle {
   files: Map<string, Buffer>;
 }
 
-async function readBundle(dir: string): Promise<HostBundle> {
+async function readHostBundle(dir: string): Promise<HostBundle> {
   const advice = '"weft cluster init" writes one for each DC, and "weft cluster add-host" one for a host';
   if (!existsSync(join(dir, 'node.yaml'))) throw new WeftError('invalid', `${dir} holds no bundle: ${advice}`);
   const { name: host } = await readConfig(join(dir, 'node.yaml'), nodeConfigSchema);
+  // The daemon would refuse a damaged one only after its restart.
+  if (isApplianceBundle(dir)) await readBundle(dir);
   const files = new Map<string, Buffer>();
   for (const name of (await readdir(dir)).sort()) {
     const about = await stat(join(dir, name));
@@ -97,12 +101,12 @@ async function planInstall({ root, ...given }: InstallOptions) {
   const before = await readState(join(root, places.record), recordSchema);
   const bundleDir = given.bundle ?? installed(places.bundle);
   if (bundleDir === undefined) throw new WeftError('invalid', 'the first install needs --bundle');
-  const bundle = await readBundle(bundleDir);
+  const bundle = await readHostBundle(bundleDir);
   const record = { dir: given.dir ?? before?.dir ?? places.state, host: bundle.host };
   if (/\p{Cc}/u.test(record.dir)) throw new WeftError('invalid', '--dir must hold no control character');
   if (before) await checkSameHost(root, before, record);
 
-  const runsAppliance = bundle.files.has('bundle.json');
+  const runsAppliance = isApplianceBundle(bundleDir);
   if (!runsAppliance && given.appliance !== undefined)
     throw new WeftError('invalid', `${bundleDir} is the bundle of a plain host: leave out --appliance`);
   const imageDir = runsAppliance ? (given.appliance ?? installed(places.appliance)) : undefined;

@@ -17,6 +17,7 @@ import { endOfLife } from '../../src/cluster/node-runtime.js';
 import { readApplianceImage } from '../../src/runtime/appliance-image.js';
 import { packageFile, userFolder } from '../../src/runtime/files.js';
 import { runProgram } from '../../src/runtime/processes.js';
+import { sha256 } from '../../src/runtime/secrets.js';
 import { bundleFolder, fetchBundles, launcherPath } from '../../src/toolchain/cache.js';
 import { launch, newUser, startDev, TINY, WEFT } from '../support/cli.js';
 import { builtImage } from '../support/image.js';
@@ -193,6 +194,8 @@ describe('weft node install', () => {
       };
       mkdirSync(join(user.home, folder));
       for (const [file, content] of Object.entries(files)) writeFileSync(join(user.home, folder, file), content);
+      const sums = Object.entries(files).map(([file, content]) => `${sha256(content)}  ${file}\n`);
+      writeFileSync(join(user.home, folder, 'SHA256SUMS'), sums.join(''));
     };
     bundle('a', 'host-a', { 'bundle.json': '{ "format": 1 }' });
     bundle('plain', 'gpu-1');
@@ -202,12 +205,14 @@ describe('weft node install', () => {
   const refused = (why) => ({ code: 1, stderr: expect.stringContaining(why) });
 
   it('writes nothing when it refuses', async () => {
-    const { root, install } = setUp();
+    const { root, user, install } = setUp();
     expect(await install()).toMatchObject(refused('needs --bundle'));
     expect(await install('--bundle', '.')).toMatchObject(refused('holds no bundle'));
     expect(await install('--bundle', 'a')).toMatchObject(refused('--appliance'));
     expect(await install('--bundle', 'a', '--appliance', 'a')).toMatchObject(refused('holds no appliance image'));
     expect(await install('--bundle', 'plain', '--dir', '/a\nb')).toMatchObject(refused('control character'));
+    writeFileSync(join(user.home, 'a/join.token'), 'cut short');
+    expect(await install('--bundle', 'a', '--appliance', image)).toMatchObject(refused('copy it again'));
     expect(readdirSync(root)).toEqual([]);
     expect(await setUp(WEFT).install('--bundle', 'plain')).toMatchObject(refused('only the host package'));
   });

@@ -1,5 +1,6 @@
 import { existsSync } from 'node:fs';
-import { join, resolve } from 'node:path';
+import { resolve } from 'node:path';
+import { appliancePaths, STOP_GRACE_MS } from '../../appliance-keeper/layout.js';
 import { messageOf, WeftError } from '../../resources/errors.js';
 import { lockFolder } from '../../runtime/file-lock.js';
 import { stopAllGuests } from '../../vmm/stop-all.js';
@@ -15,9 +16,9 @@ export async function stopGuests(options: { dir: string }): Promise<void> {
   tell('Stopping the guests');
   await stopAllGuests(dir, note);
   // Last, since guests may use its DNS and its API until they end.
-  const appliance = join(dir, 'appliance');
+  const appliance = appliancePaths(dir).home;
   if (existsSync(appliance)) tell('Stopping the appliance');
-  await stopAllGuests(appliance, note);
+  await stopAllGuests(appliance, note, STOP_GRACE_MS);
   await lock.stop();
   if (problems.length > 0) throw new WeftError('environment', `not every guest ended in order: ${problems.join('; ')}`);
 }

@@ -1,8 +1,5 @@
 import type { Command } from 'commander';
-import { z } from 'zod';
-import { lazily, parsedBy, withExamples } from '../arguments.js';
-
-const nonEmpty = parsedBy(z.string().min(1, 'must not be empty'));
+import { lazily, nonEmpty, withExamples } from '../arguments.js';
 
 export function addPackagingCommands(appliance: Command, node: Command): void {
   withExamples(
