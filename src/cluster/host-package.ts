@@ -62,7 +62,7 @@ export async function packHostPackage(home: string, file: string, signal: AbortS
   );
   await pipeline(
     createReadStream(tar, { highWaterMark: MiB }),
-    // The usual level takes over twice as long, and saves a twentieth.
+    // Higher levels cost much time and save little.
     createGzip({ level: 3, chunkSize: MiB }),
     createWriteStream(file),
     { signal },

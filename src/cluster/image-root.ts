@@ -53,7 +53,7 @@ export async function packRoot(root: string, file: string, tree: DebianTree, sig
   await writeLaunchers(squashfsBundle, tree.root);
   const options = [
     ...['-all-root', '-no-xattrs', '-mkfs-time', `${BUILD_TIME}`, '-all-time', `${BUILD_TIME}`],
-    // An emulated CPU takes seconds longer to boot from any other compressor.
+    // The cheapest to unpack, which counts on an emulated CPU.
     ...['-comp', 'lz4', '-quiet', '-no-progress'],
   ];
   // mksquashfs refuses SOURCE_DATE_EPOCH beside the times above.
