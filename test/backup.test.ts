@@ -118,7 +118,7 @@ describe('a backup', () => {
 
   it('needs a quorum, unless it is told to go without, and then says what it lacks', async () => {
     spy(Replica.prototype, 'catchUp').mockRejectedValue(new WeftError('no_quorum', 'no quorum'));
-    spy(BlobStore.prototype, 'list').mockRejectedValue(new Error('no answer'));
+    spy(BlobStore.prototype, 'has').mockRejectedValue(new Error('no answer'));
     expect((await appliance.call('GET', '/cluster/backup')).body.code).toBe('no_quorum');
     expect(await verify(await takeBackup(appliance, { withoutQuorum: true }))).toMatchObject({
       confirmed: false,

@@ -8,7 +8,7 @@ import {
 import { messageOf, WeftError } from '../resources/errors.js';
 import type { CallOptions, Transport } from './transport.js';
 
-/** A gateway waits up to 30 s for the blob store, and may have to three times in a row. */
+/** A gateway waits up to 30 s for the blob store, and may have to a few times in a row. */
 const BACKUP_SILENCE_MS = 120_000;
 const RESTORE_SILENCE_MS = 30_000;
 

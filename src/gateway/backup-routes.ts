@@ -5,6 +5,7 @@ import type { BlobStore } from '../jetstream/blob-store.js';
 import type { Entry } from '../raft-view/state.js';
 import { BACKUP_FORMAT, type BackupInfo, backupRowSchema, backupTables, ROWS_PER_ENTRY } from '../resources/backup.js';
 import { listSome, messageOf, WeftError } from '../resources/errors.js';
+import type { Blob } from '../resources/image-source.js';
 import { MiB } from '../resources/quantity.js';
 import { STORE_FORMAT, type Table } from '../resources/stored.js';
 import { type BackupPiece, writeBackup } from '../runtime/backup-file.js';
@@ -60,15 +61,19 @@ function* rowPieces({ tables }: Snapshot): Generator<BackupPiece> {
   }
 }
 
-async function storedIds(blobs: BlobStore): Promise<Set<string>> {
-  return new Set((await blobs.list().catch(() => [])).map(({ id }) => id));
-}
-
 async function* piecesOf(snapshot: Snapshot, blobs: BlobStore, mayLack: boolean): AsyncGenerator<BackupPiece> {
   const { revision, confirmed, keyIds, tables } = snapshot;
-  const mustAsk = snapshot.uses.some(({ needed }) => mayLack || !needed);
-  let stored = mustAsk ? await storedIds(blobs) : new Set();
-  const uses = snapshot.uses.filter(({ needed, blob }) => needed || stored.has(blob.id));
+  let storeAnswers = true;
+  // If the store is gone, the blobs must not each wait for it.
+  const isStored = async (blob: Blob): Promise<boolean> =>
+    storeAnswers &&
+    blobs.has(blob).catch((error) => {
+      if (!mayLack) throw error;
+      storeAnswers = false;
+      return false;
+    });
+  const uses: BlobUse[] = [];
+  for (const use of snapshot.uses) if (use.needed || (await isStored(use.blob))) uses.push(use);
   const entries = tables.flatMap((each) => each.entries);
   const header = {
     format: BACKUP_FORMAT,
@@ -90,7 +95,7 @@ async function* piecesOf(snapshot: Snapshot, blobs: BlobStore, mayLack: boolean)
   for (const { blob, usedBy } of uses) {
     let offset = 0;
     try {
-      for await (const data of mayLack && !stored.has(blob.id) ? [] : blobs.read(blob)) {
+      for await (const data of mayLack && !(await isStored(blob)) ? [] : blobs.read(blob)) {
         yield { kind: 'part', blob, offset, data };
         offset += data.length;
       }
@@ -100,17 +105,20 @@ async function* piecesOf(snapshot: Snapshot, blobs: BlobStore, mayLack: boolean)
           'unavailable',
           `cannot read the archive of ${listSome(usedBy)} (${messageOf(error)}). Try again, or use --without-quorum to go without it`,
         );
-      // If the store is gone, the rest must not each wait for it.
-      stored = await storedIds(blobs);
     }
     if (offset < blob.bytes) missing.push({ ...blob, usedBy: usedBy.slice(0, 20) });
   }
   yield { kind: 'summary', missing };
 }
 
+async function confirm({ view, replica }: Services): Promise<void> {
+  if (!view.fresh) throw new WeftError('no_quorum', 'this appliance cannot reach a quorum');
+  await replica.catchUp(CONFIRM_MS);
+}
+
 async function backUp({ services, query }: Call): Promise<Reply> {
   const mayLack = query(querySchema).withoutQuorum === 'true';
-  const confirmed = await services.replica.catchUp(CONFIRM_MS).then(
+  const confirmed = await confirm(services).then(
     () => true,
     (error) => (mayLack ? false : Promise.reject(error)),
   );

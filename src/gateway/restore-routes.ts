@@ -98,7 +98,7 @@ async function load(
   signal: AbortSignal,
 ): Promise<void> {
   const { blobs } = call.services;
-  const stored = info.blobs > info.missing.length ? await blobs.list() : [];
+  if (info.blobs > info.missing.length) await blobs.prepare();
   const pieces = readBackup(createReadStream(file, { signal, highWaterMark: MiB }));
   async function* partsFrom(first: BackupPiece): AsyncGenerator<Uint8Array> {
     for (let piece: BackupPiece | undefined = first; piece?.kind === 'part'; piece = (await pieces.next()).value) {
@@ -113,8 +113,8 @@ async function load(
       progress.rows += piece.rows.length;
     }
     if (piece.kind !== 'part' || info.missing.some(({ id }) => id === piece.blob.id)) continue;
-    const isThere = stored.some(({ id, bytes }) => id === piece.blob.id && bytes === piece.blob.bytes);
-    if (isThere) progress.blobBytes += piece.data.length;
+    // Only a blob that is skipped gets here with a later part.
+    if (piece.offset > 0 || (await blobs.has(piece.blob))) progress.blobBytes += piece.data.length;
     else await blobs.put(piece.blob, partsFrom(piece));
   }
   await take(call, { step: 'end', backup: info.id }, signal);

@@ -9,11 +9,12 @@ import { MiB } from '../resources/quantity.js';
 import { randomId } from '../runtime/secrets.js';
 import { pause } from '../runtime/waiting.js';
 import type { Nats } from './connection.js';
+import { findObject } from './direct-read.js';
 
 const BUCKET = 'weft-blobs-v1';
 /**
- * A blob is the objects PROJECT/ID/0, 1 and so on, each of this size but the last. The library reads an object
- * without regard for a slow reader, and one that fails half-way is cheap to try again.
+ * A blob is the objects PROJECT/ID/0, 1 and so on, each of this size but the last. An object is read whole, to check
+ * it, and one that fails half-way is cheap to try again.
  */
 const PART_BYTES = 4 * MiB;
 const ATTEMPT_MS = 10_000;
@@ -83,13 +84,19 @@ export class BlobStore {
 
   async *read({ project, id, bytes }: Blob): AsyncGenerator<Uint8Array> {
     for (let part = 0; part * PART_BYTES < bytes; part++) {
-      yield await this.#try(async (bucket) => {
-        const data = await bucket.getBlob(`${project}/${id}/${part}`);
+      yield await this.#retry(async (connection) => {
+        const read = await findObject(connection, BUCKET, `${project}/${id}/${part}`);
         // A member that is catching up may not have it yet.
-        if (!data) throw new Error('a part of the archive is missing; if that lasts, import the image again');
-        return data;
+        if (!read) throw new Error('a part of the archive is missing; if that lasts, import the image again');
+        return read();
       });
     }
+  }
+
+  /** Whether its last part is there, which is written last. Like `read`, it needs no quorum. */
+  async has({ project, id, bytes }: Blob): Promise<boolean> {
+    const last = `${project}/${id}/${Math.ceil(bytes / PART_BYTES) - 1}`;
+    return (await this.#retry((connection) => findObject(connection, BUCKET, last))) !== undefined;
   }
 
   async list(): Promise<StoredBlob[]> {
@@ -118,14 +125,18 @@ export class BlobStore {
     return bucket;
   }
 
-  async #try<Result>(work: (bucket: ObjectStore) => Promise<Result>): Promise<Result> {
+  #try<Result>(work: (bucket: ObjectStore) => Promise<Result>): Promise<Result> {
+    return this.#retry((connection) => this.#bucket(connection).then(work));
+  }
+
+  async #retry<Result>(work: (connection: NatsConnection) => Promise<Result>): Promise<Result> {
     const deadline = performance.now() + PATIENCE_MS;
     const unavailable = (error: unknown): WeftError =>
       new WeftError('unavailable', `the blob store (NATS) does not answer: ${messageOf(error)}`);
     for (;;) {
       const connection = await this.nats.connection().catch((error) => Promise.reject(unavailable(error)));
       try {
-        return await within(this.#bucket(connection).then(work));
+        return await within(work(connection));
       } catch (error) {
         if (/insufficient (storage )?resources|resource limits exceeded/.test(messageOf(error)))
           throw new WeftError(
