@@ -106,13 +106,14 @@ export function startAgent(
     });
     const membershipOver = membership.done.catch(() => {});
     teardown.defer(() => membershipOver);
-    startUpkeep({ etcd, quotaBytes: parseSize(config.etcd.quota), rank, members: dcs.length, log, signal });
+    startUpkeep({ etcd, view, quotaBytes: parseSize(config.etcd.quota), rank, members: dcs.length, log, signal });
     if (dcs.length > 1)
       startRescue({
         dc,
         rank,
         etcd,
         connectTo,
+        anyoneLeads: () => office.term !== undefined || dcs.some(({ name }) => peers.healthOf(name)?.leading),
         troubleOf: (name) => peers.troubleOf(name),
         log,
         signal,

@@ -12,7 +12,7 @@ import { gauge } from '../runtime/metrics.js';
 import type { MutualTls } from '../runtime/pki.js';
 import { endSupervised } from '../runtime/supervisor.js';
 import { assemble, type Running, Teardown } from '../runtime/teardown.js';
-import { startLoop } from '../runtime/waiting.js';
+import { pause, startLoop } from '../runtime/waiting.js';
 import { addressToReach } from './addresses.js';
 import type { Disk } from './disk.js';
 import { GrowingBlobStore } from './growing-blob-store.js';
@@ -110,6 +110,7 @@ export function startBlobService(options: BlobOptions): Promise<BlobService> {
       await blobs.prepare();
       const counted = await countCopies(nats);
       copies = blobs instanceof GrowingBlobStore && !blobs.copied ? 1 : counted;
+      if (copies === dcs.length) await pause(4000, signal);
     };
     const onError = (): void => {
       copies = 0;

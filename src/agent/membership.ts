@@ -23,7 +23,7 @@ import {
 } from './membership-plan.js';
 import type { Identity } from './wal-identity.js';
 
-const ASK_MS = 3000;
+const ASK_MS = 6000;
 const CHANGE_MS = 20_000;
 const REPEAT_WARNING_MS = 30_000;
 /** etcd refuses to start as a new member if the membership has changed since it was admitted. */
@@ -74,6 +74,8 @@ export class Membership {
   async #run(): Promise<void> {
     const { disk, view, signal } = this.options;
     while (!signal.aborted) {
+      // The pause grows with the time that a round takes, so that slow appliances do not keep each other busy.
+      const startedAt = performance.now();
       try {
         if (disk.vanished)
           throw new WeftError('environment', `etcd's data in ${disk.etcdDir} is gone: start again, as a blank disk`);
@@ -83,8 +85,8 @@ export class Membership {
         if (error instanceof WeftError) throw error;
         if (!signal.aborted) this.#say(`cannot take part in the cluster yet: ${messageOf(error)}`);
       }
-      if (view.fresh) await pause(1000, signal);
-      else await view.confirmed.until(() => view.fresh, 200, signal);
+      if (view.fresh) await pause(disk.state.voters.length === this.#urls.size ? 4000 : 1000, signal);
+      else await view.confirmed.until(() => view.fresh, Math.min(2000, 200 + performance.now() - startedAt), signal);
     }
   }
 

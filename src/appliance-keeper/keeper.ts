@@ -21,7 +21,8 @@ import { STOP_GRACE_MS } from './layout.js';
 import { planAppliance, type Sighting } from './plan.js';
 import type { Releases } from './releases.js';
 
-const PROBE_MS = 3000;
+/** Patient, because giving up on a slow appliance costs it another TLS handshake. */
+const PROBE_MS = 20_000;
 const MEND_EVERY_MS = 5000;
 const BOOT_TIMEOUT_MS = 180_000;
 /** A boot that lasts this long ends the backoff. */
@@ -78,16 +79,15 @@ export class ApplianceKeeper implements Running {
     const onError = (error: unknown): void => log.error({ cause: messageOf(error) }, 'trouble with the appliance');
     keeper.#loops.push(
       startLoop(() => keeper.#pass(), { everyMs: 1000, signal, onError }),
+      startLoop(() => keeper.#probe(), { everyMs: 2000, signal, onError }),
       startLoop(() => keeper.#mend(), { everyMs: MEND_EVERY_MS, signal, onError }),
     );
     return keeper;
   }
 
   get ready(): boolean {
-    return (
-      this.#watched?.health === 'ready' &&
-      this.#watched.guest.record.launch.image === releaseId(this.options.releases.wanted)
-    );
+    const sighting = this.#watched && this.#sight(this.#watched);
+    return sighting?.health === 'ready' && sighting.wanted && !sighting.ended;
   }
 
   /** For the host's inventory. */
@@ -149,7 +149,9 @@ export class ApplianceKeeper implements Running {
     return record;
   }
 
-  async #probe(watched: Watched): Promise<void> {
+  async #probe(): Promise<void> {
+    const watched = this.#watched;
+    if (!watched) return;
     const { address, gatewayPort } = this.spec;
     const request = { origin: `https://${hostPort(address, gatewayPort)}`, path: '/readyz', method: 'GET' };
     const status = await this.#dispatcher
@@ -164,6 +166,7 @@ export class ApplianceKeeper implements Running {
       );
     watched.health = health;
     if (status) watched.answeredAt = performance.now();
+    this.#loops[0]?.wake();
   }
 
   #sight({ guest: { state, record }, since, health, answeredAt }: Watched): Sighting {
@@ -181,8 +184,7 @@ export class ApplianceKeeper implements Running {
     const { releases, log } = this.options;
     const { signal } = this.#stopping;
     const watched = this.#watched;
-    if (watched) await this.#probe(watched);
-    if (signal.aborted) return;
+
     const sighting = watched && this.#sight(watched);
     const step = planAppliance(sighting, releases.trial);
     if (step.act === 'keep-trial') await releases.endTrial();

@@ -17,7 +17,10 @@ export const PEER_ROUTES = {
 };
 
 const PROBE_EVERY_MS = 400;
+const CONNECT_MS = 3000;
 const SILENT_AFTER_MS = 2000;
+/** Giving up closes the connection, and a peer that is merely slow would drown in new handshakes. */
+const PROBE_TIMEOUT_MS = 10_000;
 
 const healthSchema = z.object({
   /** In touch with a quorum, and taking calls. */
@@ -36,6 +39,8 @@ type Health = z.output<typeof healthSchema>;
 
 interface Peer {
   pool: Pool;
+  /** When the latest probe was sent, until it ends. */
+  askedAt?: number | undefined;
   last?: Health & { at: number; lag: number };
 }
 
@@ -54,22 +59,33 @@ export class Peers implements Running {
   ) {
     for (const { name, address } of config.dcs.filter((each) => each.name !== config.dc)) {
       const servername = applianceName(name, config.zone);
-      // Built for each connection, so that it shows the certificate of the moment.
-      const connect: buildConnector.connector = (options, done) =>
-        buildConnector({ ca: tls.ca, cert: tls.cert, key: tls.key, servername, timeout: SILENT_AFTER_MS })(
-          options,
-          done,
-        );
+      const build = (): buildConnector.connector =>
+        buildConnector({ ca: tls.ca, cert: tls.cert, key: tls.key, servername, timeout: CONNECT_MS });
+      let connector = build();
+      tls.renewed?.listen(() => {
+        connector = build();
+      });
+      const connect: buildConnector.connector = (options, done) => connector(options, done);
       this.#peers.set(name, {
         pool: new Pool(`https://${hostPort(address, config.ports.peer)}`, { connect, keepAliveTimeout: 30_000 }),
       });
     }
-    // Probes overlap on purpose: one that hangs must not delay the next.
+
     this.#timer = setInterval(() => void this.probeAll(), PROBE_EVERY_MS);
   }
 
   async probeAll(): Promise<void> {
-    await Promise.allSettled([...this.#peers.values()].map((peer) => this.#probe(peer)));
+    // One that hangs must not delay the next for long. But each that overlaps costs both ends a TLS handshake.
+    const isDue = ([dc, { askedAt }]: [string, Peer]): boolean =>
+      askedAt === undefined ||
+      performance.now() - askedAt > (this.healthOf(dc) ? SILENT_AFTER_MS / 2 : SILENT_AFTER_MS);
+    const probe = async ([, peer]: [string, Peer]): Promise<void> => {
+      const at = performance.now();
+      peer.askedAt = at;
+      await this.#probe(peer).catch(() => {});
+      if (peer.askedAt === at) peer.askedAt = undefined;
+    };
+    await Promise.all([...this.#peers].filter(isDue).map(probe));
   }
 
   /** Throws the peer's own words if it refuses. */
@@ -160,7 +176,7 @@ export class Peers implements Running {
     const { body } = await peer.pool.request({
       method: 'GET',
       path: PEER_ROUTES.health,
-      signal: AbortSignal.timeout(SILENT_AFTER_MS),
+      signal: AbortSignal.timeout(PROBE_TIMEOUT_MS),
     });
     const health = healthSchema.parse(await body.json());
     const lag = health.revision > 0 ? Math.max(0, revision - health.revision) : 0;

@@ -17,7 +17,7 @@ import { census, createRegistry, gauge, serveMetrics } from '../runtime/metrics.
 import { Outbound } from '../runtime/outbound.js';
 import type { MutualTls } from '../runtime/pki.js';
 import { assemble, type Running } from '../runtime/teardown.js';
-import { pause, startLoop } from '../runtime/waiting.js';
+import { pause, pollUntil, startLoop } from '../runtime/waiting.js';
 import { chooseAccelerator } from '../vmm/accelerator.js';
 import { prepareBootFiles } from '../vmm/boot-files.js';
 import { Confinement, isRoot } from '../vmm/confinement.js';
@@ -94,6 +94,8 @@ export function startNodeDaemon(
     startLoop(() => cache.evict(), { everyMs: EVICT_EVERY_MS, signal: teardown.signal, onError });
 
     const firstJoin = async (): Promise<Credential> => {
+      if (keeper) log.info('waiting for the appliance to reach a quorum; "weft appliance logs" shows how it fares');
+      if (keeper) await pollUntil(() => keeper.ready, Number.POSITIVE_INFINITY, signal);
       for (;;) {
         try {
           return await joinCluster(dir, config, connection, signal);

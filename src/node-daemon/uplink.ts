@@ -14,6 +14,8 @@ import type { Guests } from './guests.js';
 
 const HEARTBEAT_MS = 1000;
 const SILENCE_MS = 3000;
+const EAGER_MS = 8000;
+const MOST_BACKOFF_MS = 2000;
 
 export interface UplinkOptions {
   transport: Transport;
@@ -57,6 +59,7 @@ export class Uplink {
     let port: number | undefined;
     let leader: string | undefined;
     let complained = false;
+    let servedAt = performance.now();
     const silentUntil = new Map<string, number>();
     while (!signal.aborted) {
       let ending: Ending;
@@ -79,7 +82,10 @@ export class Uplink {
         log.warn({ cause: ending.cause }, 'no session with the leader');
       complained = !ending.leader;
       leader = ending.leader;
-      await pause(leader ? 20 : 50 + Math.random() * 100, signal);
+      if (ending.served) servedAt = performance.now();
+      // Quick through an election. In a longer outage, every host's handshakes would swamp an appliance that is booting.
+      const backoffMs = Math.min(MOST_BACKOFF_MS, Math.max(0, performance.now() - servedAt - EAGER_MS) / 4);
+      await pause(leader ? 20 : (100 + backoffMs) * (0.5 + Math.random()), signal);
     }
   }
 

@@ -24,6 +24,8 @@ export class Office {
   readonly taken = new Notifier<GroupCommit>();
   readonly done: Promise<void>;
   #resigned = false;
+  /** What etcd last said, and in which Raft term. */
+  #seen: { raftTerm: string | undefined; leads: boolean } | undefined;
   #term: { commit: GroupCommit; revision: number } | undefined;
   readonly #onBatch: (jobs: number, seconds: number) => void;
 
@@ -71,8 +73,12 @@ export class Office {
   async #check(): Promise<void> {
     const { etcd, view } = this.options.replica;
     if (!view.synced) return;
-    const { id, leader } = await etcd.status(CALL_TIMEOUT_MS);
-    if (leader !== id) return this.term?.end('Raft leadership has moved');
+    const raftTerm = this.options.replica.steadyTerm;
+    if (raftTerm === undefined || raftTerm !== this.#seen?.raftTerm || (this.#seen.leads && !this.term)) {
+      const { id, leader } = await etcd.status(CALL_TIMEOUT_MS);
+      this.#seen = { raftTerm: leader === '0' ? undefined : raftTerm, leads: leader === id };
+    }
+    if (!this.#seen.leads) return this.term?.end('Raft leadership has moved');
     if (view.get('epoch', EPOCH_ID)?.revision !== this.#term?.revision)
       this.term?.end('another appliance wrote the epoch');
     if (!this.term && !this.#resigned) await this.#take();

@@ -22,6 +22,7 @@ export class Replica {
   readonly view = new View();
   /** Settles when `signal` has aborted. It rejects only for data that this release must not touch. */
   readonly done: Promise<void>;
+  #raftTerm = '';
   #watch = new AbortController();
 
   constructor(
@@ -42,6 +43,11 @@ export class Replica {
     return this.view.foundedAt + Number(etcdRevision);
   }
 
+  /** Raft's term, if a quorum answered the latest probe. While it stays the same, so does Raft's leader. */
+  get steadyTerm(): string | undefined {
+    return this.view.ageMs < 1.5 * CONFIRM_EVERY_MS ? this.#raftTerm : undefined;
+  }
+
   /** Returns once the view holds everything that was committed before this call, as a quorum has confirmed. */
   async catchUp(timeoutMs = CALL_TIMEOUT_MS): Promise<void> {
     const askedAt = performance.now();
@@ -54,6 +60,7 @@ export class Replica {
       if (before > 0 && this.view.revision === before) this.#watch.abort();
       throw new WeftError('unavailable', "this appliance's view is behind the cluster");
     }
+    this.#raftTerm = header.raft_term;
     this.view.confirm(askedAt);
   }
 

@@ -11,7 +11,9 @@ const TAKING_OFFICE_MS = 2500;
 export interface RescueOptions {
   dc: string;
   rank: number;
-  etcd: Etcd;
+  etcd: Etcd /** Whether this agent, or one that it hears, is in office. */;
+  anyoneLeads(): boolean;
+
   /** What is wrong with that DC's agent, if it is silent to every agent that this one can ask, or answers out of office. */
   troubleOf(dc: string): 'silent' | 'idle' | undefined;
   connectTo(dc: string): Etcd;
@@ -20,10 +22,14 @@ export interface RescueOptions {
 }
 
 /** Takes Raft leadership from an etcd member that lives while its agent does not lead. Nobody could write otherwise. */
-export function startRescue({ dc, rank, etcd, troubleOf, connectTo, log, signal }: RescueOptions): void {
+export function startRescue({ dc, rank, etcd, anyoneLeads, troubleOf, connectTo, log, signal }: RescueOptions): void {
   const names = new Map<string, string>();
   let suspect: { dc: string; since: number } | undefined;
   const pass = async (): Promise<void> => {
+    if (anyoneLeads()) {
+      suspect = undefined;
+      return;
+    }
     const { id, leader } = await etcd.status(1000);
     if (leader !== '0' && !names.has(leader))
       for (const member of await etcd.members()) names.set(member.id, member.name);

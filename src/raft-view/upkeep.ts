@@ -2,8 +2,10 @@ import { MiB } from '../resources/quantity.js';
 import type { Log } from '../runtime/log.js';
 import { startLoop } from '../runtime/waiting.js';
 import type { Etcd, MemberStatus } from './etcd.js';
+import type { View } from './view.js';
 
 const EVERY_MS = 500;
+const IDLE_EVERY_MS = 4000;
 /** A member starts only in the first tenth of its turn, so that it is done before the next one's. */
 const TURN_MS = 60_000;
 
@@ -27,6 +29,8 @@ export function planUpkeep(
 
 export interface UpkeepOptions {
   etcd: Etcd;
+  view: Pick<View, 'revision'>;
+
   quotaBytes: number;
   /** This member's place among all, so that they take turns at defragmenting and a quorum is always free. */
   rank: number;
@@ -36,9 +40,12 @@ export interface UpkeepOptions {
 }
 
 /** Keeps this appliance's etcd member from running out of space, and brings it back if it has. */
-export function startUpkeep({ etcd, quotaBytes, rank, members, log, signal }: UpkeepOptions): void {
+export function startUpkeep({ etcd, view, quotaBytes, rank, members, log, signal }: UpkeepOptions): void {
   const fileLimit = fileLimitFor(quotaBytes);
+  let last = { revision: 0, at: 0 };
   const pass = async (): Promise<void> => {
+    if (view.revision === last.revision && performance.now() - last.at < IDLE_EVERY_MS) return;
+    last = { revision: view.revision, at: performance.now() };
     let status = await etcd.status(2000);
     if (planUpkeep(status, fileLimit).compact) {
       await etcd.compact(status.revision);

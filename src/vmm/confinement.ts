@@ -9,7 +9,7 @@ import type { BootFiles } from './boot-files.js';
 import { limitsFor } from './cgroup-plan.js';
 import { Cgroups } from './cgroups.js';
 import { type Cell, type Jail, jailedCommand, prepareJailer, vfioNodes } from './jailer.js';
-import { type GuestPlan, memlockCommand, qemuArgs, qemuCommand } from './qemu-args.js';
+import { type GuestPlan, memlockCommand, qemuArgs, qemuCommand, translationCacheBytes } from './qemu-args.js';
 import type { VmmTools } from './tools.js';
 
 export interface ConfinementOptions {
@@ -102,7 +102,11 @@ export class Confinement {
     qemu: ProcessId,
     watchdog: ProcessId | undefined,
   ): Promise<void> {
-    const limits = limitsFor(launch, parseSize(this.options.config.memoryOverhead));
+    const { config, accelerator } = this.options;
+    const limits = limitsFor(
+      launch,
+      parseSize(config.memoryOverhead) + translationCacheBytes(accelerator, launch.ramBytes),
+    );
     await this.cgroups?.enclose(dir, instance, limits, qemu.pid, watchdog?.pid);
   }
 }

@@ -30,11 +30,16 @@ export interface Devices {
 /** The kernel's tests of its own ciphers take a sixth of an emulated boot. */
 export const BOOT_WORDS = 'quiet loglevel=2 cryptomgr.notests';
 
+/** Room for the code that TCG has translated. With 64Mi, a guest that runs Node and etcd takes half as long again to boot. */
+export function translationCacheBytes({ kind }: Pick<Accelerator, 'kind'>, ramBytes: number): number {
+  return kind === 'kvm' ? 0 : ramBytes < 768 * MiB ? 64 * MiB : 256 * MiB;
+}
+
 export function machineArgs(
   { kind, tscKhz }: Pick<Accelerator, 'kind' | 'tscKhz'>,
   kernel: string,
   bootWords: string,
-  withPci = false,
+  { withPci = false, ramBytes = 0 } = {},
 ): string[] {
   // Under emulation the kernel's own timing of the TSC hangs about four boots in ten.
   const clock = kind === 'tcg' ? ` tsc_early_khz=${tscKhz} tsc=reliable` : '';
@@ -45,7 +50,12 @@ export function machineArgs(
     ...['-sandbox', 'on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny'],
     // Without ACPI a microvm guest finds no virtio device.
     ...['-machine', withPci ? 'q35,sata=off,smbus=off,usb=off' : 'microvm,acpi=on,rtc=on'],
-    ...['-accel', kind === 'kvm' ? 'kvm' : 'tcg,tb-size=64', '-cpu', cpu],
+    ...[
+      '-accel',
+      kind === 'kvm' ? 'kvm' : `tcg,tb-size=${translationCacheBytes({ kind }, ramBytes) / MiB}`,
+      '-cpu',
+      cpu,
+    ],
     ...['-kernel', kernel, '-append', `console=ttyS0 panic=-1 reboot=t${clock} ${bootWords}`],
   ];
 }
@@ -101,7 +111,10 @@ export function qemuArgs(
   ];
   const args = [
     ...['-name', `weft-${instance}`],
-    ...machineArgs(accelerator, files.image(boot.kernel), BOOT_WORDS, devices !== undefined),
+    ...machineArgs(accelerator, files.image(boot.kernel), BOOT_WORDS, {
+      withPci: devices !== undefined,
+      ramBytes: launch.ramBytes,
+    }),
     ...['-initrd', files.image(boot.initrd)],
     ...['-smp', String(launch.vcpu), '-m', `${Math.ceil(launch.ramBytes / MiB)}M`],
     ...['-chardev', `file,id=console,${files.log(guestFiles.console)},append=on`, '-serial', 'chardev:console'],

@@ -194,7 +194,7 @@ async function startEmulatedHost(scope, appliance, joinToken) {
       .replace(/^on,obsolete.*/, 'off')
       .replace('restrict=on', `restrict=on${forwards}`)
       .replace('quiet', 'quiet intel_iommu=on')
-      .replace('tb-size=64', 'tb-size=512'),
+      .replace(/tb-size=\d+/, 'tb-size=512'),
   );
   const edu = ['-device', 'edu,bus=port0,addr=0.0,multifunction=on', '-device', 'edu,bus=port0,addr=0.1'];
   await prepareDisk(join(dir, 'scratch.img'), 2 ** 31, tools);
