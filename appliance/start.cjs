@@ -18,5 +18,8 @@ if (process.env.WEFT_COMPILE) {
   setFlagsFromString('--lazy');
   writeFileSync(compiled, script.createCachedData());
 } else {
-  new Script(source, { filename, cachedData: readFileSync(compiled) }).runInThisContext()(require);
+  const script = new Script(source, { filename, cachedData: readFileSync(compiled) });
+  // An emulator has to translate what V8's compilers make, which costs more than it gains.
+  if (process.env.WEFT_EMULATED) setFlagsFromString('--no-opt --no-maglev --no-sparkplug --liftoff-only');
+  script.runInThisContext()(require);
 }

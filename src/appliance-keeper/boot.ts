@@ -24,7 +24,7 @@ export function sizeOf({ vcpu, ram, disk }: ApplianceSpec): { vcpu: number; ram:
   return { vcpu: vcpu ?? (availableParallelism() < 4 ? 1 : 2), ram, disk };
 }
 
-function launchOf(release: Release, spec: ApplianceSpec, files: readonly string[]): Launch {
+function launchOf(release: Release, spec: ApplianceSpec, files: readonly string[], emulated: boolean): Launch {
   const { command, configDir, dataDir, env } = applianceGuest;
   return {
     project: SYSTEM_PROJECT,
@@ -33,6 +33,7 @@ function launchOf(release: Release, spec: ApplianceSpec, files: readonly string[
     command: [command],
     env: {
       NO_COLOR: '1',
+      ...(emulated && { [env.emulated]: '1' }),
       ...(spec.timeServers.length > 0 && { [env.timeServers]: spec.timeServers.join(' ') }),
       ...(isLoopback(spec.address) && { [env.hostLoopback]: '1' }),
     },
@@ -72,7 +73,11 @@ export async function bootAppliance(
     imageConfig: { entrypoint: [], cmd: [], env: [], user: '', workdir: '' },
     secrets: Object.values(files),
   };
-  const instance = { id: randomId(), stop: false, launch: launchOf(release, spec, Object.keys(files)) };
+  const instance = {
+    id: randomId(),
+    stop: false,
+    launch: launchOf(release, spec, Object.keys(files), host.accelerator.kind === 'tcg'),
+  };
   return launchGuest(
     paths.guest,
     { instance, materials, restarts, leaseEndsAt: () => Number.POSITIVE_INFINITY },

@@ -49,7 +49,8 @@ function pinKey(draft: Draft, host: StoredHost, keyHash: string): void {
   // A second machine under the same name would boot the same microVMs.
   if (
     host.internal.keyHash !== keyHash &&
-    draft.find('microvms', 'host', name).some(({ row }) => row.internal.claim?.instance)
+    (draft.find('microvms', 'host', name).some(({ row }) => row.internal.claim?.instance) ||
+      draft.find('remnants', 'host', name).some(({ row }) => row.stray && row.instance))
   ) {
     throw new WeftError(
       'conflict',

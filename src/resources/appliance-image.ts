@@ -42,5 +42,7 @@ export const applianceGuest = {
     timeServers: 'WEFT_TIME_SERVERS',
     /** Set if the cluster is on its host's loopback: the guest then routes 127.0.0.0/8, but for 127.0.0.1, to its host. */
     hostLoopback: 'WEFT_HOST_LOOPBACK',
+    /** Set if the host has no KVM. */
+    emulated: 'WEFT_EMULATED',
   },
 };
