@@ -1,3 +1,4 @@
+import { freemem } from 'node:os';
 import type { Registry } from 'prom-client';
 import { startControl } from '../control/control.js';
 import { startDnsServer } from '../dns-server/server.js';
@@ -40,6 +41,7 @@ export interface Agent extends Running {
 function describeState(metrics: Registry, view: View, office: Office, peers: Peers): void {
   gauge(metrics, 'weft_leader', '1 while this agent takes the writes', () => (office.term ? 1 : 0));
   gauge(metrics, 'weft_view_age_seconds', 'Time since a quorum confirmed the view', () => view.ageMs / 1000);
+  gauge(metrics, 'weft_memory_available_bytes', 'What the machine could still give, caches included', freemem);
   gauge(metrics, 'weft_view_revision', 'The revision of the view', () => view.revision);
   gauge(metrics, 'weft_store_bytes', 'What counts against etcd.quota', () => view.bytes);
   gauge(
