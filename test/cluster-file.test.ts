@@ -8,7 +8,7 @@ import { agentConfigSchema, nodeConfigSchema } from '../src/resources/config.js'
 import { readBundle } from '../src/runtime/bundle.js';
 import { createAuthority, createKey, issueCertificate } from '../src/runtime/certificates.js';
 import { readConfig } from '../src/runtime/config-file.js';
-import { packageFile } from '../src/runtime/files.js';
+import { packageFile, writeAtomic } from '../src/runtime/files.js';
 import { newUser } from './support/cli.js';
 import { tempDir, testScope } from './support/scope.js';
 
@@ -145,6 +145,14 @@ describe('weft cluster init', () => {
     await init({ dcs: moved(1) });
     await init({ dcs: [{ ...a, address: '192.0.2.7' }] }, { newAppliances: true });
     expect(readFileSync(join(out, 'a/ca.pem'), 'utf8')).toBe(ca);
+  });
+
+  it.each(['ca.pem', 'a/tls.pem'])("does not write over the user's own %s", async (name) => {
+    const { out, init } = operator();
+    await writeAtomic(join(out, name), 'mine');
+    const before = snapshot(out);
+    await expect(init()).rejects.toThrow('new or empty folder');
+    expect(snapshot(out)).toEqual(before);
   });
 
   it('never makes new keys for a folder that has lost them', async () => {

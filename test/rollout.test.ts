@@ -112,6 +112,9 @@ describe("a host's releases", () => {
       'another "weft cluster init"',
     );
     await expect(restart({ bundle: foreign })).rejects.toThrow('weft appliance reset');
+    await expect(restart({ bundle: await init('prod', { appliance: { disk: '8Gi' } }) })).rejects.toThrow(
+      'cannot shrink',
+    );
     writeFileSync(join(image.dir, imageFiles.root), 'damaged');
     await expect(restart({ image: image.dir })).rejects.toThrow('root.squashfs is damaged');
     writeFileSync(join(first.bundle, 'node.yaml'), 'name: edited');
@@ -128,15 +131,19 @@ describe("a host's releases", () => {
 });
 
 describe('a rollout', () => {
-  function cluster({ leader = 'a', down = [], silent = [], unknown = [], failing = [] } = {}) {
+  function cluster({ leader = 'a', down = [], silent = [], unknown = [], failing = [], trying = [] } = {}) {
     const home = tempDir(testScope());
     const restarted = [];
     const hosts = ['a', 'b', 'c'].map((dc) => {
       const state = { current: { image: imageIn(home, '1'), bundle: sha256(dc) }, ready: true, files: [] };
+      const answers = trying.includes(dc) ? [{ ...state, trial: { ...state.current, image: imageIn(home, '2') } }] : [];
+      if (trying.includes(dc)) state.failure = 'it reached no quorum';
       return {
         place: { dc, name: dc },
         state: async () =>
-          silent.includes(dc) ? Promise.reject(new WeftError('host_unreachable', `${dc} is silent`)) : state,
+          silent.includes(dc)
+            ? Promise.reject(new WeftError('host_unreachable', `${dc} is silent`))
+            : (answers.shift() ?? state),
         storeFile: async () => {},
         async tryRelease({ image }) {
           restarted.push(dc);
@@ -174,6 +181,12 @@ describe('a rollout', () => {
     const { restarted, run } = cluster({ failing: ['c'] });
     await expect(run()).rejects.toThrow(/DC c was rolled back.*it crashed/);
     expect(restarted).toEqual(['b', 'c']);
+  });
+
+  it('reports the rollback of a trial that an interrupted run began, and does not try again', async () => {
+    const { restarted, run } = cluster({ trying: ['b'] });
+    await expect(run()).rejects.toThrow(/DC b was rolled back.*no quorum/);
+    expect(restarted).toEqual([]);
   });
 
   it('restarts nothing while a second DC is down, unless it is forced', async () => {

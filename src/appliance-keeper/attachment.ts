@@ -43,7 +43,7 @@ async function requireFreePorts(spec: ApplianceSpec): Promise<void> {
 }
 
 /** A stub on the host's loopback is out of a guest's reach, so systemd-resolved's own servers stand in for it. */
-async function resolversOf({ resolvers }: ApplianceSpec): Promise<string[]> {
+export async function resolversOf({ resolvers }: ApplianceSpec): Promise<string[]> {
   if (resolvers.length > 0) return resolvers;
   const usable = (addresses: string[]): string[] =>
     addresses.filter((each) => isIPv4(each) && !isLoopback(each)).slice(0, 3);
@@ -58,17 +58,14 @@ async function plugInto(
   { ip }: Tools,
 ): Promise<Pick<Link, 'netdev' | 'tap' | 'mac' | 'nameservers'>> {
   const { tap } = namesOf(spec);
-  await runProgram([ip, 'link', 'del', 'dev', tap], { okCodes: [0, 1] });
-  await runProgram([ip, '-batch', '-'], {
-    input: `tuntap add dev ${tap} mode tap\nlink set dev ${tap} master ${bridge} up\n`,
-  }).catch((error) => {
-    throw new WeftError(
-      'environment',
-      `cannot attach to the bridge ${bridge}, which must exist on this host: ${messageOf(error)}`,
-    );
+  const shown = await runProgram([ip, '-oneline', 'link', 'show', 'dev', bridge]).catch((error) => {
+    throw new WeftError('environment', `the bridge ${bridge} must exist on this host: ${messageOf(error)}`);
   });
-  // A bridge without a MAC of its own takes the lowest of its ports', which would cut the host off.
-  await runProgram([ip, 'link', 'set', 'dev', tap, 'address', macOf(spec.address).replace('02', 'fe')]);
+  await runProgram([ip, 'link', 'del', 'dev', tap], { okCodes: [0, 1] });
+  // A bridge may take the lowest MAC and MTU of its ports, which would cut the host off.
+  const harmless = `address ${macOf(spec.address).replace('02', 'fe')} mtu ${/ mtu (\d+)/.exec(shown)?.[1] ?? 1500}`;
+  const input = `tuntap add dev ${tap} mode tap\nlink set dev ${tap} ${harmless}\nlink set dev ${tap} master ${bridge} up\n`;
+  await runProgram([ip, '-batch', '-'], { input });
   return {
     netdev: `tap,id=net,ifname=${tap},script=no,downscript=no`,
     tap,

@@ -2,7 +2,7 @@ import { existsSync } from 'node:fs';
 import { Agent } from 'undici';
 import { releaseName } from '../resources/appliance-image.js';
 import { type ApplianceSpec, releaseId } from '../resources/bundle.js';
-import { messageOf, WeftError } from '../resources/errors.js';
+import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { hasEnded } from '../resources/guest.js';
 import type { Inventory } from '../resources/host.js';
 import { hostPort } from '../resources/names.js';
@@ -15,7 +15,7 @@ import { consoleTail } from '../vmm/console-log.js';
 import { Guest } from '../vmm/guest.js';
 import { type GuestRecord, readGuestRecord } from '../vmm/guest-record.js';
 import { type Machine, releaseGuest } from '../vmm/launch.js';
-import { type Attachment, attachmentOf } from './attachment.js';
+import { type Attachment, attachmentOf, resolversOf } from './attachment.js';
 import { bootAppliance, sizeOf } from './boot.js';
 import { STOP_GRACE_MS } from './layout.js';
 import { planAppliance, type Sighting } from './plan.js';
@@ -34,6 +34,8 @@ export interface KeeperOptions {
   networkMode: 'bridge' | 'user';
   /** The agents' CA. */
   ca: string;
+  /** A host that has joined has tenants, who must not wait for an appliance that cannot start. */
+  joined: boolean;
   log: Log;
 }
 
@@ -43,24 +45,29 @@ interface Watched {
   since: number;
   health: Sighting['health'];
   answeredAt?: number;
+  /** Why the latest probe got no answer. */
+  trouble?: string;
+  stopping?: true;
 }
 
 /** Keeps this host's appliance running, with no word from any control plane. Stopping this leaves it running. */
 export class ApplianceKeeper implements Running {
   readonly #stopping = new AbortController();
   readonly #dispatcher: Agent;
+  readonly #bundle: string;
   readonly #loops: Loop[] = [];
   #watched: Watched | undefined;
 
   private constructor(
     private readonly options: KeeperOptions,
-    /** Of the bundle that is wanted. The daemon starts anew when that changes. */
+    /** Of `#bundle`. The daemon starts anew when another is wanted. */
     private readonly spec: ApplianceSpec,
   ) {
+    this.#bundle = options.releases.wanted.bundle;
     this.#dispatcher = new Agent({ connect: { ca: options.ca, timeout: PROBE_MS } });
   }
 
-  /** Adopts the appliance, or boots it. It fails if QEMU cannot even be launched, which waiting would not mend. */
+  /** Adopts the appliance, or boots it. On a new host it fails if QEMU cannot even be launched. */
   static async start(options: KeeperOptions): Promise<ApplianceKeeper> {
     const { releases, log } = options;
     const keeper = new ApplianceKeeper(options, await releases.specOf(releases.wanted));
@@ -71,7 +78,7 @@ export class ApplianceKeeper implements Running {
       log.info('adopted the appliance');
     } else {
       await releaseGuest(releases.paths.guest, { ...options.machine, network: keeper.#attachment(keeper.spec) });
-      const { outcome } = await keeper.#boot(undefined);
+      const { outcome } = options.joined ? { outcome: undefined } : await keeper.#boot(undefined);
       if (outcome && !releases.trial)
         throw new WeftError('environment', `the appliance does not start: ${outcome.reason}`);
     }
@@ -138,7 +145,11 @@ export class ApplianceKeeper implements Running {
   async #boot(restarts: GuestRecord['restarts']): Promise<GuestRecord> {
     const { releases, machine, log } = this.options;
     const { wanted } = releases;
-    const attachment = this.#attachment(await releases.specOf(wanted));
+    const attachment = this.#attachment(this.spec);
+    if (!attachment.bindsPorts && (await resolversOf(this.spec)).length === 0)
+      log.warn(
+        'this host has no resolver that the appliance can reach, so it can look up no name: set resolvers in the cluster file',
+      );
     const blank = !existsSync(releases.paths.dataDisk);
     log.info(
       { dc: this.spec.dc, release: releaseName(wanted.image) },
@@ -157,7 +168,14 @@ export class ApplianceKeeper implements Running {
     const status = await this.#dispatcher
       .request({ ...request, signal: AbortSignal.timeout(PROBE_MS) })
       .then(({ statusCode, body }) => body.dump().then(() => statusCode))
-      .catch(() => undefined);
+      .catch((error) => {
+        const trouble = messageOf(error);
+        // Being refused is part of every boot.
+        if (trouble !== watched.trouble && codeOf(error) !== 'ECONNREFUSED' && !this.#stopping.signal.aborted)
+          this.options.log.warn({ cause: trouble }, 'no answer from the appliance');
+        watched.trouble = trouble;
+        return undefined;
+      });
     const health = status === undefined ? 'silent' : status === 200 ? 'ready' : 'alive';
     if (health === 'ready' && watched.health !== 'ready')
       this.options.log.info(
@@ -185,10 +203,15 @@ export class ApplianceKeeper implements Running {
     const { signal } = this.#stopping;
     const watched = this.#watched;
 
+    if (releases.wanted.bundle !== this.#bundle) return;
     const sighting = watched && this.#sight(watched);
     const step = planAppliance(sighting, releases.trial);
     if (step.act === 'keep-trial') await releases.endTrial();
-    if (step.act === 'stop') watched?.guest.stop(STOP_GRACE_MS);
+    if (step.act === 'stop' && watched && !watched.stopping) {
+      watched.stopping = true;
+      log.warn({ why: step.why }, 'restarting the appliance');
+      watched.guest.stop(STOP_GRACE_MS);
+    }
     if (step.act === 'roll-back') {
       const { lines } = await consoleTail(releases.paths.guest, watched?.guest.record.consoleOffset ?? 0);
       log.error({ why: step.why }, 'rolling the appliance back');
@@ -198,8 +221,12 @@ export class ApplianceKeeper implements Running {
     const { count = 0, inARow = 0 } = watched?.guest.record.restarts ?? {};
     const crashed = sighting?.wanted && sighting.ageMs < STEADY_MS;
     if (crashed) await pause(Math.min(30_000, 250 * 2 ** inARow), signal);
-    if (!signal.aborted)
-      await this.#boot(sighting?.wanted ? { count: count + 1, inARow: crashed ? inARow + 1 : 0 } : undefined);
+    if (signal.aborted) return;
+    const restarts = sighting?.wanted ? { count: count + 1, inARow: crashed ? inARow + 1 : 0 } : undefined;
+    await this.#boot(restarts).catch(async (error) => {
+      await releases.endTrial(messageOf(error));
+      throw error;
+    });
   }
 
   async #mend(): Promise<void> {

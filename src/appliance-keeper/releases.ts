@@ -17,6 +17,7 @@ import {
   whyNotSameCluster,
 } from '../resources/bundle.js';
 import { WeftError } from '../resources/errors.js';
+import { parseSize } from '../resources/quantity.js';
 import { readApplianceImage } from '../runtime/appliance-image.js';
 import { bundleId, readBundle, writeBundle } from '../runtime/bundle.js';
 import { lockFolder } from '../runtime/file-lock.js';
@@ -30,7 +31,7 @@ const OFFERED_TRIAL_MS = 600_000;
 
 const trialSchema = releaseSchema.extend({
   timeoutMs: z.int(),
-  /** An appliance that had no quorum before the change cannot be blamed for having none after. */
+  /** Whether it must become ready, or only answer. */
   needsQuorum: z.boolean(),
 });
 export type Trial = z.output<typeof trialSchema>;
@@ -78,10 +79,29 @@ async function readSpec(dir: string): Promise<ApplianceSpec> {
   return spec;
 }
 
-function whyNotSuccessor(before: ApplianceSpec, after: ApplianceSpec): string | undefined {
-  if (before.dc !== after.dc || before.address !== after.address)
-    return `this host's appliance is DC ${before.dc} at ${before.address}`;
-  return whyNotSameCluster(before.layout, after.layout);
+/** Refuses the bundle in `dir` if the data that `current` made could not go on with it. */
+async function requireSuccessor(paths: Paths, current: Release, dir: string): Promise<void> {
+  if (!existsSync(paths.dataDisk)) return;
+  const [before, after] = [await readSpec(join(paths.bundles, current.bundle)), await readSpec(dir)];
+  const isSameDc = before.dc === after.dc && before.address === after.address;
+  const obstacle = isSameDc
+    ? whyNotSameCluster(before.layout, after.layout)
+    : `this host's appliance is DC ${before.dc} at ${before.address}`;
+  if (obstacle)
+    throw new WeftError(
+      'conflict',
+      `the bundle is not for this appliance: ${obstacle}. Use the right one, or give up the appliance's data with "weft appliance reset"`,
+    );
+  if (parseSize(after.disk) < parseSize(before.disk))
+    throw new WeftError('conflict', `appliance.disk cannot shrink: it is ${before.disk}`);
+}
+
+/** Throws what a daemon that is started with this bundle would. It changes nothing. */
+export async function checkOffer(nodeDir: string, bundleDir: string): Promise<void> {
+  const paths = appliancePaths(nodeDir);
+  const saved = await readState(paths.state, stateSchema);
+  if (saved && bundleId(await readBundle(bundleDir)) !== saved.offered.bundle)
+    await requireSuccessor(paths, saved.current, bundleDir);
 }
 
 /** The image and bundle that this host's appliance runs, and those that it is trying. They are copies, on disk. */
@@ -102,6 +122,7 @@ export class Releases implements Running {
     const given = offer.image === undefined ? undefined : await readApplianceImage(offer.image);
     const lock = await lockFolder(paths.home, 'weft node');
     try {
+      await checkOffer(nodeDir, offer.bundle);
       const saved = await readState(paths.state, stateSchema);
       const image = given ?? saved?.offered.image;
       if (!image)
@@ -114,7 +135,7 @@ export class Releases implements Running {
       const newImage = !isDeepStrictEqual(image.sha256, saved?.offered.image.sha256);
       const newBundle = offered.bundle !== saved?.offered.bundle;
       if (newImage && offer.image) await storeImage(paths, offer.image, image);
-      if (newBundle) await releases.#storeBundle(bundle, saved !== undefined && existsSync(paths.dataDisk));
+      if (newBundle) await writeBundle(releases.bundleFolder(offered.bundle), bundle);
       const { current, wanted } = releases;
       const next = { image: newImage ? image : wanted.image, bundle: newBundle ? offered.bundle : wanted.bundle };
       const trial =
@@ -171,7 +192,8 @@ export class Releases implements Running {
       if (this.trial) throw new WeftError('conflict', 'another change is under way');
       const missing = bootParts.find((part) => !existsSync(join(this.paths.files, image.sha256[part])));
       if (missing) throw new WeftError('conflict', `${imageFiles[missing]} has not arrived: run the command again`);
-      if (bundle) await this.#storeBundle(bundle, true);
+      if (bundle) await writeBundle(this.bundleFolder(trial.bundle), bundle);
+      await requireSuccessor(this.paths, current, this.bundleFolder(trial.bundle));
       await this.#save({ current, trial, offered });
     });
   }
@@ -186,25 +208,13 @@ export class Releases implements Running {
     });
   }
 
-  async #storeBundle(bundle: Bundle, mustFollow: boolean): Promise<void> {
-    const dir = this.bundleFolder(bundleId(bundle));
-    await writeBundle(dir, bundle);
-    const obstacle = mustFollow && whyNotSuccessor(await this.specOf(this.current), await readSpec(dir));
-    if (!obstacle) return;
-    await rm(dir, { recursive: true });
-    throw new WeftError(
-      'conflict',
-      `the bundle does not fit the appliance's data: ${obstacle}. "weft appliance reset" sets that data aside`,
-    );
-  }
-
   async #save(state: State): Promise<void> {
     await writeState(this.paths.state, state);
     this.state = state;
     this.changed.notify();
   }
 
-  /** The release before is kept too, so that going back to it sends nothing. */
+  /** What a trial has just replaced is kept until the next, so that going back to it sends nothing. */
   async #sweep(kept: readonly Release[]): Promise<void> {
     const names = new Set(kept.flatMap(({ image, bundle }) => [bundle, ...Object.values(image.sha256)]));
     for (const folder of [this.paths.files, this.paths.bundles])

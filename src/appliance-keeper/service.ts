@@ -2,7 +2,7 @@ import { readdir } from 'node:fs/promises';
 import type { Readable } from 'node:stream';
 import type { ServerUnaryCall, sendUnaryData, UntypedServiceImplementation } from '@grpc/grpc-js';
 import { releaseName } from '../resources/appliance-image.js';
-import { WeftError } from '../resources/errors.js';
+import { messageOf, WeftError } from '../resources/errors.js';
 import type { ApplianceState, FilePart, TryRequest } from '../rpc/appliance-contract.js';
 import { statusOf } from '../rpc/streams.js';
 import { callerOf } from '../rpc/transport.js';
@@ -34,11 +34,13 @@ export function applianceHandlers(releases: Releases, keeper: ApplianceKeeper, l
     async function* data(): AsyncGenerator<Uint8Array> {
       for await (const part of parts) yield part.data;
     }
-    await releases.storeFile(sha256, data());
+    await releases.storeFile(sha256, data()).catch((error) => {
+      throw new WeftError('conflict', `cannot store the image: ${messageOf(error)}`);
+    });
     return {};
   };
   const tryRelease = async (call: ServerUnaryCall<TryRequest, ApplianceState>): Promise<ApplianceState> => {
-    const { image, timeoutMs } = call.request;
+    const { image, timeoutMs, force } = call.request;
     const bundle = Object.keys(call.request.bundle).length > 0 ? call.request.bundle : undefined;
     const asked = {
       by: callerOf(call)?.name,
@@ -47,7 +49,7 @@ export function applianceHandlers(releases: Releases, keeper: ApplianceKeeper, l
       newBundle: bundle !== undefined,
     };
     log.info(asked, 'an operator changes the appliance');
-    await releases.beginTrial({ image, bundle, timeoutMs, needsQuorum: keeper.ready });
+    await releases.beginTrial({ image, bundle, timeoutMs, needsQuorum: !force || keeper.ready });
     return getAppliance();
   };
   return {

@@ -139,13 +139,17 @@ export function applianceBundle(input: ClusterInput, dc: ClusterDc, keys: Cluste
   };
 }
 
+const CLIENT_CONFIG = 'client.yaml';
+const CLIENT_CAS = 'client-ca.pem';
+export const CLIENT_FILES = [CLIENT_CONFIG, CLIENT_CAS, bundleFiles.ca];
+
 /** None of these is secret. */
 export function clientFiles({ file, tls, trustedCas = '' }: ClusterInput, keys: ClusterKeys): Bundle {
   const own = tls && (tls.ca ?? `${trustedCas}${rootCertificates.join('\n')}\n`);
-  const caFile = own ? 'client-ca.pem' : bundleFiles.ca;
+  const caFile = own ? CLIENT_CAS : bundleFiles.ca;
   return {
     [caFile]: keys.agentsCa.cert + own,
     [bundleFiles.ca]: keys.agentsCa.cert,
-    'client.yaml': yamlText({ ...discoveryOf(file), caFile }),
+    [CLIENT_CONFIG]: yamlText({ ...discoveryOf(file), caFile }),
   };
 }

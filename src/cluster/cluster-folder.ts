@@ -4,13 +4,13 @@ import { readdir } from 'node:fs/promises';
 import { join } from 'node:path';
 import { z } from 'zod';
 import { bundleSchema, layoutSchema, whyNotSameCluster } from '../resources/bundle.js';
-import { hostOf } from '../resources/cluster-file.js';
+import { type ClusterFile, hostOf } from '../resources/cluster-file.js';
 import { WeftError } from '../resources/errors.js';
 import { nameSchema, portSchema } from '../resources/names.js';
-import { isApplianceBundle, writeBundle } from '../runtime/bundle.js';
+import { isApplianceBundle, requireBundleFolder, writeBundle } from '../runtime/bundle.js';
 import { readState, stateText, writeIfChanged } from '../runtime/files.js';
 import { type ClusterKeys, loadOrCreateClusterKeys } from '../runtime/pki.js';
-import { applianceBundle, clientFiles, hostTemplateOf, layoutOf } from './bundles.js';
+import { applianceBundle, CLIENT_FILES, clientFiles, hostTemplateOf, layoutOf } from './bundles.js';
 import type { ClusterInput } from './cluster-input.js';
 
 const KEYS_FILE = 'cluster-keys.json';
@@ -24,6 +24,10 @@ const summarySchema = z.object({
 });
 
 export type ClusterFolder = z.output<typeof summarySchema> & { dir: string; keys: ClusterKeys };
+
+export function hostsIn(file: ClusterFile): ClusterFolder['hosts'] {
+  return file.dcs.map((dc) => ({ dc: dc.name, ...hostOf(dc), port: file.hosts.ports.service }));
+}
 
 function lostKeys(dir: string): WeftError {
   return new WeftError(
@@ -50,6 +54,12 @@ export async function writeClusterFolder(
   const before = await readState(join(dir, SUMMARY_FILE), summarySchema);
   const holdsBundles = (await readdir(dir).catch(() => [])).some((name) => isApplianceBundle(join(dir, name)));
   if ((before || holdsBundles) && !existsSync(join(dir, KEYS_FILE))) throw lostKeys(dir);
+  const inTheWay = existsSync(join(dir, KEYS_FILE))
+    ? undefined
+    : CLIENT_FILES.find((name) => existsSync(join(dir, name)));
+  if (inTheWay)
+    throw new WeftError('conflict', `${join(dir, inTheWay)} would be overwritten: choose a new or empty folder`);
+  for (const { name } of file.dcs) await requireBundleFolder(join(dir, name));
   const keys = await loadOrCreateClusterKeys(join(dir, KEYS_FILE));
   const layout = layoutOf(file, keys);
   const obstacle = before && !newAppliances && whyNotSameCluster(before.layout, layout);
@@ -63,7 +73,7 @@ export async function writeClusterFolder(
     if (await writeBundle(join(dir, dc.name), applianceBundle(input, dc, keys))) changed.push(dc.name);
   for (const [name, text] of Object.entries(clientFiles(input, keys)))
     await writeIfChanged(join(dir, name), text, 0o644);
-  const hosts = file.dcs.map((dc) => ({ dc: dc.name, ...hostOf(dc), port: file.hosts.ports.service }));
+  const hosts = hostsIn(file);
   await writeIfChanged(
     join(dir, SUMMARY_FILE),
     stateText({ layout, hosts, hostTemplate: hostTemplateOf(input, keys) }),

@@ -4,6 +4,7 @@ import { existsSync } from 'node:fs';
 import { chmod, copyFile, cp, lstat, mkdir, readdir, readFile, stat, writeFile } from 'node:fs/promises';
 import { join } from 'node:path';
 import { z } from 'zod';
+import { checkOffer } from '../appliance-keeper/releases.js';
 import { bootParts, imageFiles, releaseName } from '../resources/appliance-image.js';
 import { nodeConfigSchema } from '../resources/config.js';
 import { messageOf, WeftError } from '../resources/errors.js';
@@ -107,6 +108,7 @@ async function planInstall({ root, ...given }: InstallOptions) {
   if (before) await checkSameHost(root, before, record);
 
   const runsAppliance = isApplianceBundle(bundleDir);
+  if (runsAppliance) await checkOffer(join(root, record.dir), bundleDir);
   if (!runsAppliance && given.appliance !== undefined)
     throw new WeftError('invalid', `${bundleDir} is the bundle of a plain host: leave out --appliance`);
   const imageDir = runsAppliance ? (given.appliance ?? installed(places.appliance)) : undefined;

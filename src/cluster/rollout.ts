@@ -94,12 +94,25 @@ function requireHealthy({ client }: Rollout, dcs: readonly string[], patienceMs:
 }
 
 async function change(rollout: Rollout, host: ApplianceHost, wanted: Release): Promise<void> {
-  const { image, bundles, timeoutMs, progress } = rollout;
+  const { image, bundles, timeoutMs, force, progress } = rollout;
   const { dc } = host.place;
   progress(`DC ${dc}: restarting as ${releaseName(wanted.image)}, and waiting until it is ready`);
-  await host.tryRelease({ image, bundle: bundles?.get(dc) ?? {}, timeoutMs });
-  const { current, failure } = await settled(rollout, host);
-  if (releaseId(current) === releaseId(wanted)) return progress(`DC ${dc}: ready`);
+  await host.tryRelease({ image, bundle: bundles?.get(dc) ?? {}, timeoutMs, force }).catch(async (error) => {
+    // Only the answer may have been lost.
+    if (codeOf(error) !== 'host_unreachable') throw error;
+    const { current, failure } = await settled(rollout, host);
+    if (!failure && releaseId(current) !== releaseId(wanted)) throw error;
+  });
+  await seeThrough(rollout, host, wanted);
+}
+
+/** Waits for the trial of `wanted` to end, and throws if it was rolled back. */
+async function seeThrough(rollout: Rollout, host: ApplianceHost, wanted: Release): Promise<void> {
+  const { timeoutMs, force, progress } = rollout;
+  const { dc } = host.place;
+  const { current, failure, ready } = await settled(rollout, host);
+  if (releaseId(current) === releaseId(wanted))
+    return progress(`DC ${dc}: ${ready || !force ? 'ready' : 'answers, but has no quorum yet'}`);
   progress(`DC ${dc}: failed, and is going back to ${releaseName(current.image)}`);
   const back = await insist(timeoutMs + STOP_MS, async () =>
     (await host.state()).ready ? undefined : 'not ready',
@@ -148,6 +161,8 @@ export async function rollOut(rollout: Rollout): Promise<DcOutcome[]> {
     }
     if (state.trial) {
       progress(`DC ${dc}: waiting for the change that is under way`);
+      const same = wantedOn(rollout, host, state);
+      if (releaseId(state.trial) === releaseId(same)) await seeThrough(rollout, host, same);
       state = await settled(rollout, host);
       patienceMs = timeoutMs;
     }

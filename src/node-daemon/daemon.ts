@@ -69,7 +69,11 @@ export function startNodeDaemon(
       boot: await prepareBootFiles(join(dir, 'boot'), tools),
     };
     const networkMode = chooseNetworkMode(config, isRoot());
-    const keeper = releases && teardown.add(await ApplianceKeeper.start({ releases, machine, networkMode, ca, log }));
+    const keeper =
+      releases &&
+      teardown.add(
+        await ApplianceKeeper.start({ releases, machine, networkMode, ca, joined: cert !== undefined, log }),
+      );
     const transport = new Transport(connection, { withoutSni: true });
 
     teardown.defer(() => transport.close());
@@ -122,6 +126,12 @@ export function startNodeDaemon(
       });
     };
     const fixed = await takeInventory(config, dir, accelerator);
+    const left = lessAppliance(fixed, keeper?.describe());
+    if (keeper && [left.vcpu, parseSize(left.ram), parseSize(left.scratch)].includes(0))
+      log.warn(
+        { vcpu: left.vcpu, ram: left.ram, scratch: left.scratch },
+        'the appliance leaves no room for tenants on this host',
+      );
     const logged = new Set<string>();
     const inventory = (): Inventory => {
       const devices = passthrough.inventory();

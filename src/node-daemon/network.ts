@@ -85,7 +85,14 @@ export async function startNetwork(
     return userNetwork(address, network.egress);
   }
 
-  const bridge = await BridgeNetwork.open({ nodeDir, host, address, config: network, tools });
+  const bridge = await BridgeNetwork.open({
+    nodeDir,
+    host,
+    address,
+    config: network,
+    publishedPorts: config.publishedPorts,
+    tools,
+  });
   // A new resolver reads resolv.conf anew.
   let resolvers = new Resolver().getServers();
   teardown.add(

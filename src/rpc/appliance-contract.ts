@@ -17,6 +17,7 @@ const tryRequestSchema = z.object({
   image: applianceImageSchema.optional(),
   bundle: bundleSchema,
   timeoutMs: z.int().min(1),
+  force: z.boolean(),
 });
 
 export type ApplianceState = z.output<typeof stateSchema>;

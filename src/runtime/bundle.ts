@@ -24,14 +24,23 @@ export function isApplianceBundle(dir: string): boolean {
   return [bundleFiles.appliance, bundleFiles.agent].some((file) => existsSync(join(dir, file)));
 }
 
+/** Refuses a folder that has files, unless `writeBundle` made it. */
+export async function requireBundleFolder(dir: string): Promise<void> {
+  const [name] = (await readdir(dir).catch(() => [])).filter((each) => !each.endsWith('.tmp'));
+  if (name && !(await readIfPresent(join(dir, CHECKSUMS)))?.includes(bundleFiles.joinToken))
+    throw new WeftError('conflict', `${dir} holds ${name}, and is no bundle: choose a new or empty folder`);
+}
+
 /** Touches only the files that differ. True if any did. */
 export async function writeBundle(dir: string, bundle: Bundle): Promise<boolean> {
   const ours = [...Object.values(bundleFiles), ...Object.values(pkiFiles)];
   const outdated = (await readdir(dir).catch(() => [])).filter((name) => ours.includes(name) && !(name in bundle));
   for (const name of outdated) await rm(join(dir, name));
-  const files = Object.entries({ ...bundle, [CHECKSUMS]: checksumsOf(bundle) });
-  const written = await Promise.all(files.map(([name, text]) => writeIfChanged(join(dir, name), text)));
-  return written.includes(true);
+  const changed = await writeIfChanged(join(dir, CHECKSUMS), checksumsOf(bundle));
+  const written = await Promise.all(
+    Object.entries(bundle).map(([name, text]) => writeIfChanged(join(dir, name), text)),
+  );
+  return changed || written.includes(true);
 }
 
 /** Refuses one that was copied in part, or edited: the next `weft cluster apply` would undo the edit unseen. */

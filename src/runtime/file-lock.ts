@@ -39,13 +39,14 @@ export async function isLocked(dir: string, owner: string): Promise<boolean> {
 }
 
 /** Makes `dir` this process's own. `owner` names the command, for the message that a second one gets. */
-export async function lockFolder(dir: string, owner: string): Promise<Running> {
+export async function lockFolder(
+  dir: string,
+  owner: string,
+  advice = 'stop it, or use another folder',
+): Promise<Running> {
   const path = lockFile(dir, owner);
   const lock = await tryLock(path);
   if (lock) return lock;
   const pid = (await readIfPresent(path))?.trim();
-  throw new WeftError(
-    'environment',
-    `"${owner}" is already running in ${dir} (process ${pid}): stop it, or use another folder`,
-  );
+  throw new WeftError('environment', `"${owner}" is already running in ${dir} (process ${pid}): ${advice}`);
 }

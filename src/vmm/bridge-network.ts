@@ -23,7 +23,7 @@ import {
   writeLease,
 } from './address-lease.js';
 import { BridgeLinks } from './bridge-links.js';
-import { firewallRules, tablesOf } from './firewall.js';
+import { type FirewallPlan, firewallRules, tablesOf } from './firewall.js';
 import type { GuestNetwork, Link } from './guest-network.js';
 
 const FORWARDING = '/proc/sys/net/ipv4/ip_forward';
@@ -43,6 +43,7 @@ export interface BridgeOptions {
   /** Where ports are published. */
   address: string;
   config: NetworkConfig;
+  publishedPorts?: FirewallPlan['publishedPorts'];
   tools: { nft: string; ip: string };
 }
 
@@ -184,13 +185,21 @@ export class BridgeNetwork implements GuestNetwork {
   }
 
   async #applyRules(leases = [...this.#leases.values()]): Promise<void> {
-    const { tools, config, address, nodeDir } = this.options;
+    const { tools, config, address, nodeDir, publishedPorts } = this.options;
     const { gateways, forwardingBoot } = this.#memory;
     const appliances = [...new Set([...this.#memory.appliances, ...this.appliances])];
     const forwardsForGuestsOnly = forwardingBoot === bootId();
     // From a file: nft opens /dev/stdin by name, which fails on the socket that Node gives a child.
     const file = join(nodeDir, 'firewall.nft');
-    const rules = firewallRules({ config, address, leases, gateways, appliances, forwardsForGuestsOnly });
+    const rules = firewallRules({
+      config,
+      address,
+      leases,
+      gateways,
+      appliances,
+      publishedPorts,
+      forwardsForGuestsOnly,
+    });
     await writeFile(file, rules, { mode: 0o600 });
     await runProgram([tools.nft, '--file', file]);
     this.#objects = rules.match(/^add /gm)?.length ?? 0;

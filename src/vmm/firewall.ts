@@ -14,6 +14,8 @@ export interface FirewallPlan {
   leases: readonly Lease[];
   gateways: readonly Endpoint[];
   appliances: readonly string[];
+  /** An appliance may share its address with its host, whose guests publish on these. */
+  publishedPorts?: { from: number; to: number } | undefined;
   /** Whether the host forwards packets only because Weft asked it to. */
   forwardsForGuestsOnly: boolean;
 }
@@ -87,7 +89,14 @@ function frameChains({ config: { bridge, subnet }, leases }: FirewallPlan): Chai
  * A connection is stamped with its guest's mark when it is made, and each packet must match it. So what the kernel still
  * tracks for an address's last holder is of no use to the next.
  */
-function packetChains({ config, leases, gateways, appliances, forwardsForGuestsOnly }: FirewallPlan): Chains {
+function packetChains({
+  config,
+  leases,
+  gateways,
+  appliances,
+  publishedPorts,
+  forwardsForGuestsOnly,
+}: FirewallPlan): Chains {
   const { subnet } = config;
   const bridge = `"${config.bridge}"`;
   const router = gatewayOf(subnet);
@@ -159,8 +168,14 @@ function packetChains({ config, leases, gateways, appliances, forwardsForGuestsO
         ...toGateways,
         // A port that the host passes on, to a container or another daemon's guest, is one of the host's services.
         'ct status dnat goto refuse',
-        ...over(appliances, String, (set) => `ip daddr ${set} goto refuse`),
+        ...over(appliances, String, (set) => `ip daddr ${set} jump to_appliance`),
         ...egressOrder(config).map(([range, open]) => `ip daddr ${range} ${open ? 'accept' : 'goto refuse'}`),
+      ],
+    },
+    to_appliance: {
+      rules: [
+        ...(publishedPorts ? [`tcp dport ${publishedPorts.from}-${publishedPorts.to} return`] : []),
+        'goto refuse',
       ],
     },
     refuse: { rules: ['meta l4proto tcp reject with tcp reset', 'reject with icmpx type admin-prohibited'] },

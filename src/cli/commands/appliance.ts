@@ -26,12 +26,11 @@ export async function logs(options: { dir: string; follow?: boolean; tail?: numb
 
 async function whileDown(dir: string, work: (dataDisk: string) => Promise<void>): Promise<void> {
   const { home, dataDisk } = pathsIn(dir);
-  const lock = await lockFolder(home, 'weft node').catch(() => {
-    throw new WeftError(
-      'conflict',
-      `the node daemon runs in ${dir}, and would boot the appliance again: stop it first, which leaves guests running`,
-    );
-  });
+  const lock = await lockFolder(
+    home,
+    'weft node',
+    'it would boot the appliance again, so stop it first. That leaves guests running',
+  );
   try {
     tell('Shutting the appliance down');
     const failures: unknown[] = [];

@@ -1,15 +1,17 @@
 // The commands that work from the folder of `weft cluster init`.
+
 import { join } from 'node:path';
+import { isDeepStrictEqual } from 'node:util';
 import { ApplianceHost } from '../../cluster/appliance-host.js';
 import { hostBundle } from '../../cluster/bundles.js';
-import { type ClusterFolder, readClusterFolder, writeClusterFolder } from '../../cluster/cluster-folder.js';
+import { type ClusterFolder, hostsIn, readClusterFolder, writeClusterFolder } from '../../cluster/cluster-folder.js';
 import { type ClusterInput, readClusterInput } from '../../cluster/cluster-input.js';
 import { operatorClient, operatorName } from '../../cluster/operator.js';
 import { type Rollout, rollOut } from '../../cluster/rollout.js';
 import { codeOf, WeftError } from '../../resources/errors.js';
 import { parseDuration } from '../../resources/quantity.js';
 import { readApplianceImage } from '../../runtime/appliance-image.js';
-import { isApplianceBundle, readBundle, writeBundle } from '../../runtime/bundle.js';
+import { isApplianceBundle, readBundle, requireBundleFolder, writeBundle } from '../../runtime/bundle.js';
 import { lockFolder } from '../../runtime/file-lock.js';
 import { signAdminToken } from '../../runtime/pki.js';
 import type { Globals } from '../context.js';
@@ -49,8 +51,8 @@ export async function init(options: Globals & { file: string; out: string; newAp
     tell('\nThe bundles have changed. Appliances that already run get them from "weft cluster apply".');
   else
     tell(`
-Copy each bundle to its host, and run there as root:
-  weft node install --bundle BUNDLE --appliance IMAGE_DIR
+On each host, with its bundle and the image, unpack IMAGE_DIR/weft-host.tar.gz and run as root:
+  weft-host/bin/weft node install --bundle BUNDLE --appliance IMAGE_DIR
 Clients use ${join(out, 'client.yaml')}. The rest of ${out} holds the cluster's keys: keep it secret, and keep a copy.`);
 }
 
@@ -73,15 +75,22 @@ export async function addHost(
     throw new WeftError('conflict', `${out} holds an appliance's bundle: choose another --out`);
   if (folder.hosts.some((host) => host.name === name))
     throw new WeftError('conflict', `${name} runs an appliance, and its bundle is in ${options.dir} already`);
+  await requireBundleFolder(out);
+  const dcs = folder.hosts.map(({ dc }) => dc);
+  if (!dcs.includes(az)) throw new WeftError('invalid', `--az must be one of the DCs: ${dcs.join(', ')}`);
   const client = operatorClient(folder, 15_000);
   const old = await client.hosts
     .get(name)
     .catch((error) => (codeOf(error) === 'not_found' ? undefined : Promise.reject(error)));
+  if (old && old.spec.az !== az)
+    throw new WeftError('conflict', `host ${name} is in DC ${old.spec.az}: "weft host set" moves it`);
   await client.hosts.put(name, { labels: old?.labels, spec: { ...old?.spec, az, rack: rack ?? old?.spec.rack } });
   const { token, expiresAt } = await client.hosts.createJoinToken(name, { ttl });
   await writeBundle(out, hostBundle(folder.hostTemplate, { name, address }, token));
   print(options.output, { bundle: out, expiresAt }, () =>
-    tell(`Copy ${out} to ${name}, and run there as root before ${expiresAt}:\n  weft node install --bundle BUNDLE`),
+    tell(
+      `Copy ${out} and the image's weft-host.tar.gz to ${name}, unpack that, and run as root before ${expiresAt}:\n  weft-host/bin/weft node install --bundle BUNDLE`,
+    ),
   );
 }
 
@@ -109,7 +118,7 @@ async function roll(
 /** Two at once could each restart a DC. */
 async function alone(dir: string, work: () => Promise<void>): Promise<void> {
   await readClusterFolder(dir);
-  const lock = await lockFolder(dir, 'weft cluster');
+  const lock = await lockFolder(dir, 'weft cluster', 'wait for it to end');
   await work().finally(() => lock.stop());
 }
 
@@ -120,11 +129,26 @@ export function upgrade(options: RolloutOptions & { appliance: string }): Promis
   });
 }
 
+/** Another name, address or port stands for another host, which can replace only one that is gone. */
+async function refuseLiveMoves(before: ClusterFolder, { file }: ClusterInput): Promise<void> {
+  for (const host of await ApplianceHost.allOf(before)) {
+    const { dc, name, address, port } = host.place;
+    const stays = hostsIn(file).some((place) => isDeepStrictEqual(place, host.place));
+    if (!stays && (await host.state().catch(() => undefined)))
+      throw new WeftError(
+        'conflict',
+        `the appliance of DC ${dc} runs on ${name} at ${address}:${port}, and that cannot change while this host runs. Nothing was written`,
+      );
+  }
+}
+
 export function apply(options: RolloutOptions & { file: string }): Promise<void> {
   const { dir } = options;
   return alone(dir, async () => {
     const before = await readClusterFolder(dir);
-    await writeClusterFolder(dir, await readInput(options.file));
+    const input = await readInput(options.file);
+    await refuseLiveMoves(before, input);
+    await writeClusterFolder(dir, input);
     const folder = await readClusterFolder(dir);
     if (JSON.stringify(before.hostTemplate) !== JSON.stringify(folder.hostTemplate))
       tell(

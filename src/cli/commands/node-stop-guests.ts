@@ -10,7 +10,7 @@ export async function stopGuests(options: { dir: string }): Promise<void> {
   const dir = resolve(options.dir);
   if (!existsSync(dir)) throw new WeftError('invalid', `${dir} does not exist: give the --dir of "weft node run"`);
   // A daemon would boot them again.
-  const lock = await lockFolder(dir, 'weft node');
+  const lock = await lockFolder(dir, 'weft node', 'stop it first');
   const problems: string[] = [];
   const note = (error: unknown): void => void problems.push(messageOf(error));
   tell('Stopping the guests');

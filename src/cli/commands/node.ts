@@ -10,6 +10,9 @@ import { createLog } from '../../runtime/log.js';
 import { hostTools, provide } from '../../toolchain/tools.js';
 import { aborted, stopSignal } from '../terminal.js';
 
+/** For the answer to whoever brought a new bundle. */
+const ANSWER_MS = 500;
+
 async function runDaemon(configFile: string, dir: string, signal: AbortSignal, releases?: Releases): Promise<void> {
   const config = await readConfig(configFile, nodeConfigSchema);
   const log = createLog(config.logLevel, { host: config.name });
@@ -24,7 +27,9 @@ async function runWithAppliance(releases: Releases, dir: string, stop: AbortSign
   while (!stop.aborted) {
     const { bundle } = releases.wanted;
     const outdated = new AbortController();
-    const stopListening = releases.changed.listen(() => releases.wanted.bundle === bundle || outdated.abort());
+    const stopListening = releases.changed.listen(() => {
+      if (releases.wanted.bundle !== bundle) setTimeout(() => outdated.abort(), ANSWER_MS);
+    });
     const signal = AbortSignal.any([stop, outdated.signal]);
     try {
       await runDaemon(join(releases.bundleFolder(bundle), bundleFiles.node), dir, signal, releases);
