@@ -131,7 +131,15 @@ describe("a host's releases", () => {
 });
 
 describe('a rollout', () => {
-  function cluster({ leader = 'a', down = [], silent = [], unknown = [], failing = [], trying = [] } = {}) {
+  function cluster({
+    leader = 'a',
+    down = [],
+    silent = [],
+    unknown = [],
+    failing = [],
+    trying = [],
+    blobCopies = 3,
+  } = {}) {
     const home = tempDir(testScope());
     const restarted = [];
     const hosts = ['a', 'b', 'c'].map((dc) => {
@@ -156,12 +164,13 @@ describe('a rollout', () => {
     const client = {
       cluster: async () => ({
         leader,
+        blobCopies,
         members: hosts.map(({ place: { dc } }) => ({ name: dc, healthy: !down.includes(dc) })),
       }),
       hosts: { get: async (name) => unknown.includes(name) && Promise.reject(new WeftError('not_found', '')) },
     };
     const run = (force = false) =>
-      rollOut({ hosts, client, force, image: imageIn(home, '2'), timeoutMs: 1000, progress: vi.fn() });
+      rollOut({ hosts, client, force, image: imageIn(home, '2'), timeoutMs: 1, progress: vi.fn() });
     return { restarted, run };
   }
 
@@ -190,7 +199,12 @@ describe('a rollout', () => {
   });
 
   it('restarts nothing while a second DC is down, unless it is forced', async () => {
-    for (const facts of [{ down: ['b', 'c'] }, { silent: ['c'] }, { silent: ['c'], unknown: ['c'] }]) {
+    for (const facts of [
+      { down: ['b', 'c'] },
+      { blobCopies: 2 },
+      { silent: ['c'] },
+      { silent: ['c'], unknown: ['c'] },
+    ]) {
       const { restarted, run } = cluster(facts);
       await expect(run()).rejects.toThrow('--force');
       expect(restarted).toEqual([]);

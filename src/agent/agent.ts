@@ -11,10 +11,10 @@ import { Office } from '../raft-view/office.js';
 import { Replica } from '../raft-view/replica.js';
 import { startRescue } from '../raft-view/rescue.js';
 import { startUpkeep } from '../raft-view/upkeep.js';
-import type { View } from '../raft-view/view.js';
+import { View } from '../raft-view/view.js';
 import { type AgentConfig, addressesOf } from '../resources/config.js';
 import { applianceName } from '../resources/names.js';
-import { parseSize } from '../resources/quantity.js';
+import { parseDuration, parseSize } from '../resources/quantity.js';
 import { expiryOf } from '../runtime/certificates.js';
 import { lockFolder } from '../runtime/file-lock.js';
 import type { Log } from '../runtime/log.js';
@@ -78,7 +78,7 @@ export function startAgent(
     const { pki } = teardown.add(await openAgentPki(config, log));
     await disk.save();
     const metrics = createRegistry();
-    const { blobs, serve } = teardown.add(
+    const { blobs, serve, copies } = teardown.add(
       await startBlobService({ program: tools.nats, config, disk, tls: pki.tls, log, metrics }),
     );
 
@@ -89,7 +89,8 @@ export function startAgent(
     // A client drops its connection on some errors. One for a refused change of members must not take the writes with it.
     const admin = connectTo(dc);
     teardown.defer(() => admin.close());
-    const replica = new Replica(etcd, log, signal);
+    const slowness = Math.max(1, parseDuration(config.etcd.election) / 1000);
+    const replica = new Replica(etcd, log, signal, new View(slowness));
     replica.done.catch(() => {});
     const { view } = replica;
     const office = new Office({ dc, replica, log, metrics, signal });
@@ -113,6 +114,7 @@ export function startAgent(
       startRescue({
         dc,
         rank,
+        slowness,
         etcd,
         connectTo,
         anyoneLeads: () => office.term !== undefined || dcs.some(({ name }) => peers.healthOf(name)?.leading),
@@ -146,7 +148,16 @@ export function startAgent(
     const write = createWritePath(dc, view, peers, control.write);
     teardown.add(
       await startGateway(
-        { config, pki, replica, view, write, blobs, tools, cluster: () => peers.describe() },
+        {
+          config,
+          pki,
+          replica,
+          view,
+          write,
+          blobs,
+          tools,
+          cluster: () => ({ ...peers.describe(), blobCopies: copies() }),
+        },
         addresses,
         log,
         metrics,

@@ -35,6 +35,8 @@ interface BlobService extends Running {
    * two blank servers, or one from another cluster, overrule the one that has the blobs.
    */
   serve(): void;
+  /** How many DCs hold every blob. */
+  copies(): number;
 }
 
 function connect({ config, tls }: BlobOptions, servers: Endpoint[]): Nats {
@@ -116,6 +118,6 @@ export function startBlobService(options: BlobOptions): Promise<BlobService> {
       copies = 0;
     };
     startLoop(pass, { everyMs: 1000, signal, onError });
-    return { blobs, serve };
+    return { blobs, serve, copies: () => copies };
   });
 }

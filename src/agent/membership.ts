@@ -76,6 +76,7 @@ export class Membership {
     while (!signal.aborted) {
       // The pause grows with the time that a round takes, so that slow appliances do not keep each other busy.
       const startedAt = performance.now();
+      const wasFresh = view.fresh;
       try {
         if (disk.vanished)
           throw new WeftError('environment', `etcd's data in ${disk.etcdDir} is gone: start again, as a blank disk`);
@@ -85,7 +86,7 @@ export class Membership {
         if (error instanceof WeftError) throw error;
         if (!signal.aborted) this.#say(`cannot take part in the cluster yet: ${messageOf(error)}`);
       }
-      if (view.fresh) await pause(disk.state.voters.length === this.#urls.size ? 4000 : 1000, signal);
+      if (wasFresh) await pause(disk.state.voters.length === this.#urls.size ? 4000 : 1000, signal);
       else await view.confirmed.until(() => view.fresh, Math.min(2000, 200 + performance.now() - startedAt), signal);
     }
   }

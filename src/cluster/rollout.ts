@@ -13,7 +13,7 @@ import type { ApplianceHost } from './appliance-host.js';
 
 const POLL_MS = 500;
 /** How long a cluster that this has not disturbed gets to look healthy. */
-const FIRST_PATIENCE_MS = 20_000;
+const FIRST_PATIENCE_MS = 60_000;
 /** For an appliance to stop, which its trial's time does not count. */
 const STOP_MS = 90_000;
 
@@ -82,14 +82,17 @@ async function sendImage({ image, progress }: Rollout, host: ApplianceHost, stor
   }
 }
 
+/** `dcs` are those that stay up. */
 function requireHealthy({ client }: Rollout, dcs: readonly string[], patienceMs: number): Promise<void> {
   const advice = 'Nothing more was restarted. Mend that first, or add --force to risk the quorum';
   return insist(patienceMs, async () => {
     if (dcs.length === 0) return undefined;
-    const { members, leader } = await client.cluster().catch(() => ({ members: [], leader: null }));
+    const { members = [], leader = null, blobCopies = 3 } = (await client.cluster().catch(() => undefined)) ?? {};
     const down = dcs.filter((dc) => !members.some(({ name, healthy }) => name === dc && healthy));
     if (down.length > 0) return `DC ${down.join(' and ')} is not healthy. ${advice}`;
-    return leader === null ? `the cluster has no leader. ${advice}` : undefined;
+    if (leader === null) return `the cluster has no leader. ${advice}`;
+    const needed = members.filter(({ healthy }) => healthy).length;
+    return blobCopies < needed ? `only ${blobCopies} DCs hold every imported image yet. ${advice}` : undefined;
   });
 }
 

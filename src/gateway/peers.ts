@@ -60,7 +60,7 @@ export class Peers implements Running {
     for (const { name, address } of config.dcs.filter((each) => each.name !== config.dc)) {
       const servername = applianceName(name, config.zone);
       const build = (): buildConnector.connector =>
-        buildConnector({ ca: tls.ca, cert: tls.cert, key: tls.key, servername, timeout: CONNECT_MS });
+        buildConnector({ ca: tls.ca, cert: tls.cert, key: tls.key, servername, timeout: CONNECT_MS * view.slowness });
       let connector = build();
       tls.renewed?.listen(() => {
         connector = build();
@@ -71,14 +71,17 @@ export class Peers implements Running {
       });
     }
 
-    this.#timer = setInterval(() => void this.probeAll(), PROBE_EVERY_MS);
+    this.#timer = setInterval(() => void this.probeAll(), PROBE_EVERY_MS * view.slowness);
+  }
+
+  get #silentAfterMs(): number {
+    return SILENT_AFTER_MS * this.view.slowness;
   }
 
   async probeAll(): Promise<void> {
     // One that hangs must not delay the next for long. But each that overlaps costs both ends a TLS handshake.
     const isDue = ([dc, { askedAt }]: [string, Peer]): boolean =>
-      askedAt === undefined ||
-      performance.now() - askedAt > (this.healthOf(dc) ? SILENT_AFTER_MS / 2 : SILENT_AFTER_MS);
+      askedAt === undefined || performance.now() - askedAt > this.#silentAfterMs / (this.healthOf(dc) ? 2 : 1);
     const probe = async ([, peer]: [string, Peer]): Promise<void> => {
       const at = performance.now();
       peer.askedAt = at;
@@ -127,7 +130,7 @@ export class Peers implements Running {
   /** Undefined for an agent that is dead, frozen or cut off. */
   healthOf(dc: string): Peer['last'] {
     const last = this.#peers.get(dc)?.last;
-    return last && performance.now() - last.at < SILENT_AFTER_MS ? last : undefined;
+    return last && performance.now() - last.at < this.#silentAfterMs ? last : undefined;
   }
 
   isHealthy(dc: string): boolean {

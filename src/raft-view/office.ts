@@ -75,7 +75,7 @@ export class Office {
     if (!view.synced) return;
     const raftTerm = this.options.replica.steadyTerm;
     if (raftTerm === undefined || raftTerm !== this.#seen?.raftTerm || (this.#seen.leads && !this.term)) {
-      const { id, leader } = await etcd.status(CALL_TIMEOUT_MS);
+      const { id, leader } = await etcd.status(CALL_TIMEOUT_MS * view.slowness);
       this.#seen = { raftTerm: leader === '0' ? undefined : raftTerm, leads: leader === id };
     }
     if (!this.#seen.leads) return this.term?.end('Raft leadership has moved');
@@ -86,14 +86,12 @@ export class Office {
 
   async #take(): Promise<void> {
     const { dc, replica, log, signal } = this.options;
+    const timeoutMs = CALL_TIMEOUT_MS * replica.view.slowness;
     const value = Buffer.from(JSON.stringify({ dc }));
-    const { header } = await replica.etcd.txn(
-      { success: [{ request_put: { key: EPOCH_KEY, value } }] },
-      CALL_TIMEOUT_MS,
-    );
+    const { header } = await replica.etcd.txn({ success: [{ request_put: { key: EPOCH_KEY, value } }] }, timeoutMs);
     const revision = replica.publicRevision(header.revision);
     // Every earlier leader's commit is before this revision or never lands, so the view is then the whole truth.
-    if (!(await replica.view.reach(revision, CALL_TIMEOUT_MS, signal)) || this.#resigned) return;
+    if (!(await replica.view.reach(revision, timeoutMs, signal)) || this.#resigned) return;
     const commit = new GroupCommit(replica, header.revision, this.#onBatch);
     setMaxListeners(0, commit.signal);
     commit.signal.addEventListener('abort', () => log.info({ why: commit.signal.reason }, 'left office'));

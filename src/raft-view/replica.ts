@@ -19,7 +19,6 @@ const clusterSchema = z.object({ format: z.int(), revisionBase: z.int() });
 
 /** Keeps a view in step with one etcd member: a paged list at one revision, then a watch. */
 export class Replica {
-  readonly view = new View();
   /** Settles when `signal` has aborted. It rejects only for data that this release must not touch. */
   readonly done: Promise<void>;
   #raftTerm = '';
@@ -29,9 +28,10 @@ export class Replica {
     readonly etcd: Etcd,
     private readonly log: Log,
     private readonly signal: AbortSignal,
+    readonly view = new View(),
   ) {
     this.done = this.#follow();
-    const timer = setInterval(() => void this.#probe(), CONFIRM_EVERY_MS);
+    const timer = setInterval(() => void this.#probe(), CONFIRM_EVERY_MS * view.slowness);
     signal.addEventListener('abort', () => {
       clearInterval(timer);
       this.#watch.abort();
@@ -45,7 +45,7 @@ export class Replica {
 
   /** Raft's term, if a quorum answered the latest probe. While it stays the same, so does Raft's leader. */
   get steadyTerm(): string | undefined {
-    return this.view.ageMs < 1.5 * CONFIRM_EVERY_MS ? this.#raftTerm : undefined;
+    return this.view.ageMs < 1.5 * CONFIRM_EVERY_MS * this.view.slowness ? this.#raftTerm : undefined;
   }
 
   /** Returns once the view holds everything that was committed before this call, as a quorum has confirmed. */
@@ -66,7 +66,7 @@ export class Replica {
 
   // Probes overlap on purpose: one sent during an election hangs, and the next must not wait for it.
   async #probe(): Promise<void> {
-    if (this.view.revision > 0) await this.catchUp().catch(() => {});
+    if (this.view.revision > 0) await this.catchUp(CALL_TIMEOUT_MS * this.view.slowness).catch(() => {});
   }
 
   async #follow(): Promise<void> {

@@ -11,6 +11,7 @@ const TAKING_OFFICE_MS = 2500;
 export interface RescueOptions {
   dc: string;
   rank: number;
+  slowness: number;
   etcd: Etcd /** Whether this agent, or one that it hears, is in office. */;
   anyoneLeads(): boolean;
 
@@ -22,7 +23,17 @@ export interface RescueOptions {
 }
 
 /** Takes Raft leadership from an etcd member that lives while its agent does not lead. Nobody could write otherwise. */
-export function startRescue({ dc, rank, etcd, anyoneLeads, troubleOf, connectTo, log, signal }: RescueOptions): void {
+export function startRescue({
+  dc,
+  rank,
+  slowness,
+  etcd,
+  anyoneLeads,
+  troubleOf,
+  connectTo,
+  log,
+  signal,
+}: RescueOptions): void {
   const names = new Map<string, string>();
   let suspect: { dc: string; since: number } | undefined;
   const pass = async (): Promise<void> => {
@@ -40,7 +51,10 @@ export function startRescue({ dc, rank, etcd, anyoneLeads, troubleOf, connectTo,
       return;
     }
     if (suspect?.dc !== leading) suspect = { dc: leading, since: performance.now() };
-    if (performance.now() - suspect.since < (rank + 1) * PATIENCE_MS + (trouble === 'idle' ? TAKING_OFFICE_MS : 0))
+    if (
+      performance.now() - suspect.since <
+      slowness * ((rank + 1) * PATIENCE_MS + (trouble === 'idle' ? TAKING_OFFICE_MS : 0))
+    )
       return;
     suspect = undefined;
     const theirs = connectTo(leading);

@@ -28,6 +28,9 @@ export class View implements State {
   #revision = 0;
   #confirmedAt: number | undefined;
 
+  /** `slowness` stretches the times after which a member or an agent is given up on. It is 1 with the default timing. */
+  constructor(readonly slowness = 1) {}
+
   get revision(): number {
     return this.#revision;
   }
@@ -47,7 +50,7 @@ export class View implements State {
   }
 
   get fresh(): boolean {
-    return this.ageMs <= STALE_AFTER_MS;
+    return this.ageMs <= STALE_AFTER_MS * this.slowness;
   }
 
   get<T extends Table>(table: T, id: string): Entry<Tables[T]> | undefined {

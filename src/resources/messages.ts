@@ -47,6 +47,7 @@ export const clusterSchema = z.object({
     }),
   ),
   answeredBy: z.string().describe('The DC whose knowledge this is.'),
+  blobCopies: z.int().optional().describe('How many DCs hold every imported image.'),
 });
 export type Cluster = z.output<typeof clusterSchema>;
 
