@@ -1,21 +1,24 @@
 import { beforeAll, describe, expect, it } from 'vitest';
 import { marginFor } from '../src/control/moves.js';
+import { archiveMethod, suppliesMethod } from '../src/rpc/contract.js';
+import { dialRpc } from '../src/rpc/transport.js';
 import { publicKeyOf } from '../src/runtime/certificates.js';
 import { startAppliance } from './support/appliance.js';
 import { eventually } from './support/eventually.js';
 import { loseCluster, restoreFrom, takeBackup } from './support/lost-cluster.js';
-import { suiteScope } from './support/scope.js';
-import { addHost, connectHost } from './support/scripted-host.js';
+import { suiteScope, testScope } from './support/scope.js';
+import { addHost, connectHost, joinHost } from './support/scripted-host.js';
 
 const LEASE_MS = 3000;
 const CARDS = ['0000:10:00.0', '0000:11:00.0'];
 const INVENTORY = { a: { gpus: CARDS.map((address) => ({ type: 'nvidia-h200', address })) } };
+const FOREIGN = { digest: `sha256:${'0'.repeat(64)}`, blob: { project: 'other', id: 'e'.repeat(20), bytes: 1 } };
 const DATA = { volumes: [{ name: 'data', path: '/data' }] };
 
 const named = ({ assignments }, name) => assignments.find(({ instance }) => instance?.launch.hostname === name);
 const byUid = ({ assignments }) => Object.fromEntries(assignments.map((each) => [each.uid, each]));
 
-// The tests follow one cluster, in order. Host b and host old do not report until after the restore.
+// The tests follow one cluster, in order. Host b and host old do not report until after the restore, and host c never does.
 describe('guests from before a cluster was lost', () => {
   const scope = suiteScope();
   const before = {};
@@ -25,6 +28,8 @@ describe('guests from before a cluster was lost', () => {
   let microvms;
   let backup;
   let restoredAt;
+  let job;
+  let parked;
 
   const statusOf = async (name) => (await microvms.get(name)).status;
   const reaches = (name, phase) => eventually(async () => (await statusOf(name)).phase, phase);
@@ -53,7 +58,7 @@ describe('guests from before a cluster was lost', () => {
     appliance = await startAppliance(scope, { moveLease: '3s', hostTimeout: '5m' });
     ({ client } = appliance);
     microvms = client.microvms('acme');
-    for (const name of ['a', 'b', 'old']) {
+    for (const name of ['a', 'b', 'c', 'old']) {
       before[name] = await addHost(scope, appliance, name, INVENTORY[name]);
       await client.hosts.put(name, { labels: { host: name }, spec: { az: 'a' } });
     }
@@ -68,6 +73,11 @@ describe('guests from before a cluster was lost', () => {
     await reaches('started', 'Stopped');
     await run('unwanted', 'b');
     await run('legacy', 'old');
+    await client.secrets('acme').put('db', { spec: { data: { own: 'OWN', other: 'OTHER' } } });
+    for (const name of ['known', 'honest', 'greedy'])
+      await run(name, 'b', { secrets: [{ name: 'db', key: 'own', env: 'X' }] });
+    await run('job', 'b', { restart: 'on-failure' });
+    await run('twin', 'c', { onHostLoss: 'move' });
     await client.hosts.cordon('b');
     await run('waited', 'b', {}, 'Pending');
     backup = await takeBackup(appliance);
@@ -76,9 +86,16 @@ describe('guests from before a cluster was lost', () => {
     await microvms.restart('restarted');
     await microvms.restart('unwanted');
     await microvms.start('started');
+    for (const name of ['honest', 'greedy']) await microvms.restart(name);
+    await remove('twin');
+    await run('twin', 'b');
+    await client.volumes('acme').put('late', { spec: { size: '1Gi' } });
+    await run('parked', 'b', { volumes: [{ name: 'late', path: '/data' }] });
     await Promise.all([remove('deleted'), remove('writer')]);
     await run('newcomer', 'a', { flavor: 'gpu', ports: [80], config: { key: 'value' }, ...DATA });
-    for (const name of ['restarted', 'unwanted', 'started', 'waited']) await reaches(name, 'Running');
+    for (const name of ['restarted', 'unwanted', 'started', 'waited', 'honest', 'greedy'])
+      await reaches(name, 'Running');
+    [job, parked] = ['job', 'parked'].map((name) => ({ ...named(before.b, name) }));
     for (const host of Object.values(before)) host.stop();
     await loseCluster(appliance);
   });
@@ -98,6 +115,11 @@ describe('guests from before a cluster was lost', () => {
   it('are adopted as they run now, once their host has reported', async () => {
     restoredAt = performance.now();
     await restoreFrom(appliance, backup);
+    const { status } = await microvms.put('early', {
+      spec: { image: 'busybox', flavor: 'tiny', hostSelector: { host: 'b' } },
+    });
+    // On a slow machine, the wait for hosts may be over already.
+    if (performance.now() - restoredAt < LEASE_MS) expect(status.reason).toMatch('not every host has reported');
     await expect.poll(() => now.a.error?.details).toContain('a restore is under way');
     expect([await phaseOf('a'), (await statusOf('restarted')).phase]).toEqual(['Unknown', 'Unknown']);
     const a = reconnect('a');
@@ -142,10 +164,51 @@ describe('guests from before a cluster was lost', () => {
   it('obey a stop that came before their host reported, and are not started twice', async () => {
     await microvms.stop('unwanted');
     await client.hosts.uncordon('b');
+    for (const name of ['known', 'greedy']) named(before.b, name).instance.launch.secrets[0].key = 'other';
+    for (const name of ['known', 'honest']) named(before.b, name).instance.launch.source = FOREIGN;
+    for (const each of [job, parked])
+      Object.assign(byUid(before.b)[each.uid], { instance: undefined, lastInstance: each.instance });
     const b = reconnect('b');
     await reaches('unwanted', 'Stopped');
     await expect.poll(async () => (await statusOf('waited')).reason).toMatch('host b has a stray guest of this name');
     expect(named(b, 'waited')).toEqual(named(before.b, 'waited'));
+  });
+
+  it('do not move while a stray has their name', async () => {
+    await expect
+      .poll(async () => (await client.hosts.drainStatus('c')).blocking[0]?.reason)
+      .toMatch('host b has a stray guest of this name');
+  });
+
+  it('do not run again if they have succeeded, and show their volumes if they are stopped strays', async () => {
+    await expect.poll(() => byUid(now.b)[job.uid].instance?.id).toBe(job.instance.id);
+    now.b.obedient = false;
+    now.b.report([{ uid: job.uid, instance: job.instance.id, state: { phase: 'exited', exitCode: 0 } }]);
+    await reaches('job', 'Succeeded');
+    const volumes = [parked.instance.launch.volumes[0].uid];
+    expect(await strays('b')).toContainEqual(expect.objectContaining({ name: 'parked', running: false, volumes }));
+  });
+
+  it('entitle their host only to what their records name', async () => {
+    const { address, config, ca } = appliance;
+    const rpc = dialRpc(
+      { address, port: config.ports.node },
+      { ca, ...before.b.credential },
+      { name: `weft-a.${config.zone}` },
+    );
+    scope.defer(() => rpc.close());
+    const ask = ({ path, requestSerialize, responseDeserialize }, name, more?) =>
+      rpc
+        .makeServerStreamRequest(path, requestSerialize, responseDeserialize, {
+          instance: named(before.b, name).instance.id,
+          ...more,
+        })
+        .toArray();
+    for (const name of ['known', 'honest']) {
+      expect(await ask(suppliesMethod, name)).toMatchObject([{ secrets: ['OWN'] }]);
+      await expect(ask(archiveMethod, name, { blob: FOREIGN.blob.id })).rejects.toThrow('no such image');
+    }
+    await expect(ask(suppliesMethod, 'greedy')).rejects.toThrow('its restored record does not name');
   });
 
   it('are left alone on a host that cannot hand them over, or that has obeyed a later cluster', async () => {
@@ -163,4 +226,23 @@ describe('guests from before a cluster was lost', () => {
     await reaches('legacy', 'Running');
     await expect.poll(() => byUid(old)).toEqual(byUid(before.old));
   });
+});
+
+it('a host that the cluster has given work is not believed about it without a restore', async () => {
+  const scope = testScope();
+  const appliance = await startAppliance(scope, { hostTimeout: '5m' });
+  const { client } = appliance;
+  const credential = await joinHost(appliance, 'a');
+  // Of the release before and silent, so that the leader does not record having taken it over.
+  const first = Object.assign(connectHost(scope, appliance, credential, {}, { held: undefined }), { obedient: false });
+  await expect.poll(async () => (await client.hosts.get('a')).status.phase).toBe('Ready');
+  await client.microvms('acme').put('web', { spec: { image: 'busybox', flavor: 'tiny' } });
+  await expect.poll(() => first.assignments).toHaveLength(1);
+  first.stop();
+  const assignments = first.assignments.map((each) => ({
+    ...each,
+    instance: { ...each.instance, id: 'f'.repeat(20) },
+  }));
+  const second = connectHost(scope, appliance, credential, {}, { held: { revision: 0, assignments } });
+  await expect.poll(() => second.assignments).toEqual(first.assignments);
 });

@@ -161,6 +161,13 @@ describe('a backup', () => {
     expect(readdirSync(join(appliance.dir, 'uploads'))).toEqual([]);
   });
 
+  it('of the empty cluster does not replace an earlier file', async () => {
+    const { code, stderr } = await user.weft('cluster', 'backup', '--out', file);
+    expect([code, stderr]).toEqual([1, expect.stringContaining('the cluster is empty')]);
+    expect(readdirSync(folder)).toEqual(['prod.backup']);
+    expect(readFileSync(file).equals(backup)).toBe(true);
+  });
+
   it('holds off writes, hosts and other backups while its restore is unfinished, under a new leader too', async () => {
     spy(BlobStore.prototype, 'put').mockRejectedValue(new Error('no answer'));
     await expect(restoreFrom(appliance, backup)).rejects.toThrow('repeat it to finish it');
@@ -177,7 +184,10 @@ describe('a backup', () => {
 
   it('brings back every record, secret and blob when the restore is repeated', async () => {
     const { client, address, config, ca } = appliance;
-    expect(await user.weft('cluster', 'restore', file)).toMatchObject({ code: 0 });
+    expect(await user.weft('cluster', 'restore', file)).toMatchObject({
+      code: 0,
+      stderr: expect.stringContaining('trusted again'),
+    });
     expect((await client.hosts.get('host-a')).status.phase).toBe('Unknown');
     const held = { revision: host.revision, assignments: host.assignments };
     connectHost(scope, appliance, host.credential, { startedAt: '2026-01-01T00:00:00Z' }, { held });

@@ -78,11 +78,23 @@ describe('admitting c', () => {
     ['removes its old member', all, true, { remove: [member('c')] }],
     ['removes its old member at another address', [member('a'), moved], true, { remove: [moved] }],
     ['removes the learner of its earlier try', [member('a'), member('c', true)], true, { remove: [member('c', true)] }],
-    ['waits for another learner', [member('a'), member('b', true)], true, { waitFor: 'b' }],
+    [
+      'waits for another learner',
+      [member('a'), member('b', true)],
+      true,
+      { refusal: expect.stringContaining('b is joining') },
+    ],
     ['removes a learner that is gone', [member('a'), member('b', true)], false, { remove: [member('b', true)] }],
     ['keeps a voter that is gone', [member('a'), member('b')], false, { remove: [] }],
   ])('%s', (_, members, heard, plan) => {
-    expect(planAdmission({ dc: 'c', url: 'url-c' }, members, () => heard)).toEqual(plan);
+    expect(planAdmission({ dc: 'c', url: 'url-c' }, members, () => (heard ? { ready: false } : undefined))).toEqual(
+      plan,
+    );
+  });
+
+  it('keeps a member whose agent is healthy', () => {
+    const plan = planAdmission({ dc: 'c', url: 'url-c' }, [member('a'), member('c')], (dc) => ({ ready: dc === 'c' }));
+    expect(plan).toEqual({ refusal: expect.stringContaining('c is a healthy member') });
   });
 
   it('knows a member that has not started by its address', () => {

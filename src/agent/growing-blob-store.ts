@@ -45,6 +45,14 @@ export class GrowingBlobStore extends BlobStore {
     }
   }
 
+  override async has(blob: Blob): Promise<boolean> {
+    if (this.#phase === 'copied') return super.has(blob);
+    this.#users.readers++;
+    const isOld = await this.old.has(blob).finally(() => this.#users.readers--);
+    // Until all three vote, the replicated store has nothing and does not answer.
+    return isOld || (this.hasGrown() && super.has(blob));
+  }
+
   override async list(): Promise<StoredBlob[]> {
     if (this.#phase === 'copied') return super.list();
     const [old, replicated] = await Promise.all([this.old.list(), this.#phase === 'alone' ? [] : super.list()]);

@@ -85,11 +85,15 @@ export function planMember({ clusterId, memberId }: Identity, answers: Answers):
 export function planAdmission(
   joiner: { dc: string; url: string },
   members: readonly Member[],
-  isHeard: (dc: string) => boolean,
-): { remove: Member[] } | { waitFor: string } {
+  healthOf: (dc: string) => { ready: boolean } | undefined,
+): { remove: Member[] } | { refusal: string } {
+  // A blank agent is never ready, so the request is a late one, or from another machine.
+  if (healthOf(joiner.dc)?.ready) return { refusal: `DC ${joiner.dc} is a healthy member, and is not replaced` };
   const isOld = ({ name, url }: Member): boolean => name === joiner.dc || url === joiner.url;
-  const ahead = members.find((member) => member.learner && !isOld(member) && isHeard(member.name));
-  return ahead ? { waitFor: ahead.name } : { remove: members.filter((member) => isOld(member) || member.learner) };
+  const ahead = members.find((member) => member.learner && !isOld(member) && healthOf(member.name));
+  return ahead
+    ? { refusal: `DC ${ahead.name} is joining, and only one can at a time` }
+    : { remove: members.filter((member) => isOld(member) || member.learner) };
 }
 
 /** etcd has no name for a member until that has started. `urls` is by DC. */

@@ -42,8 +42,8 @@ export function sponsorHandlers({ config, etcd, view, peers, standing, log }: Sp
 
   async function admit(body: unknown): Promise<{ members: Member[] }> {
     const joiner = parseJoiner(body);
-    const plan = planAdmission(joiner, await confirmedMembers(), (dc) => peers.healthOf(dc) !== undefined);
-    if ('waitFor' in plan) throw new Error(`DC ${plan.waitFor} is joining, and only one can at a time`);
+    const plan = planAdmission(joiner, await confirmedMembers(), (dc) => peers.healthOf(dc));
+    if ('refusal' in plan) throw new Error(plan.refusal);
     for (const { id, name } of plan.remove) {
       await etcd.removeMember(id);
       log.warn({ member: name, for: joiner.dc }, 'removed an etcd member, to make room for a new one');

@@ -26,7 +26,12 @@ function instanceOf({ instance, lastInstance, remove }: HeldClaim): Instance | u
 
 /** `known` is the cluster's own idea of the claim. A disk at rest gives up the ports that another has by now. */
 function claimOf(host: string, held: HeldClaim, all: readonly HeldClaim[], known: Claim | undefined): Claim {
-  const instance = instanceOf(held);
+  const told = instanceOf(held);
+  // A host is not believed about an instance that the cluster has a record of.
+  if (told && told.id === known?.instance?.id) {
+    const { scratchBytes, ports, adopted } = known;
+    return { uid: held.uid, host, scratchBytes, ports, adopted, instance: { ...known.instance, stop: told.stop } };
+  }
   const { ports = [], scratchBytes = 0 } = launchOf(held) ?? known ?? {};
   const isFree = (port: number): boolean =>
     !all.some((other) => other !== held && launchOf(other)?.ports.some((each) => each.host === port));
@@ -34,8 +39,9 @@ function claimOf(host: string, held: HeldClaim, all: readonly HeldClaim[], known
     uid: held.uid,
     host,
     scratchBytes,
-    ports: instance ? ports : ports.filter((port) => isFree(port.host)),
-    instance,
+    ports: told ? ports : ports.filter((port) => isFree(port.host)),
+    instance: told,
+    adopted: told && true,
   };
 }
 
@@ -57,8 +63,10 @@ function adopted(draft: Draft, vm: Vm, claim: Claim, { lastInstance, config }: H
   if (!instance) {
     // The host still knows how it ended, and will say so. Without this, a job that is done would run again.
     const ended =
-      known?.instance && known.instance.id === lastInstance?.id && (lastInstance.launch.restart ?? 'never') === 'never';
-    return ended ? withInternal(next, { claim: { ...claim, instance: known.instance } }) : atRest(draft, next);
+      known?.instance && known.instance.id === lastInstance?.id && known.instance.launch.restart !== 'always';
+    return ended
+      ? withInternal(next, { claim: { ...claim, instance: known.instance, adopted: known.adopted } })
+      : atRest(draft, next);
   }
   // It was started after the backup, and nobody has asked for anything since the restore.
   const newer =
@@ -111,7 +119,13 @@ function adoptClaim(
   draft.put('remnants', held.uid, {
     ...claim,
     scratchBytes: claim.scratchBytes + unrecordedBytes,
-    stray: { project: launch?.project, name: launch?.hostname, config: held.config, stopGraceMs: held.stopGraceMs },
+    stray: {
+      project: launch?.project,
+      name: launch?.hostname,
+      volumes: launch?.volumes.map(({ uid }) => uid),
+      config: held.config,
+      stopGraceMs: held.stopGraceMs,
+    },
   });
 }
 

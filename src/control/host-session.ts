@@ -11,7 +11,8 @@ import { type Loop, startLoop } from '../runtime/waiting.js';
 import { adoptionSteps, hasUnknownGuests } from './adoption.js';
 import { listAppliances } from './appliances.js';
 import { advance, applyReport, assignmentsOf, keep } from './lifecycle.js';
-import { isRestoring, latestRestore, originOf } from './restore.js';
+import { isRestoring, originOf } from './restore.js';
+import { latestRestore } from './settling.js';
 import { recordRemnant, straysOn } from './strays.js';
 
 export type SessionCall = ServerDuplexStream<NodeMessage, LeaderMessage>;
@@ -108,10 +109,15 @@ export class HostSession {
     const { view, host } = this.options;
     const row = view.get('hosts', host)?.row;
     const origin = originOf(view);
-    if (!this.#held)
-      return row?.internal.origin === origin || (!latestRestore(view) && row?.status.phase !== 'Pending');
+    const recorded = row?.internal.origin === origin;
+    const established = !latestRestore(view) && row?.status.phase !== 'Pending';
+    if (!this.#held) return recorded || established;
     const { revision } = this.#held;
-    return revision <= view.revision && (revision >= origin || row?.internal.origin === origin);
+    // An older host that was given nothing is as good as new, and would lose its disks when it is upgraded.
+    return (
+      revision <= view.revision &&
+      (revision >= origin || recorded || (established && assignmentsOf(view, host).length > 0))
+    );
   }
 
   /** Why nothing that this leader could send would be safe. */

@@ -18,7 +18,7 @@ import { collectBlobs } from './images.js';
 import { advance } from './lifecycle.js';
 import { Locks } from './locks.js';
 import { Moves } from './moves.js';
-import { isRestoring, isSettling, originOf, RESTORING } from './restore.js';
+import { isRestoring, RESTORING } from './restore.js';
 import { placeWaiting } from './starting.js';
 import { Tenures } from './tenures.js';
 
@@ -116,11 +116,6 @@ export class Leader {
   }
 
   async #placePending(): Promise<void> {
-    const { view } = this.options;
-    const origin = originOf(view);
-    // One that waited at the backup may run by now, on a host that is about to say so.
-    if (isSettling(view) && view.all('hosts').some(({ row }) => row.internal.keyHash && row.internal.origin !== origin))
-      return;
     let more = false;
     await this.term.reconcile((draft) => {
       more = placeWaiting(draft);

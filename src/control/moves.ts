@@ -4,7 +4,7 @@ import type { State } from '../raft-view/state.js';
 import type { StoredMicroVm } from '../resources/stored.js';
 import { drainOf } from './drain.js';
 import { afterHostRemoval, afterLease, evict, keep } from './lifecycle.js';
-import { endSettling, isSettling } from './restore.js';
+import { endSettling, isSettling } from './settling.js';
 import { Tenures } from './tenures.js';
 
 /** Covers the watchdog's own delay in killing, and a host's clock that runs slower than the leader's. */

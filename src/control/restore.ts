@@ -6,28 +6,20 @@ import type { View } from '../raft-view/view.js';
 import { allTables, type BackupHeader, type BackupRow, type RestoreState } from '../resources/backup.js';
 import type { AgentConfig } from '../resources/config.js';
 import { listSome, WeftError } from '../resources/errors.js';
-import { SYSTEM_PROJECT } from '../resources/image.js';
 import { parseSize, roundSize } from '../resources/quantity.js';
-import type { StoredHost, StoredRestore, Table } from '../resources/stored.js';
+import { isOwnRecord, type StoredHost, type StoredRestore } from '../resources/stored.js';
 import type { Keyring } from '../runtime/secrets.js';
 import { intentOf } from './adoption.js';
 import type { RestoreStep } from './commands.js';
 import { advance, withInternal } from './lifecycle.js';
+import { latestRestore, RESTORE_ID } from './settling.js';
 
-const RESTORE_ID = 'latest';
 const MOST_CLEARED = 500;
-
-/** What a new cluster comes by when hosts join it and admins sign in. */
-const INCIDENTAL: readonly Table[] = ['hosts', 'removedHosts', 'users', 'remnants', 'replies', 'epoch'];
 
 interface Target {
   view: View;
   config: AgentConfig;
   keyring: Keyring;
-}
-
-export function latestRestore(state: State): StoredRestore | undefined {
-  return state.get('restores', RESTORE_ID)?.row;
 }
 
 /** While this holds the rows are not whole, so nothing may act on them. */
@@ -42,29 +34,15 @@ export function refuseWhileRestoring(state: State): void {
   if (isRestoring(state)) throw new WeftError('unavailable', RESTORING);
 }
 
-/** While this holds, a lease that the old cluster granted may still run. */
-export function isSettling(state: State): boolean {
-  return latestRestore(state)?.stage === 'settling';
-}
-
-export function endSettling(draft: Draft): void {
-  const restore = latestRestore(draft);
-  if (restore?.stage === 'settling') draft.put('restores', RESTORE_ID, { ...restore, stage: 'done' });
-}
-
 /** A desired state with a lower revision was not made from this cluster's present records. */
 export function originOf(view: View): number {
   return latestRestore(view)?.origin ?? view.foundedAt;
 }
 
 function ownRecords(state: State): string[] {
-  const incidental = (table: Table, id: string): boolean => {
-    const vm = table === 'microvms' ? state.get('microvms', id)?.row : undefined;
-    return vm ? vm.internal.appliance === true : table === 'projects' && id === SYSTEM_PROJECT;
-  };
-  return allTables
-    .filter((table) => !INCIDENTAL.includes(table))
-    .flatMap((table) => state.all(table).flatMap(({ id }) => (incidental(table, id) ? [] : [`${table}/${id}`])));
+  return allTables.flatMap((table) =>
+    state.all(table).flatMap(({ id, row }) => (isOwnRecord(table, id, row) ? [`${table}/${id}`] : [])),
+  );
 }
 
 /** Throws unless this backup may be restored here, or has been. */

@@ -8,6 +8,7 @@ import type { State } from '../raft-view/state.js';
 import type { Launch } from '../resources/guest.js';
 import { type Claim, recordId, type StoredMicroVm } from '../resources/stored.js';
 import { randomId } from '../runtime/secrets.js';
+import { whyUnsettled } from './settling.js';
 import { whyNameIsBusy } from './strays.js';
 import { claimOfVolume, mountsOf, volumesOf, whyVolumesAreBusy } from './volumes.js';
 
@@ -76,6 +77,8 @@ export function groupOf(state: State, vms: readonly Vm[], where: Where): Group {
 
 /** A microVM starts where its disk is. One that may move leaves if that host is draining or cannot take it. */
 export function choose(scheduler: Scheduler, state: State, vms: readonly Vm[]): Decision {
+  const unsettled = whyUnsettled(state);
+  if (unsettled) return { reasons: [unsettled] };
   const busy = vms.flatMap((vm) => whyVolumesAreBusy(state, vm) ?? whyNameIsBusy(state, vm) ?? []);
   if (busy.length > 0) return { reasons: busy.slice(0, 1) };
   const claim = vms[0]?.spec.onHostLoss === 'move' ? vms[0].internal.claim : undefined;
@@ -88,7 +91,8 @@ export function choose(scheduler: Scheduler, state: State, vms: readonly Vm[]): 
 }
 
 export function chooseElsewhere(state: State, vm: Vm): Decision {
-  return openScheduler(state, vm).place(groupOf(state, [vm], 'elsewhere'));
+  const busy = whyNameIsBusy(state, vm);
+  return busy ? { reasons: [busy] } : openScheduler(state, vm).place(groupOf(state, [vm], 'elsewhere'));
 }
 
 /** The groups that wait for room, oldest first. */

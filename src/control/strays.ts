@@ -26,7 +26,7 @@ export function straysOn(state: State, host: string): StrayGuest[] {
         scratch: formatSize(scratchBytes),
         gpus,
         ports: ports.map((port) => port.host),
-        volumes: volumes.map(({ uid }) => uid),
+        volumes: stray.volumes ?? volumes.map(({ uid }) => uid),
       };
     });
 }

@@ -11,9 +11,9 @@ const TAKING_OFFICE_MS = 2500;
 export interface RescueOptions {
   dc: string;
   rank: number;
-  etcd: Etcd /** Whether this agent, or one that it hears, is in office. */;
+  etcd: Etcd;
+  /** Whether this agent, or one that it hears, is in office. */
   anyoneLeads(): boolean;
-
   /** What is wrong with that DC's agent, if it is silent to every agent that this one can ask, or answers out of office. */
   troubleOf(dc: string): 'silent' | 'idle' | undefined;
   connectTo(dc: string): Etcd;

@@ -1,6 +1,7 @@
 // The shape of what is in etcd. Every later release must read it: add optional fields, and change none.
 
 import type { Assignment, GuestState, Instance, Launch } from './guest.js';
+import { SYSTEM_PROJECT } from './image.js';
 import type { ImageSource } from './image-source.js';
 import type { Kind, RecordOf } from './kind.js';
 import type { Kinds, Plural } from './kinds.js';
@@ -25,6 +26,8 @@ export interface Claim {
   ports: Launch['ports'];
   /** Holds vCPU and RAM, until the host confirms that the process is gone. */
   instance?: Instance;
+  /** The instance's launch is its host's word, and so entitles the host to nothing. */
+  adopted?: true | undefined;
 }
 
 /** What is kept of a guest that a host holds and no microVM names. It stays as it is until an operator discards it. */
@@ -32,6 +35,8 @@ export interface Stray extends Pick<Assignment, 'config' | 'stopGraceMs'> {
   /** Absent if its host has nothing but a disk. */
   project?: string | undefined;
   name?: string | undefined;
+  /** The uids of those that it mounts, or last did. */
+  volumes?: string[] | undefined;
   /** As its host last reported it. */
   phase?: GuestState['phase'] | undefined;
 }
@@ -150,6 +155,15 @@ export interface Tables {
 }
 
 export type Table = keyof Tables;
+
+/** What a new cluster comes by when hosts join it and admins sign in. */
+const INCIDENTAL: readonly Table[] = ['hosts', 'removedHosts', 'users', 'remnants', 'replies', 'epoch'];
+
+/** A cluster without such a row counts as empty. */
+export function isOwnRecord(table: Table, id: string, row: Tables[Table]): boolean {
+  if (table === 'projects') return id !== SYSTEM_PROJECT;
+  return !INCIDENTAL.includes(table) && !('internal' in row && 'appliance' in row.internal);
+}
 
 /** A `stay` guest that is Unknown most likely still serves, and has no other address, so it keeps its name. */
 export function hasDnsName({ status, spec, internal }: StoredMicroVm): boolean {

@@ -7,11 +7,14 @@ import { buffer } from 'node:stream/consumers';
 import { connect } from 'node:tls';
 import { beforeAll, beforeEach, describe, expect, it } from 'vitest';
 import { readIdentity } from '../../src/agent/wal-identity.js';
+import { BlobStore } from '../../src/jetstream/blob-store.js';
+import { Nats } from '../../src/jetstream/connection.js';
 import { expiryOf } from '../../src/runtime/certificates.js';
 import { pause } from '../../src/runtime/waiting.js';
 import { prepareAgents } from '../support/agents.js';
+import { httpClient } from '../support/http.js';
 import { archiveOf, layer } from '../support/oci.js';
-import { suiteScope, testScope } from '../support/scope.js';
+import { freshAddress, suiteScope, testScope } from '../support/scope.js';
 
 const put = async (dc, name) => (await dc.call('PUT', `/projects/${name}`, { body: { spec: {} } })).status;
 const copies = (dc) => expect.poll(() => dc.metric('weft_blob_copies'), { interval: 200 }).toBe(3);
@@ -123,10 +126,24 @@ describe('three DCs whose certificates last ten seconds', () => {
     expect(failures).toEqual([]);
   });
 
-  it('take a blank disk as a new member, with every record and blob, and so the old disk when it comes back', async () => {
+  it('take a blank disk at a new address as a new member, with every record and blob, and so the old disk when it comes back', async () => {
     const old = await identityOf(c);
     await c.kill();
     renameSync(c.dir, `${c.dir}-old`);
+    const address = freshAddress();
+    cluster.members[2].address = address;
+    Object.assign(c, {
+      address,
+      call: httpClient(scope, `https://${address}:7443`, cluster.ca, cluster.token),
+      blobs: new BlobStore(
+        scope.add(new Nats([{ address, port: 7422 }], { ...cluster.tls, servername: 'api.weft.internal' })),
+      ),
+    });
+    for (const dc of [a, b]) {
+      await dc.stop();
+      dc.start();
+      await ready(dc);
+    }
     c.start();
     await cluster.healthy();
     const replacement = await identityOf(c);
@@ -134,7 +151,8 @@ describe('three DCs whose certificates last ten seconds', () => {
     expect(replacement.memberId).not.toBe(old.memberId);
     expect(await c.status('/projects/acme')).toBe(200);
     await expect.poll(() => holds(c, image)).toBe(true);
-    await copies(c);
+    await copies(a);
+    await expect.poll(async () => (await resolve(b)).sort()).toEqual([a.address, b.address, address].sort());
 
     await c.loseDisk();
     renameSync(`${c.dir}-old`, c.dir);
@@ -178,6 +196,7 @@ describe('one DC', () => {
     a.start();
     await ready(a);
     images.push(await importImage(a, 'between'));
+    expect((await a.call('GET', '/cluster/backup?withoutQuorum=true')).text).toMatch(/"missing":\s*\[\]/);
     for (const dc of [b, c]) dc.start();
     await cluster.healthy();
     expect((await identityOf(c)).clusterId).toBe(clusterId);

@@ -6,11 +6,14 @@ import { pollUntil } from '../../src/runtime/waiting.js';
 import { startAppliance } from './appliance.js';
 import { testScope } from './scope.js';
 
-export async function joinHost({ client, call }, name) {
+export async function joinHost({ client, call }, name, claims = { renews: true }) {
   await client.hosts.put(name, { spec: { az: 'a' } });
   const { token } = await client.hosts.createJoinToken(name);
   const key = createKey();
-  const { body } = await call('POST', `/hosts/${name}/join`, { token, body: { publicKey: publicKeyOf(key) } });
+  const { body } = await call('POST', `/hosts/${name}/join`, {
+    token,
+    body: { publicKey: publicKeyOf(key), ...claims },
+  });
   return { key, cert: body.certificate };
 }
 

@@ -4,7 +4,8 @@ import { basename, dirname, join } from 'node:path';
 import type { BackupInfo } from '../../resources/backup.js';
 import { codeOf, listSome, messageOf, WeftError } from '../../resources/errors.js';
 import { MiB, roundSize } from '../../resources/quantity.js';
-import { verifyBackup } from '../../runtime/backup-file.js';
+import { isOwnRecord } from '../../resources/stored.js';
+import { readBackup, verifyBackup } from '../../runtime/backup-file.js';
 import { syncPath } from '../../runtime/files.js';
 import { randomId } from '../../runtime/secrets.js';
 import { type Globals, openContext } from '../context.js';
@@ -53,6 +54,12 @@ async function download(chunks: AsyncIterable<Uint8Array>, file: FileHandle, pro
   await file.sync();
 }
 
+async function hasOwnRecords(file: string): Promise<boolean> {
+  for await (const piece of readBackup(createReadStream(file)))
+    if (piece.kind === 'rows' && piece.rows.some(({ table, id, row }) => isOwnRecord(table, id, row))) return true;
+  return false;
+}
+
 export async function backUp(options: Globals & { out: string; withoutQuorum?: boolean }): Promise<void> {
   const { out, withoutQuorum } = options;
   const unwritable = (why: string): WeftError => new WeftError('environment', `cannot write ${out}: ${why}`);
@@ -68,6 +75,11 @@ export async function backUp(options: Globals & { out: string; withoutQuorum?: b
   try {
     await download(await client.backups.take({ withoutQuorum, signal }), file, progress);
     const info = await verifyBackup(readWithProgress(partial, 'Verifying it', progress, signal));
+    // The only DC founds an empty cluster when it loses its disk, and a nightly backup would then destroy the good one.
+    if (existing?.size && !(await hasOwnRecords(partial)))
+      throw new Error(
+        `the cluster is empty, so ${out} is kept. If the cluster lost its data, restore it; if not, choose another --out`,
+      );
     await rename(partial, out);
     await syncPath(dirname(out));
     report(options, info, `Wrote ${out}`, progress);
@@ -98,4 +110,7 @@ export async function restore(options: Globals & { check?: boolean }, file: stri
   });
   report(options, info, 'Restored', progress);
   tell('Each host is Ready once it has reported: see "weft host ls", and then "weft host strays".');
+  tell(
+    'What was withdrawn since the backup is trusted again: remove those hosts, revoke those grants and change those secrets once more.',
+  );
 }
