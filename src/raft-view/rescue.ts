@@ -1,5 +1,7 @@
 import { messageOf } from '../resources/errors.js';
+import type { Log } from '../runtime/log.js';
 import { startLoop } from '../runtime/waiting.js';
+import type { Etcd } from './etcd.js';
 
 /** So that two agents do not both reach for it, each waits by its rank. */
 const PATIENCE_MS = 300;
@@ -9,10 +11,10 @@ const TAKING_OFFICE_MS = 2500;
 export interface RescueOptions {
   dc: string;
   rank: number;
+  /** As the view's. */
   slowness: number;
   etcd: Etcd;
   /** Whether this agent, or one that it hears, is in office. */
-
   anyoneLeads(): boolean;
   /** What is wrong with that DC's agent, if it is silent to every agent that this one can ask, or answers out of office. */
   troubleOf(dc: string): 'silent' | 'idle' | undefined;

@@ -13,11 +13,11 @@ import {
 import { join } from 'node:path';
 import { PassThrough } from 'node:stream';
 import { beforeAll, describe, expect, it } from 'vitest';
-import { fetchText, launch, newUser, startDev, TINY, WEFT } from './support/cli.js';
-import { layer, sha256, writeLayout } from './support/oci.js';
-import { programs } from './support/programs.js';
-import { startRegistry } from './support/registry.js';
-import { suiteScope, tempDir, testScope } from './support/scope.js';
+import { fetchText, launch, newUser, startDev, TINY, WEFT } from '../support/cli.js';
+import { layer, sha256, writeLayout } from '../support/oci.js';
+import { programs } from '../support/programs.js';
+import { startRegistry } from '../support/registry.js';
+import { suiteScope, tempDir, testScope } from '../support/scope.js';
 
 const SECRET = `it's a "secret",\n${randomBytes(8).toString('hex')}`;
 
