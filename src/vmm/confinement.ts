@@ -103,10 +103,9 @@ export class Confinement {
     watchdog: ProcessId | undefined,
   ): Promise<void> {
     const { config, accelerator } = this.options;
-    const limits = limitsFor(
-      launch,
-      parseSize(config.memoryOverhead) + translationCacheBytes(accelerator, launch.ramBytes),
-    );
+    // The configured overhead has room for the smallest cache.
+    const moreCache = translationCacheBytes(accelerator, launch.ramBytes) - translationCacheBytes(accelerator, 0);
+    const limits = limitsFor(launch, parseSize(config.memoryOverhead) + moreCache);
     await this.cgroups?.enclose(dir, instance, limits, qemu.pid, watchdog?.pid);
   }
 }

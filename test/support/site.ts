@@ -1,6 +1,6 @@
 // Two network namespaces joined by one link: a machine for node daemons, and the world, with a real appliance in it.
 import { spawn } from 'node:child_process';
-import { writeFileSync } from 'node:fs';
+import { rmSync, writeFileSync } from 'node:fs';
 import { createServer } from 'node:net';
 import { join } from 'node:path';
 import { WeftClient } from '../../src/client/index.js';
@@ -44,6 +44,8 @@ async function startAppliance(scope, dir, world, tools) {
   const keys = await loadOrCreateClusterKeys(join(dir, 'keys.json'));
   const door = freshAddress();
   await writeAgentPki(join(dir, 'pki'), keys, { name: 'a', address: APPLIANCE, otherAddress: door }, 'weft.internal');
+  // Without it the agent keeps this certificate, which names the pipe's address too.
+  rmSync(join(dir, 'pki/ca-key.pem'));
   const config = {
     dc: 'a',
     dcs: [{ name: 'a', address: APPLIANCE }],
