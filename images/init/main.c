@@ -73,6 +73,7 @@ static bool set_up(const char *tag, Message *message, Account *account) {
   if (is(tag, "hostname")) return sethostname(first, strlen(first)) == 0;
   if (is(tag, "port")) return (ports[port_count++] = atoi(first)) > 0;
   if (is(tag, "shm")) return mount(NULL, "/dev/shm", NULL, MS_REMOUNT | MS_NOSUID | MS_NODEV, first) == 0 || fail("cannot size /dev/shm");
+  if (is(tag, "folder")) return make_folders(first), chmod(first, 01777) == 0 || fail("cannot make %s", first);
   if (is(tag, "driver")) return load_driver(first);
   const char *second = field(message);
   if (is(tag, "network")) return start_network(first, atoi(second), field(message));

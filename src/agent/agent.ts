@@ -20,7 +20,7 @@ import { lockFolder } from '../runtime/file-lock.js';
 import type { Log } from '../runtime/log.js';
 import { census, createRegistry, gauge, serveMetrics } from '../runtime/metrics.js';
 import { assemble, type Running } from '../runtime/teardown.js';
-import { pause } from '../runtime/waiting.js';
+import { Notifier, pause } from '../runtime/waiting.js';
 import { addressToReach, listenAddresses } from './addresses.js';
 import { startBlobService } from './blob-service.js';
 import { Disk } from './disk.js';
@@ -140,7 +140,17 @@ export function startAgent(
       }),
     );
     const control = teardown.add(
-      await startControl({ address, config, pki, office, view, blobs, log, leaderElsewhere: () => peers.leader }),
+      await startControl({
+        address,
+        config,
+        pki,
+        office,
+        view,
+        blobs,
+        backlog: { changed: new Notifier(), read: () => [] },
+        log,
+        leaderElsewhere: () => peers.leader,
+      }),
     );
     const calls = teardown.add(new OpenCalls([ports.gateway, ports.peer]));
     const sponsor = sponsorHandlers({ config, etcd: admin, view, peers, standing: () => membership.standing(), log });

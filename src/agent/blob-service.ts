@@ -1,5 +1,3 @@
-import { once } from 'node:events';
-import { createServer } from 'node:net';
 import type { Registry } from 'prom-client';
 import { BlobStore } from '../jetstream/blob-store.js';
 import { Nats } from '../jetstream/connection.js';
@@ -10,6 +8,7 @@ import type { Endpoint } from '../runtime/listen.js';
 import type { Log } from '../runtime/log.js';
 import { gauge } from '../runtime/metrics.js';
 import type { MutualTls } from '../runtime/pki.js';
+import { freeLoopbackPort } from '../runtime/port-check.js';
 import { endSupervised } from '../runtime/supervisor.js';
 import { assemble, type Running, Teardown } from '../runtime/teardown.js';
 import { pause, startLoop } from '../runtime/waiting.js';
@@ -47,16 +46,6 @@ function connect({ config, tls }: BlobOptions, servers: Endpoint[]): Nats {
     },
     servername: `api.${config.zone}`,
   });
-}
-
-async function freeLoopbackPort(): Promise<Endpoint> {
-  const address = '127.0.0.1';
-  const server = createServer().listen(0, address);
-  await once(server, 'listening');
-  const bound = server.address();
-  await once(server.close(), 'close');
-  if (bound === null || typeof bound === 'string') throw new Error(`no free port on ${address}`);
-  return { address, port: bound.port };
 }
 
 /** Serves the store from the time of one DC on loopback, and removes it once its blobs are in the replicated one. */

@@ -7,12 +7,15 @@ import { ruleKind } from '../resources/rule.js';
 import { secretKind } from '../resources/secret.js';
 import { userKind } from '../resources/user.js';
 import { volumeKind } from '../resources/volume.js';
+import { ApiKeys } from './api-keys.js';
 import { Backups } from './backups.js';
 import { Collection, lookupMs, segment } from './collection.js';
+import { Functions } from './functions.js';
 import { Hosts } from './hosts.js';
 import { Images } from './images.js';
 import { Locks } from './locks.js';
 import { MicroVms } from './microvms.js';
+import { Tasks } from './tasks.js';
 import { type CallOptions, type ClientOptions, Transport } from './transport.js';
 
 const MS_PER_RECORD = 10;
@@ -39,6 +42,18 @@ export class WeftClient {
 
   microvms(project: string): MicroVms {
     return new MicroVms(this.#transport, project);
+  }
+
+  functions(project: string): Functions {
+    return new Functions(this.#transport, project);
+  }
+
+  tasks(project: string): Tasks {
+    return new Tasks(this.#transport, project);
+  }
+
+  apiKeys(project: string): ApiKeys {
+    return new ApiKeys(this.#transport, project);
   }
 
   rules(project: string): Collection<typeof ruleKind> {

@@ -8,6 +8,7 @@ import { recordId } from '../resources/stored.js';
 import type { Keyring } from '../runtime/secrets.js';
 import { applyBatch, authorizeRecords } from './apply.js';
 import { type Answer, type Outcome, policyOf, type WriteRequest, withRevision } from './commands.js';
+import { rollBack } from './functions.js';
 import { authorize } from './grants.js';
 import { actOnHost } from './host-actions.js';
 import { once } from './idempotency.js';
@@ -18,6 +19,7 @@ import { actOn } from './microvm-admission.js';
 import { checkPrecondition, deleteRecord, putRecord, requireRecord, store } from './records.js';
 import { refuseWhileRestoring, restoreStep } from './restore.js';
 import { discardStray } from './strays.js';
+import { cancelTask } from './tasks.js';
 import { recordUser } from './users.js';
 
 export interface Admission {
@@ -54,6 +56,16 @@ function run(draft: Draft, { command, identity, pins }: WriteRequest, admission:
         200,
         policy,
       );
+    }
+    case 'roll-back': {
+      const { row } = requireRecord(draft, 'functions', command);
+      checkPrecondition(command, row);
+      return store(draft, 'functions', rollBack(draft, row, command.to, policy), 200, policy);
+    }
+    case 'cancel-task': {
+      const { row } = requireRecord(draft, 'tasks', command);
+      checkPrecondition(command, row);
+      return store(draft, 'tasks', cancelTask(draft, row), 200, policy);
     }
     case 'act-on-host':
       return store(draft, 'hosts', actOnHost(requireRecord(draft, 'hosts', command).row, command.action), 200, policy);
@@ -99,7 +111,7 @@ function refusing(draft: Draft, work: (draft: Draft) => Outcome): Outcome {
 /** etcd's own limit would stop deletes too, and even elections. So this one comes well before it. */
 function checkRoom({ command, identity, idempotency }: WriteRequest, { quotaBytes, view }: Admission): void {
   const frees =
-    command.op === 'delete' || command.op === 'release' || (command.op === 'act' && command.action === 'stop');
+    ['delete', 'release', 'cancel-task'].includes(command.op) || (command.op === 'act' && command.action === 'stop');
   // What frees something goes on for longer.
   if (idempotency && !identity.admin && view.bytesOf('replies', 'user', identity.user) > quotaBytes / (frees ? 4 : 8)) {
     throw new WeftError(

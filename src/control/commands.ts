@@ -48,6 +48,8 @@ export type Command =
   | PutCommand
   | DeleteCommand
   | ({ op: 'act'; action: MicroVmAction; force?: boolean | undefined } & Target & Precondition)
+  | ({ op: 'roll-back'; to?: number | undefined } & Target & Precondition)
+  | ({ op: 'cancel-task' } & Target & Precondition)
   | { op: 'act-on-host'; action: HostAction; name: string }
   | ({ op: 'acquire'; ttl: string } & Target)
   | ({ op: 'renew' | 'release'; lease: string } & Target)
@@ -77,12 +79,13 @@ export interface Policy {
   identity: Identity;
   moveLeaseMs: number;
   reserveAfterMs: number;
+  limits: AgentConfig['limits'];
   keyring: Keyring;
   pins: Pins;
 }
 
 export function policyOf(
-  { moveLease, reserveAfter }: AgentConfig,
+  { moveLease, reserveAfter, limits }: AgentConfig,
   keyring: Keyring,
   identity: Identity,
   pins: Pins = {},
@@ -91,6 +94,7 @@ export function policyOf(
     identity,
     keyring,
     pins,
+    limits,
     moveLeaseMs: parseDuration(moveLease),
     reserveAfterMs: parseDuration(reserveAfter),
   };

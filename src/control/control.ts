@@ -6,7 +6,8 @@ import { archiveMethod, LEADER_TRAILER, sessionMethod, suppliesMethod } from '..
 import { callerOf, serveRpc } from '../rpc/transport.js';
 import type { Running } from '../runtime/teardown.js';
 import { refuse, type SessionCall } from './host-session.js';
-import { Leader, type LeaderOptions } from './leader.js';
+import { Leader } from './leader.js';
+import type { LeaderOptions } from './leader-options.js';
 import { isRestoring, RESTORING } from './restore.js';
 import { supplyHandlers } from './supplies.js';
 

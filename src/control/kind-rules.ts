@@ -6,33 +6,23 @@ import { listSome, WeftError } from '../resources/errors.js';
 import { kinds, type Plural } from '../resources/kinds.js';
 import { constraintOf, type Level } from '../resources/rule.js';
 import { recordId, type Tables } from '../resources/stored.js';
+import { apiKeyRules } from './api-keys.js';
 import { applianceRecordId, refuseIfAppliance } from './appliances.js';
 import type { Policy } from './commands.js';
+import { functionRules } from './functions.js';
 import { namesUser } from './grants.js';
 import { admitFlavor, admitImage, admitRegistry, usersOfImage } from './images.js';
 import { advance, hurried, withInternal } from './lifecycle.js';
 import { admitMicroVm, writeMicroVm } from './microvm-admission.js';
+import type { KindRules } from './revise.js';
 import { type Incoming, revise } from './revise.js';
 import { openScheduler, waitingGroups } from './scheduling.js';
 import { admitSecret, usersOfSecret } from './secrets.js';
 import { unplaceable, whyNever } from './starting.js';
 import { straysOn } from './strays.js';
+import { taskRules } from './tasks.js';
 import { admitVolume } from './volume-admission.js';
 import { claimOfVolume, usersOfVolume } from './volumes.js';
-
-/** What is special about writing one kind. */
-interface KindRules<Row> {
-  /** The row that a PUT stores. Throws to refuse. */
-  admit(draft: Draft, incoming: Incoming, old: Row | undefined, policy: Policy): Row;
-  /** Stores the row, where there is more to that than a put. */
-  write?(draft: Draft, row: Row, policy: Policy): void;
-  /** What uses the row, and so forbids deleting it. */
-  usedBy(state: State, row: Row): string[];
-  /** What stays listed after a DELETE until the work is done. Undefined if the row can go at once. */
-  beginDelete?(draft: Draft, row: Row, force: boolean | undefined): Row | undefined;
-  /** Whether it can be deleted by force while in use. */
-  canForce?: true;
-}
 
 function microVmsBy(index: 'project' | 'flavor' | 'host'): (state: State, row: { name: string }) => string[] {
   return (state, { name }) => state.find('microvms', index, name).map(({ id }) => `microvm ${id}`);
@@ -83,7 +73,7 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
     admit: admitProject,
     usedBy: (state, project) => [
       ...microVmsBy('project')(state, project),
-      ...(['rules', 'images', 'secrets', 'volumes'] as const).flatMap((plural) =>
+      ...(['rules', 'images', 'secrets', 'volumes', 'functions', 'tasks', 'api-keys'] as const).flatMap((plural) =>
         state.find(plural, 'project', project.name).map(({ id }) => `${kinds[plural].noun} ${id}`),
       ),
       ...state.find('locks', 'project', project.name).map(({ id }) => `lock ${id}`),
@@ -161,6 +151,9 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
       return undefined;
     },
   },
+  'api-keys': apiKeyRules,
+  functions: functionRules,
+  tasks: taskRules,
   microvms: {
     admit: admitMicroVm,
     write: writeMicroVm,

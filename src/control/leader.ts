@@ -1,13 +1,9 @@
 import { status } from '@grpc/grpc-js';
-import type { BlobStore } from '../jetstream/blob-store.js';
 import type { GroupCommit } from '../raft-view/group-commit.js';
 import { type Commit, changesTo } from '../raft-view/history.js';
-import type { View } from '../raft-view/view.js';
-import { type AgentConfig, addressesOf } from '../resources/config.js';
+import { addressesOf } from '../resources/config.js';
 import { messageOf } from '../resources/errors.js';
 import { parseDuration, parseSize } from '../resources/quantity.js';
-import type { Log } from '../runtime/log.js';
-import type { AgentPki } from '../runtime/pki.js';
 import { type Loop, startLoop } from '../runtime/waiting.js';
 import { admit } from './admission.js';
 import { listAppliances } from './appliances.js';
@@ -15,20 +11,14 @@ import type { Answer, WriteRequest } from './commands.js';
 import { HostSession, type SessionCall } from './host-session.js';
 import { expireReplies } from './idempotency.js';
 import { collectBlobs } from './images.js';
+import type { LeaderOptions } from './leader-options.js';
 import { advance } from './lifecycle.js';
 import { Locks } from './locks.js';
 import { Moves } from './moves.js';
 import { isRestoring, RESTORING } from './restore.js';
 import { placeWaiting } from './starting.js';
+import { controlTasks } from './task-controller.js';
 import { Tenures } from './tenures.js';
-
-export interface LeaderOptions {
-  config: AgentConfig;
-  pki: AgentPki;
-  view: View;
-  blobs: BlobStore;
-  log: Log;
-}
 
 /** Admission and the controllers, for one term of office. All that they keep in memory starts afresh with the next. */
 export class Leader {
@@ -64,6 +54,7 @@ export class Leader {
       signal,
       onError: (error) => log.debug({ cause: messageOf(error) }, 'cannot collect blobs'),
     });
+    controlTasks(term, options);
     const stopListening = view.changed.listen((commit) => this.#react(commit));
     signal.addEventListener('abort', () => {
       stopListening();

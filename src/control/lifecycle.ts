@@ -14,7 +14,7 @@ import { markVolumesUsed, placeVolumes } from './volumes.js';
 type Vm = StoredMicroVm;
 type Condition = Pick<
   MicroVM['status'],
-  'phase' | 'reason' | 'ready' | 'exitCode' | 'console' | 'restarts' | 'appliedConfigRevision'
+  'phase' | 'reason' | 'ready' | 'exitCode' | 'console' | 'restarts' | 'appliedConfigRevision' | 'progress' | 'resumed'
 >;
 
 export function withInternal(vm: Vm, internal: Partial<Vm['internal']>): Vm {
@@ -23,13 +23,14 @@ export function withInternal(vm: Vm, internal: Partial<Vm['internal']>): Vm {
 
 /** The whole status: `condition`, and what follows from the claim. */
 export function withStatus(state: State, vm: Vm, condition: Condition): Vm {
-  const { claim } = vm.internal;
+  const { claim, owner } = vm.internal;
   const host = claim && state.get('hosts', claim.host)?.row;
   const address = host?.status.address;
   const endpoints =
     address && claim?.ports.length ? claim.ports.map((port) => [port.guest, hostPort(address, port.host)]) : undefined;
   const status = {
     ...condition,
+    owner: owner && `${owner.kind}/${owner.name}`,
     host: claim?.host,
     az: host?.spec.az,
     hypervisor: host?.status.hypervisor,
@@ -153,10 +154,20 @@ export function applyReport(state: Draft, vm: Vm, { instance: reported, state: g
   if (guest.phase === 'running' || guest.exitCode !== undefined) markVolumesUsed(state, vm);
   if (!hasEnded(guest)) {
     if (claim.instance.stop) return advance(state, vm);
-    const { ready, reason, exitCode, restarts, configRevision: appliedConfigRevision } = guest;
+    const { ready, reason, exitCode, restarts, progress, resumed, configRevision: appliedConfigRevision } = guest;
     const phase = guest.phase === 'running' ? 'Running' : guest.phase === 'booting' ? 'Starting' : 'Unknown';
     const console = guest.console?.length ? guest.console : undefined;
-    return withStatus(state, vm, { phase, ready, reason, exitCode, console, restarts, appliedConfigRevision });
+    return withStatus(state, vm, {
+      phase,
+      ready,
+      reason,
+      exitCode,
+      console,
+      restarts,
+      appliedConfigRevision,
+      progress,
+      resumed,
+    });
   }
   const freed = withInternal(vm, { claim: { ...claim, instance: undefined } });
   if (claim.instance.stop || guest.phase === 'stopped')
@@ -178,7 +189,18 @@ export function assignmentsOf(state: State, host: string): Assignment[] {
     const config = revision && claim?.instance ? { revision, values: spec.config ?? {} } : undefined;
     const grace = internal.killed && internal.killed === claim?.instance?.id ? '0s' : spec.stopGrace;
     const stopGraceMs = grace === undefined ? undefined : parseDuration(grace);
-    return claim ? [{ uid: claim.uid, instance: claim.instance, remove: goal === 'delete', config, stopGraceMs }] : [];
+    return claim
+      ? [
+          {
+            uid: claim.uid,
+            instance: claim.instance,
+            remove: goal === 'delete',
+            config,
+            stopGraceMs,
+            serving: internal.replica?.serving,
+          },
+        ]
+      : [];
   });
   return [
     ...current,

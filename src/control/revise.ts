@@ -1,10 +1,11 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { z } from 'zod';
-import type { Kind } from '../resources/kind.js';
-import type { Stored } from '../resources/stored.js';
+import type { Draft } from '../raft-view/draft.js';
+import type { State } from '../raft-view/state.js';
+import type { Kind, Stored } from '../resources/kind.js';
 import { validate } from '../resources/validation.js';
 import { randomId } from '../runtime/secrets.js';
-import type { PutCommand } from './commands.js';
+import type { Policy, PutCommand } from './commands.js';
 
 export type Incoming = Pick<PutCommand, 'name' | 'project' | 'spec' | 'labels'>;
 
@@ -34,4 +35,18 @@ export function revise<K extends Kind>(
     },
     internal: { ...old?.internal, uid: old?.internal.uid ?? randomId(), tag },
   };
+}
+
+/** What is special about writing one kind. */
+export interface KindRules<Row> {
+  /** The row that a PUT stores. Throws to refuse. */
+  admit(draft: Draft, incoming: Incoming, old: Row | undefined, policy: Policy): Row;
+  /** Stores the row, where there is more to that than a put. */
+  write?(draft: Draft, row: Row, policy: Policy): void;
+  /** What uses the row, and so forbids deleting it. */
+  usedBy(state: State, row: Row): string[];
+  /** What stays listed after a DELETE until the work is done. Undefined if the row can go at once. */
+  beginDelete?(draft: Draft, row: Row, force: boolean | undefined): Row | undefined;
+  /** Whether it can be deleted by force while in use. */
+  canForce?: true;
 }

@@ -179,6 +179,7 @@ export function claimOn(state: State, vm: Vm, { host, gpus }: Spot): Claim {
     ports,
     gpus,
     gpuType: size.gpuType,
+    ...vm.internal.owner?.launch,
   };
   return {
     uid: held?.uid ?? randomId(),

@@ -3,7 +3,8 @@ import type { State } from '../raft-view/state.js';
 import { invalidField, listSome, quote } from '../resources/errors.js';
 import type { RegistryAccess } from '../resources/image-source.js';
 import { secretKind } from '../resources/secret.js';
-import { recordId, type StoredMicroVm, type Tables } from '../resources/stored.js';
+import { recordId, type Tables } from '../resources/stored.js';
+import type { Template } from '../resources/template.js';
 import { validate } from '../resources/validation.js';
 import { type Keyring, randomId, seal, unseal } from '../runtime/secrets.js';
 import type { Policy } from './commands.js';
@@ -58,7 +59,7 @@ export function usersOfSecret(state: State, { project = '', name }: Tables['secr
 }
 
 /** Throws unless every secret that `vm` names is there, with its keys. */
-export function checkSecrets(state: State, { project, spec }: StoredMicroVm): void {
+export function checkSecrets(state: State, { project, spec }: { project?: string | undefined; spec: Template }): void {
   const check = (field: string, name: string, key: string): void => {
     const keys = state.get('secrets', `${project}/${name}`)?.row.status.keys;
     if (!keys) throw invalidField(field, `there is no secret ${quote(name)} in project ${project}`);

@@ -1,6 +1,7 @@
 import { kinds } from '../resources/kinds.js';
 import { backupRoutes } from './backup-routes.js';
 import { clusterRoutes } from './cluster-routes.js';
+import { functionRoutes } from './function-routes.js';
 import { hostRoutes } from './host-routes.js';
 import { imageRoutes } from './image-routes.js';
 import { lockRoutes } from './lock-routes.js';
@@ -12,6 +13,7 @@ import { recordRoutes } from './record-routes.js';
 import { restoreRoutes } from './restore-routes.js';
 import { sessionRoutes } from './session-routes.js';
 import { strayRoutes } from './stray-routes.js';
+import { taskRoutes } from './task-routes.js';
 
 /** Every route of the gateway. */
 export function allOperations(): Operation[] {
@@ -29,6 +31,8 @@ export function allOperations(): Operation[] {
     ...strayRoutes(),
     ...microVmRoutes(),
     ...sessionRoutes(),
+    ...functionRoutes(),
+    ...taskRoutes(),
     ...imageRoutes(),
     ...lockRoutes(),
     ...manifestRoutes(),

@@ -19,13 +19,21 @@ import { type Loop, Notifier, startLoop } from '../runtime/waiting.js';
 import type { Fields } from '../vmm/channel.js';
 import { endedByItself } from '../vmm/console-log.js';
 import { Guest } from '../vmm/guest.js';
-import { type GuestRecord, guestsFolder, listGuestUids, readGuestRecord } from '../vmm/guest-record.js';
+import {
+  type GuestRecord,
+  guestsFolder,
+  listGuestUids,
+  readGuestRecord,
+  writeGuestRecord,
+} from '../vmm/guest-record.js';
 import { launchGuest, type Machine, releaseGuest } from '../vmm/launch.js';
 import { DesiredCopy } from './desired-copy.js';
 import { Leases } from './leases.js';
 import { dueToBoot, type Holding, type HostAction, planHost, reportOn } from './plan.js';
 import { Preparations, type Sources } from './preparations.js';
+import type { ReplicaGate, ReplicaSource, RunningReplica } from './replica-source.js';
 import { type Restart, restartAfter } from './restarts.js';
+import { TaskWatch } from './task-watch.js';
 
 export interface GuestsOptions {
   machine: Machine;
@@ -43,7 +51,7 @@ interface Slot {
 }
 
 /** Makes this host match its desired state. Stopping this leaves every guest running. */
-export class Guests implements Running {
+export class Guests implements Running, ReplicaSource {
   /** Fires when `report` may have changed. */
   readonly changed = new Notifier();
   readonly #slots = new Map<string, Slot>();
@@ -54,6 +62,8 @@ export class Guests implements Running {
   readonly #restarts = new WeakMap<Guest, Restart & { at: number }>();
   readonly #preparations: Preparations;
   #loop: Loop | undefined;
+  #gate: ReplicaGate | undefined;
+  readonly #tasks = new WeakMap<Guest, TaskWatch>();
 
   private constructor(private readonly options: GuestsOptions) {
     this.#desired = new DesiredCopy(options.machine.dir, options.log);
@@ -75,7 +85,11 @@ export class Guests implements Running {
           (record.process && isAlive(record.process)) ||
           (await endedByItself(guests.folderOf(uid), record.consoleOffset)));
       if (!known) await releaseGuest(guests.folderOf(uid), options.machine);
-      guests.#slots.set(uid, known ? { guest: guests.#follow(uid, record, true) } : {});
+      if (!known && record?.launch.task) {
+        record.outcome = { phase: 'failed', reason: 'its host went down while it ran' };
+        await writeGuestRecord(guests.folderOf(uid), record);
+      }
+      guests.#slots.set(uid, record && (known || record.outcome) ? { guest: guests.#follow(uid, record, true) } : {});
     }
     const onError = (error: unknown): void => options.log.error({ err: error }, 'cannot apply the desired state');
     guests.#loop = startLoop(() => guests.#reconcile(), { everyMs: 5000, signal: guests.#stopping.signal, onError });
@@ -107,7 +121,7 @@ export class Guests implements Running {
     return [...this.#slots].map(([uid, { guest, launching }]): Holding => {
       if (launching)
         return { uid, instance: launching.instance, state: { phase: 'booting', restarts: launching.restarts } };
-      const state = guest?.state && { ...guest.state, restarts: guest.record.restarts?.count };
+      const state = guest?.state && { ...this.#shown(guest, guest.state), restarts: guest.record.restarts?.count };
       const restart = guest && this.#restarts.get(guest);
       return {
         uid,
@@ -150,6 +164,24 @@ export class Guests implements Running {
     return guest?.instance === instance ? guest : undefined;
   }
 
+  replicas(): RunningReplica[] {
+    return (this.#desired.applied ?? []).flatMap(({ uid, instance, serving, remove }) => {
+      const guest = instance && this.find(uid, instance.id);
+      const { serve } = instance?.launch ?? {};
+      const { reach } = guest?.record ?? {};
+      if (!instance || !serve || !serving || !reach || !guest?.commandRuns) return [];
+      const listening = guest.link.state?.say === 'ready';
+      return [{ instance: instance.id, serve, serving, reach, listening, stopping: remove || instance.stop }];
+    });
+  }
+
+  async beforeFirstCall(_instance: string): Promise<void> {}
+
+  setGate(gate: ReplicaGate): void {
+    this.#gate = gate;
+    gate.changed.listen(() => this.#loop?.wake());
+  }
+
   imagesInUse(): ImageSource[] {
     const assigned = this.#desired.applied?.map(({ instance }) => instance?.launch) ?? [];
     const running = [...this.#slots.values()].map(({ guest }) =>
@@ -173,6 +205,12 @@ export class Guests implements Running {
     for (const { guest } of this.#slots.values()) guest?.detach();
   }
 
+  #shown(guest: Guest, state: GuestState): GuestState {
+    if (state.phase !== 'running') return state;
+    if (guest.record.launch.serve) return { ...state, ready: false, ...this.#gate?.healthOf(guest.instance) };
+    return { ...state, progress: this.#tasks.get(guest)?.progress };
+  }
+
   async #reconcile(): Promise<void> {
     await this.#desired.catchUp();
     const assignments = this.#desired.applied;
@@ -193,7 +231,9 @@ export class Guests implements Running {
     this.#slots.set(action.uid, slot);
     if (slot.work) return;
     if (action.act === 'stop') {
-      slot.guest?.stop(action.graceMs);
+      const { guest } = slot;
+      const drains = guest?.record.launch.serve && guest.commandRuns && action.graceMs !== 0;
+      if (!drains || (this.#gate?.mayStop(guest.instance) ?? true)) guest?.stop(action.graceMs);
       return;
     }
     const work = action.act === 'launch' ? this.#launch(slot, action) : this.#remove(action.uid);
@@ -258,7 +298,13 @@ export class Guests implements Running {
       onError,
       onChange,
       onEnd,
+      afterCommand: async () => this.#tasks.get(guest)?.collect(),
     });
+    if (record.launch.task)
+      this.#tasks.set(
+        guest,
+        new TaskWatch(this.folderOf(uid), guest, { log, signal: this.#stopping.signal, onChange }),
+      );
     if (adopted && !record.outcome) log.info('adopted a guest');
     guest.done.catch(onError);
     return guest;

@@ -32,6 +32,7 @@ export async function takeInventory(
   return {
     address: config.address,
     servicePort: config.ports.service,
+    proxyPort: config.ports.proxy,
     hypervisor: `qemu-${accelerator.kind}`,
     hypervisorNote: accelerator.note,
     vcpu,

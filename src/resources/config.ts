@@ -20,7 +20,7 @@ export const defaultPorts = {
   etcdPeer: 7480,
   metrics: 7490,
 };
-export const defaultHostPorts = { service: 7446, metrics: 7491 };
+export const defaultHostPorts = { service: 7446, proxy: 7447, metrics: 7491 };
 
 export const configVersion = z.literal(1, { error: 'this release reads version 1 only' }).default(1);
 export const pathSchema = z.string().min(1);
@@ -66,6 +66,11 @@ export const clusterSettings = {
       watches: z.int().min(1).default(10_000),
       archive: size('1Ki').default('2Gi'),
       projectBlobs: size('1Ki').default('8Gi'),
+      invocation: size('1Ki', '256Mi').default('32Mi'),
+      queuedRequests: z.int().min(1).default(100_000),
+      projectQueue: size('1Ki').default('1Gi'),
+      waitingCalls: z.int().min(1).default(2000),
+      taskResults: size('1Ki').default('1Gi'),
     })
     .prefault({}),
   etcd: z
@@ -76,6 +81,14 @@ export const clusterSettings = {
     })
     .prefault({}),
   nats: z.strictObject({ storage: size('16Mi').default('32Gi') }).prefault({}),
+  serving: z
+    .strictObject({
+      wait: duration('1s', '1h').default('5m'),
+      queueTime: duration('1s', '1d').default('1h'),
+      keepResults: duration('1s', '30d').default('1h'),
+      attempts: z.int().min(1).max(100).default(3),
+    })
+    .prefault({}),
   hostTimeout: duration('2s', '10m').default('10s'),
   reserveAfter: duration('0s', '30d').default('30s'),
   moveLease: duration('3s', '10m').default('10s'),

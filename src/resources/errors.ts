@@ -11,6 +11,10 @@ export const errorStatuses = {
   lock_held: 409,
   lease_lost: 409,
   revision_gone: 410,
+  /** The version that a call names no longer serves. */
+  version_gone: 410,
+  /** A stored call that was called off, or whose function was deleted. */
+  cancelled: 410,
   precondition_failed: 412,
   too_large: 413,
   invalid: 422,
@@ -18,15 +22,24 @@ export const errorStatuses = {
   quota_exceeded: 422,
   idempotency_key_reused: 422,
   too_many_requests: 429,
+  rate_limited: 429,
+  queue_full: 429,
   internal: 500,
   /** Something on this machine: a missing program, a port in use, a file that cannot be read. */
   environment: 500,
   host_unreachable: 502,
   registry_unreachable: 502,
+  /** The replica broke the call off, or did not speak HTTP. */
+  function_failed: 502,
+  /** A stored call that has used up its attempts. */
+  given_up: 502,
+  /** No replica took the call in time. */
+  no_replica: 503,
   unavailable: 503,
   no_quorum: 503,
   /** A write whose fate is not known. */
   maybe_applied: 503,
+  function_timeout: 504,
   store_full: 507,
 } as const;
 

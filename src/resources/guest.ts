@@ -8,6 +8,49 @@ export const idSchema = z.string().regex(/^[0-9a-f]{20}$/);
 
 export const restartPolicies = ['never', 'on-failure', 'always'] as const;
 
+/** In a task's guest: the folder that is kept, and the one that holds its progress file. */
+export const taskFolders = { results: '/var/task/results', progress: '/var/task' };
+
+const serveSchema = z.object({
+  pool: z.uuid(),
+  port: portSchema,
+  protocol: z.enum(['http', 'grpc']),
+  /** Without one, it is healthy while it listens. */
+  healthPath: z.string().optional(),
+  healthTimeoutMs: z.int(),
+  /** Set if it may start from a snapshot, or leave one. It changes with the image, the spec and the secrets. */
+  snapshot: idSchema.optional(),
+});
+
+/** What makes an instance a replica. */
+export type Serve = z.output<typeof serveSchema>;
+
+const servingSchema = z.object({
+  version: z.uuid(),
+  concurrency: z.int(),
+  /** For calls that name no path. */
+  path: z.string(),
+  /** How long a call may pass no byte. */
+  timeoutMs: z.int(),
+  /** How long its calls may hold up a stop. */
+  drainMs: z.int(),
+});
+
+/** What can change under a running replica. */
+export type Serving = z.output<typeof servingSchema>;
+
+export const replicaLoadSchema = z.object({
+  instance: idSchema,
+  /** All its calls, from every gateway. */
+  inFlight: z.int().min(0),
+  /** Those of them that came from the request buffer, and so count as its depth too. */
+  stored: z.int().min(0),
+  /** Since the end of its last call, or since it got healthy. 0 while it has calls. */
+  idleMs: z.int().min(0),
+});
+
+export type ReplicaLoad = z.output<typeof replicaLoadSchema>;
+
 /** All that a host needs to boot one instance. It is fixed when the instance is placed. */
 export const launchSchema = z.object({
   project: nameSchema,
@@ -47,6 +90,9 @@ export const launchSchema = z.object({
   ports: z.array(z.object({ guest: portSchema, host: portSchema })),
   gpus: z.array(pciAddressSchema).default([]),
   gpuType: z.string().optional(),
+  serve: serveSchema.optional(),
+  /** What makes an instance a task's. It is never launched twice. */
+  task: z.object({ resultsBytes: z.int() }).optional(),
 });
 
 export type Launch = z.output<typeof launchSchema>;
@@ -73,15 +119,21 @@ export const assignmentSchema = z.object({
   remove: z.boolean(),
   /** Whether `uid` names a volume, which is only ever mentioned to have it removed. */
   volume: z.boolean().optional(),
-  /** These two change under a running instance. */
+  /** These change under a running instance. */
   config: guestConfigSchema.optional(),
   stopGraceMs: z.int().optional(),
+  serving: servingSchema.optional(),
 });
 
 export type Assignment = z.output<typeof assignmentSchema>;
 
 /** Everything that one host should have, at one revision. */
-export const desiredStateSchema = z.object({ revision: z.int(), assignments: z.array(assignmentSchema) });
+export const desiredStateSchema = z.object({
+  revision: z.int(),
+  assignments: z.array(assignmentSchema),
+  /** The snapshots to keep, as `Serve` names them. */
+  snapshots: z.array(idSchema).optional(),
+});
 
 export type DesiredState = z.output<typeof desiredStateSchema>;
 
@@ -107,6 +159,10 @@ export const guestStateSchema = z.object({
   exitCode: z.int().optional(),
   restarts: z.int().optional(),
   configRevision: z.int().optional(),
+  /** Of a task, in percent. */
+  progress: z.int().min(0).max(100).optional(),
+  /** Whether it started from a snapshot. */
+  resumed: z.boolean().optional(),
   reason: z.string().max(2000).optional(),
   console: z.array(z.string().max(500)).max(20).optional(),
 });

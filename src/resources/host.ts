@@ -12,6 +12,7 @@ export const portRangeSchema = z
 export const inventorySchema = z.object({
   address: z.ipv4().describe("Where the host's published ports are reached."),
   servicePort: portSchema,
+  proxyPort: portSchema.optional().describe('Where gateways reach its replicas.'),
   hypervisor: z.enum(['qemu-kvm', 'qemu-tcg', 'apple-vz']),
   hypervisorNote: lineSchema(500).optional().describe('Why KVM is not used.'),
   vcpu: z.int().min(0).describe('What can be allocated, as are ram and scratch.'),

@@ -51,6 +51,16 @@ export interface RecordOf<K extends Kind> {
   generation: number;
 }
 
+interface Internal {
+  /** Tells this record from an earlier one of the same name. */
+  uid: string;
+  /** The ETag. It changes with the spec and the labels. */
+  tag: string;
+}
+
+/** A record as it is in the store. */
+export type Stored<K extends Kind, Extra = unknown> = Omit<RecordOf<K>, 'revision'> & { internal: Internal & Extra };
+
 export interface PutBody<K extends Kind> {
   spec: z.input<K['spec']>;
   labels?: Record<string, string>;

@@ -1,4 +1,6 @@
+import { apiKeyKind } from './api-key.js';
 import { flavorKind } from './flavor.js';
+import { functionKind } from './function.js';
 import { hostKind } from './host.js';
 import { imageKind } from './image.js';
 import { microVmKind } from './microvm.js';
@@ -6,6 +8,7 @@ import { projectKind } from './project.js';
 import { registryKind } from './registry.js';
 import { ruleKind } from './rule.js';
 import { secretKind } from './secret.js';
+import { taskKind } from './task.js';
 import { userKind } from './user.js';
 import { volumeKind } from './volume.js';
 
@@ -20,6 +23,9 @@ export const kinds = {
   rules: ruleKind,
   secrets: secretKind,
   volumes: volumeKind,
+  'api-keys': apiKeyKind,
+  functions: functionKind,
+  tasks: taskKind,
   microvms: microVmKind,
 };
 

@@ -40,6 +40,9 @@ export const manifestSchemas = {
   registries: manifestOf(kinds.registries, ignored),
   images: manifestOf(kinds.images, ignored),
   secrets: manifestOf(kinds.secrets, ignored),
+  'api-keys': manifestOf(kinds['api-keys'], ignored),
+  functions: manifestOf(kinds.functions, ignored),
+  tasks: manifestOf(kinds.tasks, ignored),
   volumes: manifestOf(kinds.volumes, z.strictObject(kinds.volumes.status.shape).partial()),
   microvms: manifestOf(kinds.microvms, z.strictObject(kinds.microvms.status.shape).partial()),
 } satisfies Record<Plural, z.ZodType>;

@@ -3,19 +3,13 @@
 import type { Assignment, GuestState, Instance, Launch } from './guest.js';
 import { SYSTEM_PROJECT } from './image.js';
 import type { ImageSource } from './image-source.js';
-import type { Kind, RecordOf } from './kind.js';
+import type { Kind, RecordOf, Stored } from './kind.js';
 import type { Kinds, Plural } from './kinds.js';
+import { apiKeyIndexes, type StoredApiKey } from './stored-api-key.js';
+import { functionIndexes, type Membership, type StoredFunction, type StoredPool } from './stored-pool.js';
+import { type StoredTask, taskIndexes } from './stored-task.js';
 
 export const STORE_FORMAT = 1;
-
-interface Internal {
-  /** Tells this record from an earlier one of the same name. */
-  uid: string;
-  /** The ETag. It changes with the spec and the labels. */
-  tag: string;
-}
-
-export type Stored<K extends Kind, Extra = unknown> = Omit<RecordOf<K>, 'revision'> & { internal: Internal & Extra };
 
 /** A microVM's hold on a host. Scratch and ports are held from the first placement until the host has removed it. */
 export interface Claim {
@@ -74,6 +68,14 @@ interface Waiting {
   group?: string | undefined;
 }
 
+/** The record that a microVM runs for, in the same project, and what that adds to each launch. */
+export interface Owner {
+  kind: 'Function' | 'Task';
+  name: string;
+  uid: string;
+  launch: Pick<Launch, 'serve' | 'task'>;
+}
+
 export type StoredMicroVm = Stored<
   Kinds['microvms'],
   {
@@ -93,6 +95,9 @@ export type StoredMicroVm = Stored<
     restoredIntent?: string | undefined;
     /** It stands for an appliance, which its host runs from a bundle. */
     appliance?: true;
+    /** Set if a controller runs it, and so no user may change it. */
+    owner?: Owner;
+    replica?: Membership;
   }
 >;
 
@@ -142,6 +147,10 @@ export interface Tables {
   hosts: StoredHost;
   rules: Stored<Kinds['rules']>;
   microvms: StoredMicroVm;
+  functions: StoredFunction;
+  pools: StoredPool;
+  tasks: StoredTask;
+  'api-keys': StoredApiKey;
   replies: StoredReply;
   locks: StoredLock;
   /** Claims that their microVMs have moved away from, strays, and deleted volumes. They still count, until the host has cleared them. */
@@ -167,8 +176,19 @@ export function isOwnRecord(table: Table, id: string, row: Tables[Table]): boole
 
 /** A `stay` guest that is Unknown most likely still serves, and has no other address, so it keeps its name. */
 export function hasDnsName({ status, spec, internal }: StoredMicroVm): boolean {
-  if (internal.appliance) return false;
+  if (internal.appliance || internal.owner) return false;
   return status.phase === 'Running' || (status.phase === 'Unknown' && spec.onHostLoss === 'stay');
+}
+
+/** Whether a gateway may send it calls. */
+export function isRoutable({ status, internal: { replica, goal, claim } }: StoredMicroVm): boolean {
+  return (
+    replica !== undefined &&
+    goal === 'run' &&
+    claim?.instance?.stop === false &&
+    status.phase === 'Running' &&
+    status.ready === true
+  );
 }
 
 /** The indexes that the view keeps up. Each gives the value that a row is filed under, if any. */
@@ -182,8 +202,13 @@ export const indexes = {
     named: (vm) => (hasDnsName(vm) ? vm.project : undefined),
     mounting: (vm) =>
       vm.spec.volumes?.length || vm.internal.claim?.instance?.launch.volumes.length ? vm.project : undefined,
+    owner: (vm) => vm.internal.owner?.uid,
+    pool: (vm) => vm.internal.replica?.pool,
     leased: (vm) => (vm.internal.claim?.instance?.leaseMs ? 'yes' : undefined),
   },
+  functions: functionIndexes,
+  tasks: taskIndexes,
+  'api-keys': apiKeyIndexes,
   registries: { host: (registry) => registry.spec.host },
   images: { project: (image) => image.project },
   secrets: { project: (secret) => secret.project },

@@ -8,6 +8,7 @@ import {
   guestReportSchema,
   heldStateSchema,
   idSchema,
+  replicaLoadSchema,
   suppliesSchema,
 } from '../resources/guest.js';
 import { inventorySchema } from '../resources/host.js';
@@ -20,6 +21,7 @@ const nodeMessageSchema = z.object({
   inventory: inventorySchema.optional(),
   report: z.object({ guests: z.array(guestReportSchema) }).optional(),
   held: heldStateSchema.optional(),
+  loads: z.array(replicaLoadSchema).optional(),
 });
 const leaderMessageSchema = z.object({
   desired: desiredStateSchema.optional(),
@@ -52,10 +54,13 @@ export type AttachOutput = z.output<typeof attachOutputSchema>;
 
 export const LEADER_TRAILER = 'weft-leader';
 
-const definitions = loadSync(['proto/node.proto', 'proto/appliance.proto'].map(packageFile), {
-  longs: Number,
-  defaults: true,
-});
+const definitions = loadSync(
+  ['node', 'appliance', 'worker', 'task'].map((name) => packageFile(`proto/${name}.proto`)),
+  {
+    longs: Number,
+    defaults: true,
+  },
+);
 
 export function method<Request extends object, Response extends object>(
   service: string,

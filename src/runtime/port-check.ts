@@ -15,3 +15,13 @@ export async function checkPort(what: string, endpoint: Endpoint, protocol: 'tcp
     await once(socket.close(), 'close');
   }
 }
+
+export async function freeLoopbackPort(): Promise<Endpoint> {
+  const address = '127.0.0.1';
+  const server = createServer().listen(0, address);
+  await once(server, 'listening');
+  const bound = server.address();
+  await once(server.close(), 'close');
+  if (bound === null || typeof bound === 'string') throw new Error(`no free port on ${address}`);
+  return { address, port: bound.port };
+}

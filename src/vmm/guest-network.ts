@@ -1,4 +1,5 @@
 import type { Launch } from '../resources/guest.js';
+import type { Endpoint } from '../runtime/listen.js';
 
 /** One guest's way onto the network. */
 export interface Link {
@@ -11,6 +12,8 @@ export interface Link {
   prefixLength: number;
   gateway: string;
   nameservers: string[];
+  /** Where this host, and nobody else, reaches the port of a replica. */
+  reach?: Endpoint | undefined;
 }
 
 export interface GuestNetwork {

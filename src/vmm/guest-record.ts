@@ -12,6 +12,8 @@ const guestRecordSchema = z.object({
   process: processIdSchema.optional(),
   /** Present if it runs under a lease. */
   watchdog: processIdSchema.optional(),
+  /** Where this host reaches a replica's port. */
+  reach: z.object({ address: z.string(), port: z.int() }).optional(),
   /** Where this instance's output starts in the console log. */
   consoleOffset: z.int(),
   /** Present once the restart policy has booted it again. `inARow` counts the short lives since the last long one. */

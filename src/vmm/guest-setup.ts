@@ -1,6 +1,6 @@
 // What a guest's init is told to do. It all travels over the channel, so none of it is in a process's arguments.
 import { WeftError } from '../resources/errors.js';
-import type { Launch } from '../resources/guest.js';
+import { type Launch, taskFolders } from '../resources/guest.js';
 import type { ImageConfig } from '../resources/image-source.js';
 import type { Fields } from './channel.js';
 import type { Link } from './guest-network.js';
@@ -71,7 +71,9 @@ export function setupSteps(launch: Launch, materials: Materials, link: Link): Fi
     ...(launch.driver ? ['driver', deviceAfterScratch(volumes.length)] : []),
     ...mounts.flatMap(({ step }) => step),
     ...launch.secrets.flatMap(({ file }, index) => (file ? ['secret', file, secrets[index] ?? ''] : [])),
+    ...(launch.task ? Object.values(taskFolders).flatMap((path) => ['folder', path]) : []),
     ...launch.ports.flatMap(({ guest }) => ['port', guest]),
+    ...(launch.serve ? ['port', launch.serve.port] : []),
     ...environmentOf(launch, materials).flatMap((pair) => ['env', pair]),
     ...commandOf(launch, imageConfig).flatMap((arg) => ['arg', arg]),
   ];

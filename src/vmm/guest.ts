@@ -1,6 +1,6 @@
 import type { GuestState } from '../resources/guest.js';
-import { DEFAULT_STOP_GRACE } from '../resources/microvm.js';
 import { parseDuration } from '../resources/quantity.js';
+import { DEFAULT_STOP_GRACE } from '../resources/template.js';
 import { endProcess, isAlive, type ProcessId } from '../runtime/processes.js';
 import { Notifier, pause, pollUntil, startLoop } from '../runtime/waiting.js';
 import type { Fields, InitState } from './channel.js';
@@ -26,6 +26,8 @@ export interface GuestOptions {
   release(): Promise<void>;
   onChange(): void;
   onEnd?(end: GuestState): void;
+  /** Called between the end of the command and the power-off, while sessions can still be opened. */
+  afterCommand?(): Promise<void>;
   onError(error: unknown): void;
 }
 
@@ -73,6 +75,10 @@ export class Guest {
     return this.#init || !this.options.adopted ? { phase: 'booting' } : undefined;
   }
 
+  get commandRuns(): boolean {
+    return !this.#gone && !this.#ended && (this.#init?.say === 'running' || this.#init?.say === 'ready');
+  }
+
   get ranForMs(): number {
     return performance.now() - (this.#ranAt ?? performance.now());
   }
@@ -118,6 +124,8 @@ export class Guest {
     if (outcome.phase !== 'stopped' && !this.record.outcome) {
       await writeGuestRecord(this.dir, { ...this.record, outcome }).catch(this.options.onError);
     }
+    if (process && isAlive(process)) await this.options.afterCommand?.().catch(this.options.onError);
+    if (signal.aborted) return;
     if (process) await this.#powerOff(process);
     if (signal.aborted) return;
     await this.options.release().catch(this.options.onError);

@@ -57,7 +57,7 @@ export class InitLink {
   }
 
   readonly openSession: OpenSession = (request, inputs, signal) => {
-    if (this.#sessions && (this.state?.say === 'running' || this.state?.say === 'ready'))
+    if (this.#sessions && ['running', 'ready', 'exited'].includes(this.state?.say ?? ''))
       return this.#sessions.open(request, inputs, signal);
     return Promise.reject(new WeftError('conflict', 'the microVM is not running'));
   };

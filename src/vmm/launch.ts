@@ -79,6 +79,7 @@ export async function launchGuest(
     await rm(logFile, { force: true });
     const devices = launch.gpus.length > 0 ? await passthrough.attach(dir, launch.gpus) : undefined;
     const link = await network.attach(dir, launch);
+    record.reach = link.reach;
     const plan = { instance, launch, link, rootDisk, volumeDisks, driverDisk, devices };
     launchedUntil = leaseMs === undefined ? undefined : leaseEndsAt();
     const child = await spawnRecorded({

@@ -1,9 +1,10 @@
 import { type Command, InvalidArgumentError, Option } from 'commander';
 import { restartPolicies } from '../../resources/guest.js';
 import { MOST_IN_GROUP } from '../../resources/manifest.js';
-import { DEFAULT_STOP_GRACE, microVmActionNames, microVmActions } from '../../resources/microvm.js';
+import { microVmActionNames, microVmActions } from '../../resources/microvm.js';
 import { addressSchema } from '../../resources/names.js';
 import { duration } from '../../resources/quantity.js';
+import { DEFAULT_STOP_GRACE } from '../../resources/template.js';
 import { keyValue, lazily, parsedBy, repeated, wholeNumber, withExamples } from '../arguments.js';
 import { labelOption, withWait } from './options.js';
 

@@ -5,8 +5,11 @@ import { kinds, type Plural } from '../../resources/kinds.js';
 import { duration, size } from '../../resources/quantity.js';
 import { levels } from '../../resources/rule.js';
 import { keyValue, lazily, parsedBy, wholeNumber, withExamples } from '../arguments.js';
+import { addApiKey } from './api-keys.js';
+import { addFunction } from './functions.js';
 import { addMicroVm } from './microvms.js';
 import { labelOption, withWait } from './options.js';
+import { addTask } from './tasks.js';
 import { addImage, addRegistry, addSecret, addVolume } from './workload-parts.js';
 
 const records = () => import('../commands/records.js');
@@ -140,6 +143,9 @@ function addHost(host: Command): void {
 
 export function addRecordCommands(program: Command): void {
   addMicroVm(addNoun(program, 'microvms'));
+  addFunction(addNoun(program, 'functions'));
+  addTask(addNoun(program, 'tasks'));
+  addApiKey(addNoun(program, 'api-keys'));
   addImage(addNoun(program, 'images'));
   addSecret(addNoun(program, 'secrets'));
   addVolume(addNoun(program, 'volumes'));
