@@ -22,6 +22,7 @@ export function devPorts(settings: DevSettings): DevPort[] {
     tcp('NATS', address, defaultPorts.natsPeer),
     tcp('the metrics server', address, defaultPorts.metrics),
     tcp('the host service', hostAddress, defaultHostPorts.service),
+    tcp("the host's proxy", hostAddress, defaultHostPorts.proxy),
     tcp("the host's metrics server", hostAddress, defaultHostPorts.metrics),
   ]);
   return settings.oidcIssuer ? perDc : [...perDc, tcp('the dev issuer', settings.address, DEV_ISSUER_PORT)];

@@ -30,11 +30,13 @@ import { joinCluster, loadIdentity } from './identity.js';
 import { lessAppliance, shareDisk, takeInventory } from './inventory.js';
 import { chooseNetworkMode, startNetwork } from './network.js';
 import { startRenewal } from './renewal.js';
+import { startServing } from './serving.js';
 import { Supplier } from './supplier.js';
 import { Uplink } from './uplink.js';
 
 const REJOIN_EVERY_MS = 2000;
 const EVICT_EVERY_MS = 60_000;
+const FINISH_CALLS_MS = 5000;
 
 /** Starts the node daemon. A host that has joined before needs no control plane for this. `signal` gives up a first join. */
 export function startNodeDaemon(
@@ -116,6 +118,11 @@ export function startNodeDaemon(
     const forOperators = releases && keeper && applianceHandlers(releases, keeper, log);
     teardown.add(await serveHost({ address, port: ports.service }, tls, guests, forOperators));
 
+    const metrics = createRegistry();
+    const endpoint = { address, port: ports.proxy };
+    const { replicas } = teardown.add(await startServing({ source: guests, endpoint, tls, transport, log, metrics }));
+    teardown.defer(() => replicas.finishCalls(FINISH_CALLS_MS));
+
     let refusal = '';
     const onRefused = async (why: string): Promise<void> => {
       await joinCluster(dir, config, connection, teardown.signal).catch((error) => {
@@ -151,6 +158,7 @@ export function startNodeDaemon(
       inventory,
       appliance: () => keeper?.describe(),
       guests,
+      replicas,
       log,
       signal: teardown.signal,
       onRefused,
@@ -158,7 +166,6 @@ export function startNodeDaemon(
     });
     teardown.defer(() => uplink.done);
 
-    const metrics = createRegistry();
     gauge(metrics, 'weft_node_connected', '1 while this host has a session with the leader', () =>
       uplink.connected ? 1 : 0,
     );

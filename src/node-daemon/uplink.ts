@@ -11,9 +11,12 @@ import type { MutualTls } from '../runtime/pki.js';
 import { pause } from '../runtime/waiting.js';
 import { uptimeMs } from '../vmm/watchdog.js';
 import type { Guests } from './guests.js';
+import type { Replicas } from './replicas.js';
 
 const HEARTBEAT_MS = 1000;
 const SILENCE_MS = 3000;
+/** The least time between two messages that are sent only because a replica is full. */
+const LOADS_MS = 200;
 const EAGER_MS = 8000;
 const MOST_BACKOFF_MS = 2000;
 
@@ -24,7 +27,8 @@ export interface UplinkOptions {
   inventory(): Inventory;
   /** The part of the inventory whose changes are news. */
   appliance(): Inventory['appliance'];
-  guests: Guests;
+  guests: Pick<Guests, 'changed' | 'report' | 'held' | 'want' | 'grant'>;
+  replicas: Pick<Replicas, 'filled' | 'loads'>;
   log: Log;
   signal: AbortSignal;
   onAppliances(addresses: string[]): void;
@@ -90,7 +94,7 @@ export class Uplink {
   }
 
   #session(target: Target): Promise<Ending> {
-    const { tls, inventory, guests, log, signal } = this.options;
+    const { tls, inventory, guests, replicas, log, signal } = this.options;
     const client = dialRpc(target, tls, { name: target.name });
     const { path, requestSerialize, responseDeserialize } = sessionMethod;
     const call = client.makeBidiStreamRequest(path, requestSerialize, responseDeserialize);
@@ -98,6 +102,8 @@ export class Uplink {
       let served = false;
       let over = false;
       let lastReport = '';
+      let loadsAt = Number.NEGATIVE_INFINITY;
+      let loadsDue: NodeJS.Timeout | undefined;
       const end = (ending: Omit<Ending, 'served'>): void => {
         if (over) return;
         over = true;
@@ -105,6 +111,8 @@ export class Uplink {
         clearInterval(heartbeat);
         clearTimeout(silence);
         stopListening();
+        stopWatchingLoads();
+        clearTimeout(loadsDue);
         signal.removeEventListener('abort', quit);
         call.cancel();
         client.close();
@@ -116,13 +124,22 @@ export class Uplink {
         const json = JSON.stringify([report, this.options.appliance()]);
         const sentAtMs = uptimeMs();
         const held = lastReport === '' ? guests.held() : undefined;
-        if (json !== lastReport) call.write({ sentAtMs, report, inventory: inventory(), held });
-        else if (even === 'if-unchanged') call.write({ sentAtMs });
+        if (json !== lastReport)
+          call.write({ sentAtMs, report, inventory: inventory(), held, loads: replicas.loads() });
+        else if (even === 'if-unchanged') call.write({ sentAtMs, loads: replicas.loads() });
         lastReport = json;
       };
       const heartbeat = setInterval(() => send('if-unchanged'), HEARTBEAT_MS);
       const silence = setTimeout(() => end({ cause: `${target.name} is silent`, silent: true }), SILENCE_MS);
       const stopListening = guests.changed.listen(() => send('only-news'));
+      const sendLoads = (): void => {
+        loadsDue = undefined;
+        loadsAt = performance.now();
+        send('if-unchanged');
+      };
+      const stopWatchingLoads = replicas.filled.listen(() => {
+        loadsDue ??= setTimeout(sendLoads, Math.max(0, loadsAt + LOADS_MS - performance.now()));
+      });
       signal.addEventListener('abort', quit);
       call.on('data', ({ appliances, desired, grant }: LeaderMessage) => {
         if (over) return;

@@ -1,0 +1,71 @@
+// HTTP/1.1 to a guest. Each call has a connection of its own: a guest may close an idle one at any moment, and a call
+// that was lost to that could not be told from one that it has seen.
+
+import { type IncomingMessage, request } from 'node:http';
+import { connect, type Socket } from 'node:net';
+import type { Readable } from 'node:stream';
+import { codeOf, messageOf, WeftError } from '../resources/errors.js';
+import { MOST_HEADER_BYTES, valueIn } from '../rpc/proxy-wire.js';
+import type { Endpoint } from '../runtime/listen.js';
+
+export interface GuestRequest {
+  method: string;
+  path: string;
+  headers: string[];
+  body?: Readable | undefined;
+  length?: number | undefined;
+}
+
+export function asCallError(error: unknown): WeftError {
+  if (error instanceof WeftError) return error;
+  const garbled = String(codeOf(error)).startsWith('HPE_');
+  const what = garbled ? 'did not answer in HTTP/1.1' : 'broke the call off';
+  return new WeftError('function_failed', `the replica ${what} (${messageOf(error)})`);
+}
+
+export function dialGuest({ address, port }: Endpoint): Socket {
+  return connect({ host: address, port, noDelay: true }).on('error', () => {});
+}
+
+/** Destroying `socket` with an error ends the call with it. After a 101, the socket is the caller's. */
+export function askGuest(socket: Socket, call: GuestRequest): Promise<IncomingMessage> {
+  const { method, path, body, length } = call;
+  const headers = [...call.headers];
+  if (valueIn(headers, 'host') === undefined) headers.push('host', 'localhost');
+  headers.push('connection', valueIn(headers, 'upgrade') === undefined ? 'close' : 'upgrade');
+  if (body && length === undefined) headers.push('transfer-encoding', 'chunked');
+  else if (length || !['GET', 'HEAD'].includes(method)) headers.push('content-length', String(length ?? 0));
+
+  return new Promise((resolve, reject) => {
+    let answer: IncomingMessage | undefined;
+    const fail = (error: unknown): void => {
+      reject(asCallError(error));
+      if (answer && !answer.complete) answer.destroy(asCallError(error));
+      socket.destroy();
+    };
+    const options = { method, path, headers, maxHeaderSize: MOST_HEADER_BYTES, createConnection: () => socket };
+    const outgoing = request(options).on('error', fail);
+    outgoing.on('close', () => {
+      body?.unpipe(outgoing);
+      if (!answer) fail(new Error('it closed the connection'));
+    });
+    outgoing.on('response', (incoming) => {
+      const { statusCode = 0 } = incoming;
+      if (statusCode < 200) return fail(new Error(`it answered with the status ${statusCode}`));
+      answer = incoming.on('error', () => {});
+      // A connection that is closed in order would hold one of this host's ports for a minute.
+      incoming.prependListener('end', () => socket.destroyed || socket.writableEnded || socket.resetAndDestroy());
+      resolve(incoming);
+    });
+    if (valueIn(headers, 'upgrade') !== undefined)
+      outgoing.on('upgrade', (incoming, _, early) => {
+        answer = incoming;
+        if (early.length > 0) socket.unshift(early);
+        resolve(incoming);
+      });
+    if (!body || length === 0) return void outgoing.end();
+    // The replica may want to answer before the caller sends anything.
+    if (body.readableLength === 0) outgoing.flushHeaders();
+    body.on('error', fail).pipe(outgoing);
+  });
+}
