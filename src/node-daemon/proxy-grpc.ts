@@ -54,7 +54,7 @@ export async function relayStream(
     slot.release();
     if (stream.closed || stream.destroyed) return;
     stream.unpipe().resume();
-    if (!stream.headersSent) return failStream(stream, error);
+    if (!stream.headersSent) return void failStream(stream, error);
     if (error) trailers = statusOf(error);
     if (error) setTimeout(() => stream.destroy(asCallError(error)), LINGER_MS).unref();
     stream.end();

@@ -67,8 +67,12 @@ export async function relayCall(slot: ReplicaSlot, request: IncomingMessage, res
     };
     if (answer.destroyed) throw answer.errored;
     answer.once('error', breakOff).pipe(response);
-    // With a reader that has stalled, the answer may be whole and so cannot fail.
-    slot.socket?.once('timeout', () => response.destroy());
+    // The timeout of the guest's connection ends with it, and a reader may stall on the last bytes.
+    slot.socket?.once('close', () => {
+      if (response.destroyed) return;
+      const timer = setTimeout(() => response.destroy(), slot.replica.listed.serving.timeoutMs).unref();
+      response.once('close', () => clearTimeout(timer));
+    });
   } catch (error) {
     slot.release();
     if (response.headersSent) response.destroy();
@@ -111,6 +115,7 @@ export async function relayUpgrade(slot: ReplicaSlot, request: IncomingMessage, 
       socket.resume();
       linger();
     });
+    socket.allowHalfOpen = true;
     socket.off('end', leave).once('end', linger).pipe(guest).pipe(socket);
   } catch (error) {
     slot.release();

@@ -35,9 +35,9 @@ export async function serveProxy(endpoint: Endpoint, tls: MutualTls, replicas: R
       slot ? say(response, 'done', [wire.token, reservations.keep(slot), ...more]) : say(response, refusalOf(instance));
     const slot = replicas.take(instance, 'gateway');
     const replica = replicas.findOpen(instance);
-    if (slot || !replica || !headers[wire.queued]) return answer(slot);
-    const leave = replica.standInLine(HOLD_MS, (later) => answer(later, wire.queued, '1'));
-    response.once('close', leave);
+    const afterWait = (later: ReplicaSlot | undefined): void => answer(later, wire.queued, '1');
+    if (slot || !replica || !headers[wire.queued]) answer(slot);
+    else response.once('close', replica.standInLine(HOLD_MS, afterWait));
   };
 
   // Only the gateway closes an idle connection, so that no call meets one that is closing.

@@ -63,6 +63,15 @@ function keyHashOfPeer({ raw }: PeerCertificate): string {
   return keyHashOf(new X509Certificate(raw).toString());
 }
 
+export function checkPeer(
+  certificate: PeerCertificate,
+  { name, keyHash }: { name: string; keyHash: string | undefined },
+): Error | undefined {
+  return keyHash && keyHashOfPeer(certificate) !== keyHash
+    ? new Error('its key is not the one that joined')
+    : checkServerIdentity(name, certificate);
+}
+
 /** A connection to a server whose certificate is from `tls.ca`, bears `name`, and holds `keyHash` if one is given. */
 export function dialRpc(
   endpoint: Endpoint,
@@ -70,10 +79,7 @@ export function dialRpc(
   { name, keyHash }: { name: string; keyHash?: string },
 ): Client {
   const secure = credentials.createSsl(Buffer.from(tls.ca), Buffer.from(tls.key), Buffer.from(tls.cert), {
-    checkServerIdentity: (_, certificate) =>
-      keyHash && keyHashOfPeer(certificate) !== keyHash
-        ? new Error('its key is not the one that joined')
-        : checkServerIdentity(name, certificate),
+    checkServerIdentity: (_, certificate) => checkPeer(certificate, { name, keyHash }),
   });
   return new Client(hostPort(endpoint.address, endpoint.port), secure, {
     ...channelOptions,

@@ -18,6 +18,8 @@ const leaseSchema = z.object({
   /** Tells this holder's connections from those of the address's earlier holders. */
   mark: z.int().min(1),
   ports: z.array(z.object({ guest: portSchema, host: portSchema })),
+  /** A replica's port, which the daemon may reach. */
+  served: portSchema.optional(),
 });
 
 /** A guest's place on the bridge. */

@@ -80,7 +80,7 @@ export class BridgeNetwork implements GuestNetwork {
     return this.#memory.gateways.map(({ address }) => address);
   }
 
-  attach(dir: string, { project, ports }: Pick<Launch, 'project' | 'ports'>): Promise<Link> {
+  attach(dir: string, { project, ports, serve }: Pick<Launch, 'project' | 'ports' | 'serve'>): Promise<Link> {
     return this.#inTurn(async () => {
       await this.#undo(dir);
       const { bridge, subnet } = this.options.config;
@@ -91,7 +91,7 @@ export class BridgeNetwork implements GuestNetwork {
       );
       if (!address)
         throw new WeftError('environment', `every address of ${subnet} is in use: an admin can widen network.subnet`);
-      const lease = { bridge, subnet, address, project, ports, mark: randomInt(1, 2 ** 31) };
+      const lease = { bridge, subnet, address, project, ports, served: serve?.port, mark: randomInt(1, 2 ** 31) };
       this.#leases.set(dir, lease);
       // In any order: a tap that the rules do not name is closed, and one without a lease is removed at the next start.
       const steps = [writeLease(dir, lease), this.#applyRules(), this.#links.addTap(address)];
@@ -110,6 +110,7 @@ export class BridgeNetwork implements GuestNetwork {
         prefixLength: rangeOf(subnet).prefixLength,
         gateway,
         nameservers: [gateway],
+        reach: serve && { address, port: serve.port },
       };
     });
   }

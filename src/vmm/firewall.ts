@@ -112,6 +112,12 @@ function packetChains({
       ({ address, mark }) => `${address} . ${mark}`,
       (set) => `ip ${side} . ct mark ${set} ${verdict}`,
     );
+  // Root alone: the QEMU of a guest with user networking makes that guest's connections as a program on this host.
+  const toReplicas = over(
+    leases.filter(({ served }) => served !== undefined),
+    ({ address, served }) => `${address} . ${served}`,
+    (set) => `meta skuid 0 ip daddr . tcp dport ${set} jump to_replica`,
+  );
   const toGateways = gateways.map(
     ({ address, port }) => `meta l4proto tcp ct original ip daddr ${address} ct original proto-dst ${port} accept`,
   );
@@ -139,7 +145,7 @@ function packetChains({
     // By address: after a DNAT, this hook still shows the link of the first route.
     output: {
       hook: 'filter hook output priority -10',
-      rules: [`ip daddr ${subnet} ip daddr != ${router} goto to_guest`],
+      rules: [...toReplicas, `ip daddr ${subnet} ip daddr != ${router} goto to_guest`],
     },
     impostors: {
       hook: 'filter hook prerouting priority -310',
@@ -147,6 +153,7 @@ function packetChains({
       rules: [`iifname "${config.bridge}-*" drop`, `ip saddr ${subnet} iifname != { ${bridge}, "lo" } drop`],
     },
     between_guests: { rules: [...withinProjects, 'drop'] },
+    to_replica: { rules: stamp('daddr') },
     to_guest: { rules: [...stamp('daddr', 'ct status dnat '), ...ifOwn('daddr', 'accept'), 'drop'] },
     to_host: { rules: [...stamp('saddr'), ...ifOwn('saddr', 'goto host_policy'), 'drop'] },
     to_outside: { rules: [...stamp('saddr'), ...ifOwn('saddr', 'goto outside_policy'), 'drop'] },

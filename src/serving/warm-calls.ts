@@ -1,0 +1,198 @@
+import type { ClientHttp2Stream } from 'node:http2';
+import { Counter, type Registry } from 'prom-client';
+import { codeOf, messageOf, WeftError } from '../resources/errors.js';
+import type { Demand, Invocation } from '../resources/invocation.js';
+import { endToEnd, headerTable, valueIn, wire } from '../rpc/proxy-wire.js';
+import { gauge } from '../runtime/metrics.js';
+import type { Running } from '../runtime/teardown.js';
+import { Notifier } from '../runtime/waiting.js';
+import type { ProxyRequest, Upgraded, Word } from './exchange.js';
+import { detailOf } from './host-link.js';
+import type { Answer, Flowing, WarmPath } from './paths.js';
+import type { Caller, Lease, Route } from './pool-router.js';
+import { type RoutingOptions, RoutingTable } from './routing-table.js';
+
+/** A larger body is not sent on the chance that a slot is free. */
+const SMALL_BODY_BYTES = 64 * 1024;
+const SUSPECT_MS = 10_000;
+/** A caller who leaves sooner than this says nothing about the replica. */
+const PATIENCE_MS = 1000;
+
+/** Sends a call to one replica, and calls `free` when that is over. A `Word` means that no replica has seen it. */
+type Attempt<Result> = (route: Route, address: string[], free: () => void) => Promise<Result | Word>;
+
+function isWord(reply: object): reply is Word {
+  return 'outcome' in reply;
+}
+
+/** The warm path of one gateway. */
+export class WarmCalls implements WarmPath, Running {
+  /** Fires when a call begins to wait. */
+  readonly grew = new Notifier();
+  readonly #table: RoutingTable;
+  #inFlight = 0;
+
+  constructor(private readonly options: RoutingOptions & { metrics: Registry }) {
+    const { metrics } = options;
+    const refusals = new Counter({
+      name: 'weft_warm_refusals_total',
+      help: 'Times that a host had no slot for this gateway, by the reason',
+      labelNames: ['reason'],
+      registers: [metrics],
+    });
+    this.#table = new RoutingTable(options, {
+      onWait: () => this.grew.notify(),
+      onRefusal: (outcome) =>
+        refusals.inc({ reason: outcome === 'full' || outcome === 'gone' ? outcome : 'unreachable' }),
+    });
+    gauge(metrics, 'weft_warm_calls_in_flight', 'Calls between this gateway and a replica', () => this.#inFlight);
+    gauge(metrics, 'weft_warm_calls_waiting', 'Calls that wait at this gateway for a slot', () =>
+      this.waiting().reduce((sum, { calls }) => sum + calls, 0),
+    );
+  }
+
+  waiting(): Demand[] {
+    const { dc } = this.options.config;
+    return [...this.#table.routers].flatMap(([pool, { waiting }]) => (waiting > 0 ? { pool, dc, calls: waiting } : []));
+  }
+
+  isWarm({ pool, version }: Pick<Invocation, 'pool' | 'version'>): boolean {
+    const protocol = this.options.view.get('pools', pool)?.row.current.protocol;
+    return protocol !== undefined && this.#table.routerOf(pool).isWarm({ protocol, version });
+  }
+
+  async request(
+    call: Invocation,
+    body: Buffer | Flowing,
+    signal: AbortSignal,
+    orCold = false,
+  ): Promise<Answer | undefined> {
+    const reserve = !Buffer.isBuffer(body) || body.length > SMALL_BODY_BYTES;
+    const attempt = this.#overHttp(call, { body, signal });
+    const reply = await this.#route(call, { protocol: 'http', signal, orCold }, reserve, attempt);
+    if (!reply || 'body' in reply) return reply;
+    reply.socket.destroy();
+    throw new WeftError('function_failed', 'the replica switched protocols unasked');
+  }
+
+  async upgrade(call: Invocation, signal: AbortSignal): Promise<Answer | Upgraded> {
+    const attempt = this.#overHttp(call, { upgrade: 'websocket', signal });
+    return this.#must(await this.#route(call, { protocol: 'http', signal, orCold: false }, false, attempt));
+  }
+
+  async openStream(call: Invocation, signal: AbortSignal): Promise<ClientHttp2Stream> {
+    const attempt: Attempt<ClientHttp2Stream> = async ({ link }, address, free) => {
+      const headers = headerTable([...endToEnd(call.headers, 'host'), ...address]);
+      const stream = await link
+        .openStream({ ...headers, ':method': call.method, ':path': call.path ?? '/' }, signal)
+        .catch((error) => {
+          throw new WeftError('bad_request', `the call cannot be passed on: ${messageOf(error)}`);
+        });
+      if (stream) return stream.once('close', free);
+      return { outcome: 'unreachable', headers: [] };
+    };
+    return this.#must(await this.#route(call, { protocol: 'grpc', signal, orCold: false }, true, attempt));
+  }
+
+  async stop(): Promise<void> {
+    this.#table.close();
+  }
+
+  #must<Result>(result: Result | undefined): Result {
+    if (result === undefined) throw new WeftError('no_replica', 'no replica took the call');
+    return result;
+  }
+
+  #overHttp(call: Invocation, more: Pick<ProxyRequest, 'body' | 'upgrade' | 'signal'>): Attempt<Answer | Upgraded> {
+    const { method, path } = call;
+    const headers = endToEnd(call.headers, 'content-length');
+    if (path === undefined) headers.push(wire.ownPath, '1');
+    const stream = more.body && 'stream' in more.body ? more.body.stream : undefined;
+    return async (route, address, free) => {
+      const sentAt = performance.now();
+      const suspect = (): void => {
+        route.suspectUntil = performance.now() + SUSPECT_MS;
+      };
+      let answered = false;
+      // Without an answer the slot is freed by the caller of this, once it has noted why.
+      let over = false;
+      const onOver = (broken: boolean): void => {
+        if (broken || (!answered && more.signal?.aborted && performance.now() - sentAt > PATIENCE_MS)) suspect();
+        if (answered) free();
+        else over = true;
+      };
+
+      const request = { ...more, method, path: path ?? '/', headers: [...headers, ...address] };
+      const reply = await route.link.send(request, onOver);
+      if (!isWord(reply)) {
+        answered = true;
+        route.suspectUntil = 0;
+        if (over) free();
+        return reply;
+      }
+      if (reply.outcome === 'failed' || reply.outcome === 'timeout') {
+        suspect();
+        throw new WeftError(reply.outcome === 'failed' ? 'function_failed' : 'function_timeout', detailOf(reply));
+      }
+      if (stream && reply.outcome !== 'unreachable')
+        throw new WeftError('no_replica', 'the slot that was kept for the call was lost before the call arrived');
+      return reply;
+    };
+  }
+
+  async #route<Result extends object>(
+    { pool, version }: Invocation,
+    wish: Pick<Caller, 'protocol' | 'signal' | 'orCold'>,
+    reserve: boolean,
+    attempt: Attempt<Result>,
+  ): Promise<Result | undefined> {
+    const router = this.#table.routerOf(pool);
+    const caller = { ...wish, version, cameAt: performance.now() };
+    for (;;) {
+      const lease = await router.acquire(caller);
+      if (!lease) return undefined;
+      let held = true;
+      const free = (): void => {
+        if (!held) return;
+        held = false;
+        this.#inFlight--;
+        router.release(lease);
+      };
+      this.#inFlight++;
+      try {
+        const reply = await this.#try(lease, reserve, wish.signal, attempt, free);
+        if (!isWord(reply)) return reply;
+        router.refused(lease.route, reply);
+      } catch (error) {
+        free();
+        throw error;
+      }
+      free();
+    }
+  }
+
+  async #try<Result extends object>(
+    { route, token: granted }: Lease,
+    reserve: boolean,
+    signal: AbortSignal,
+    attempt: Attempt<Result>,
+    free: () => void,
+  ): Promise<Result | Word> {
+    const address = [wire.instance, route.target.instance];
+    let token = granted;
+    if (reserve && token === undefined) {
+      const word = await route.link.ask('reserve', address);
+      token = valueIn(word.headers, wire.token);
+      if (token === undefined) return word;
+    }
+    if (token !== undefined) address.push(wire.token, token);
+    try {
+      signal.throwIfAborted();
+      return await attempt(route, address, free);
+    } catch (error) {
+      // The call may not have got as far as to use it.
+      if (token !== undefined && codeOf(error) !== 'host_unreachable') void route.link.ask('release', address);
+      throw error;
+    }
+  }
+}
