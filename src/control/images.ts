@@ -15,6 +15,7 @@ import { randomId } from '../runtime/secrets.js';
 import type { Policy, Target } from './commands.js';
 import { refuseWhileRestoring } from './restore.js';
 import { type Incoming, revise } from './revise.js';
+import { templateUses, usersOf } from './templates.js';
 
 /** A blob is written before the record that names it. */
 const UNCLAIMED_BLOB_MS = 10 * 60_000;
@@ -84,12 +85,10 @@ export function admitImage(
 }
 
 export function usersOfImage(state: State, { project = '', name }: Tables['images']): string[] {
-  const vms = state
-    .find('microvms', 'project', project)
-    .filter(({ row }) => row.spec.image === name && row.internal.source);
+  const workloads = usersOf(state, project, ({ image }, source) => image === name && source !== undefined);
   const flavors =
     project === SYSTEM_PROJECT ? state.all('flavors').filter(({ row }) => row.spec.driverImage === name) : [];
-  return [...vms.map(({ id }) => `microvm ${id}`), ...flavors.map(({ id }) => `flavor ${id}`)];
+  return [...workloads, ...flavors.map(({ id }) => `flavor ${id}`)];
 }
 
 /** A driver from a registry is pinned when the flavor first names it, and an imported one at each write. */
@@ -132,7 +131,7 @@ export interface BlobUse {
 /** By the blob's id. */
 export function blobsInUse(state: State): Map<string, BlobUse> {
   const uses = new Map<string, BlobUse>();
-  const note = (user: string, needed: boolean, ...sources: (ImageSource | undefined)[]): void => {
+  const note = (user: string, needed: boolean, ...sources: (Pick<ImageSource, 'blob'> | undefined)[]): void => {
     for (const blob of sources.flatMap((source) => source?.blob ?? [])) {
       const use = uses.get(blob.id) ?? { blob, usedBy: [], needed };
       if (use.usedBy.at(-1) !== user) use.usedBy.push(user);
@@ -147,6 +146,9 @@ export function blobsInUse(state: State): Map<string, BlobUse> {
     note(`microvm ${id}`, true, source, size.driver);
     note(`microvm ${id}`, false, claim?.instance?.launch.source, claim?.instance?.launch.driver);
   }
+  for (const { user, source } of templateUses(state)) note(user, true, source);
+  for (const { id, row } of state.all('tasks'))
+    note(`task ${id}`, true, { blob: row.internal.results }, { blob: row.internal.log });
   return uses;
 }
 

@@ -13,7 +13,7 @@ import { functionRules } from './functions.js';
 import { namesUser } from './grants.js';
 import { admitFlavor, admitImage, admitRegistry, usersOfImage } from './images.js';
 import { advance, hurried, withInternal } from './lifecycle.js';
-import { admitMicroVm, writeMicroVm } from './microvm-admission.js';
+import { admitMicroVm, refuseIfOwned, writeMicroVm } from './microvm-admission.js';
 import type { KindRules } from './revise.js';
 import { type Incoming, revise } from './revise.js';
 import { openScheduler, waitingGroups } from './scheduling.js';
@@ -21,10 +21,11 @@ import { admitSecret, usersOfSecret } from './secrets.js';
 import { unplaceable, whyNever } from './starting.js';
 import { straysOn } from './strays.js';
 import { taskRules } from './tasks.js';
+import { usersOf } from './templates.js';
 import { admitVolume } from './volume-admission.js';
 import { claimOfVolume, usersOfVolume } from './volumes.js';
 
-function microVmsBy(index: 'project' | 'flavor' | 'host'): (state: State, row: { name: string }) => string[] {
+function microVmsBy(index: 'project' | 'host'): (state: State, row: { name: string }) => string[] {
   return (state, { name }) => state.find('microvms', index, name).map(({ id }) => `microvm ${id}`);
 }
 
@@ -89,7 +90,7 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
   },
   flavors: {
     admit: admitFlavor,
-    usedBy: microVmsBy('flavor'),
+    usedBy: (state, { name }) => usersOf(state, undefined, ({ flavor }) => flavor === name),
   },
   hosts: {
     admit: (state, incoming, old) => {
@@ -160,6 +161,8 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
     usedBy: () => [],
     beginDelete: (state, vm, force) => {
       refuseIfAppliance(vm);
+      // A replica may go, and is replaced.
+      if (!vm.internal.replica) refuseIfOwned(vm);
       return (
         vm.internal.claim && advance(state, withInternal(hurried(vm, force), { goal: 'delete', waiting: undefined }))
       );

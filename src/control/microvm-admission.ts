@@ -21,6 +21,15 @@ function refuseIfDeleting(vm: Vm | undefined): void {
     throw new WeftError('conflict', `microvm ${recordId(vm)} is being deleted: wait until it is gone`);
 }
 
+export function refuseIfOwned(vm: Vm | undefined): void {
+  if (!vm?.internal.owner) return;
+  const { kind, name } = vm.internal.owner;
+  throw new WeftError(
+    'conflict',
+    `microvm ${recordId(vm)} belongs to ${kind.toLowerCase()} ${name}: change or delete that instead`,
+  );
+}
+
 function whatItRuns(spec: Vm['spec']): unknown {
   const {
     image,
@@ -64,6 +73,7 @@ function unplaced(draft: Draft, vm: Vm): Vm {
 /** A change to what the guest runs restarts it, and runs again one that has ended. A stopped one stays stopped. */
 export function admitMicroVm(draft: Draft, incoming: Incoming, old: Vm | undefined, policy: Policy): Vm {
   refuseIfAppliance(old);
+  refuseIfOwned(old);
   refuseIfDeleting(old);
   const common = revise(microVmKind, incoming, old);
   const { image, flavor, rule, onHostLoss } = common.spec;
@@ -105,6 +115,7 @@ export function admitMicroVm(draft: Draft, incoming: Incoming, old: Vm | undefin
 /** The row after a start, a stop or a restart. A start takes the flavor's size anew. */
 export function actOn(draft: Draft, vm: Vm, action: MicroVmAction): Vm {
   refuseIfAppliance(vm);
+  refuseIfOwned(vm);
   refuseIfDeleting(vm);
   const { goal, claim } = vm.internal;
   if (action === 'stop')

@@ -9,6 +9,7 @@ import { validate } from '../resources/validation.js';
 import { type Keyring, randomId, seal, unseal } from '../runtime/secrets.js';
 import type { Policy } from './commands.js';
 import { type Incoming, revise } from './revise.js';
+import { usersOf } from './templates.js';
 
 type Values = Record<string, string>;
 
@@ -52,10 +53,11 @@ export function admitSecret(
 }
 
 export function usersOfSecret(state: State, { project = '', name }: Tables['secrets']): string[] {
-  return state
-    .find('microvms', 'project', project)
-    .filter(({ row: { spec } }) => spec.pullSecret === name || spec.secrets?.some((use) => use.name === name))
-    .map(({ id }) => `microvm ${id}`);
+  return usersOf(
+    state,
+    project,
+    ({ pullSecret, secrets = [] }) => pullSecret === name || secrets.some((use) => use.name === name),
+  );
 }
 
 /** Throws unless every secret that `vm` names is there, with its keys. */

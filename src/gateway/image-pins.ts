@@ -18,6 +18,8 @@ const LOOKUP_MS = 20_000;
 /** Each is a process, and one project's slow registry must not hold up the others. */
 const MOST_AT_ONCE = { all: 8, project: 3 };
 
+const tables = { MicroVM: 'microvms', Function: 'functions', Task: 'tasks' } as const;
+
 type Pin = Pins[string];
 
 interface Wanted extends Target {
@@ -31,9 +33,9 @@ interface Wanted extends Target {
 /** The image that `record` names, unless it is pinned already. */
 function wantedBy(state: State, record: Manifest): Wanted[] {
   const { kind, project, name } = record;
-  if (record.kind === 'MicroVM') {
+  if (record.kind === 'MicroVM' || record.kind === 'Function' || record.kind === 'Task') {
     const { image, pullSecret } = record.spec;
-    return image === state.get('microvms', recordId(record))?.row.spec.image
+    return image === state.get(tables[record.kind], recordId(record))?.row.spec.image
       ? []
       : [{ kind, project, name, image, pullSecret, owner: project ?? '' }];
   }

@@ -2,6 +2,7 @@ import { OpenAPIHono, type RouteConfig } from '@hono/zod-openapi';
 import { z } from 'zod';
 import { problemSchema } from '../resources/messages.js';
 import { nameSchema } from '../resources/names.js';
+import { invocationRoutes } from './invocation-api.js';
 import type { Operation } from './operation.js';
 import { requestHeaders } from './request-input.js';
 
@@ -66,7 +67,8 @@ export function describeApi(operations: readonly Operation[]): object {
     scheme: 'bearer',
     bearerFormat: 'JWT',
   });
-  for (const operation of operations) app.openAPIRegistry.registerPath(describeOperation(operation));
+  for (const route of [...operations.map(describeOperation), ...invocationRoutes()])
+    app.openAPIRegistry.registerPath(route);
   const description =
     'Answers carry Weft-Revision; Weft-Stale, in seconds, when the view has lost the quorum; and an ETag when they hold one record.';
   return app.getOpenAPI31Document({

@@ -1,8 +1,9 @@
 import { rm } from 'node:fs/promises';
 import { type IncomingMessage, ServerResponse, STATUS_CODES } from 'node:http';
-import { createServer } from 'node:https';
+import { createServer, type Server } from 'node:https';
 import { join } from 'node:path';
 import type { Duplex } from 'node:stream';
+import type { TLSSocket } from 'node:tls';
 import { getRequestListener } from '@hono/node-server';
 import type { Registry } from 'prom-client';
 import { Agent } from 'undici';
@@ -14,11 +15,14 @@ import type { Log } from '../runtime/log.js';
 import { gauge } from '../runtime/metrics.js';
 import { Outbound } from '../runtime/outbound.js';
 import { assemble, type Running } from '../runtime/teardown.js';
+import { openFrontDoors } from '../serving/front-doors.js';
+import type { StoredPath, WarmPath } from '../serving/paths.js';
 import { createApp } from './app.js';
 import { AuditLog } from './audit-log.js';
 import { BodyDeadlines } from './body-deadlines.js';
 import { ImagePins } from './image-pins.js';
 import { uploadsFolder } from './image-routes.js';
+import { invokersOf } from './invokers.js';
 import { JwksCache } from './jwks-cache.js';
 import type { Services } from './operation.js';
 import { clusterCertificateOptions, ownCertificateOptions } from './server-tls.js';
@@ -52,8 +56,20 @@ function refuseConnection(code: unknown, socket: Duplex, tokenLimit: string): vo
   setTimeout(() => socket.destroy(), 1000).unref();
 }
 
+function divertHttp2(server: Server, take: (socket: TLSSocket) => void): void {
+  const http1 = server.listeners('secureConnection');
+  server.removeAllListeners('secureConnection').on('secureConnection', (socket: TLSSocket) => {
+    if (socket.alpnProtocol === 'h2') take(socket);
+    else for (const listener of http1) listener.call(server, socket);
+  });
+}
+
 export function startGateway(
-  { tools, ...parts }: Omit<Services, 'tokens' | 'pins'> & { tools: { skopeo: string } },
+  {
+    tools,
+    paths,
+    ...parts
+  }: Omit<Services, 'tokens' | 'pins'> & { tools: { skopeo: string }; paths: { warm: WarmPath; stored: StoredPath } },
   addresses: readonly string[],
   log: Log,
   metrics: Registry,
@@ -97,13 +113,19 @@ export function startGateway(
       refuseConnection('ERR_HTTP_REQUEST_TIMEOUT', socket, limits.token),
     );
     const pins = new ImagePins(parts.view, parts.pki.keyring, tools, outbound, () => parts.replica.catchUp());
-    const app = createApp(
-      { ...parts, pins, tokens: new TokenVerifier(oidc, jwks, parts.pki.adminPublicKey) },
-      audit,
+    const services = { ...parts, pins, tokens: new TokenVerifier(oidc, jwks, parts.pki.adminPublicKey) };
+    const doors = openFrontDoors({
+      ...paths,
+      config: parts.config,
+      view: parts.view,
+      identify: invokersOf(services),
+      catchUp: (timeoutMs) => parts.replica.catchUp(timeoutMs),
       deadlines,
       log,
       metrics,
-    );
+      signal: teardown.signal,
+    });
+    const app = createApp(services, audit, deadlines, log, metrics);
     const badTarget = JSON.stringify(
       new WeftError('bad_request', 'the URL or the Host header is not valid').toProblem(),
     );
@@ -117,6 +139,8 @@ export function startGateway(
         {
           ...clusterCertificateOptions(tls),
           ...ownCertificate,
+          // In this order only a client that offers nothing else, as gRPC's do, gets HTTP/2.
+          ALPNProtocols: ['http/1.1', 'h2'],
           maxHeaderSize: parseSize(limits.token) + 16 * 1024,
           handshakeTimeout: requestTimeout,
           headersTimeout: requestTimeout,
@@ -125,20 +149,23 @@ export function startGateway(
           connectionsCheckingInterval: 1000,
         },
         (incoming, outgoing) => {
+          if (doors.takeCall(incoming, outgoing, false)) return;
           deadlines.start(incoming);
           void listener(incoming, outgoing);
         },
       );
+      divertHttp2(server, doors.takeHttp2);
       const stopListening = tls.renewed?.listen(() => server.setSecureContext(clusterCertificateOptions(tls)));
       teardown.defer(() => stopListening?.());
       server.on('clientError', (error, socket) => refuseConnection(codeOf(error), socket, limits.token));
-      server.on('upgrade', (incoming: IncomingMessage) => {
+      server.on('upgrade', (incoming: IncomingMessage, socket: Duplex, head: Buffer) => {
+        if (head.length > 0) socket.unshift(head);
         // It takes the usual way through the routes, and gets an ordinary answer unless its route takes the socket.
         const outgoing = new ServerResponse(incoming);
         outgoing.shouldKeepAlive = false;
         outgoing.assignSocket(incoming.socket.on('error', () => {}));
         outgoing.on('finish', () => incoming.socket.destroySoon());
-        void listener(incoming, outgoing);
+        if (!doors.takeCall(incoming, outgoing, true)) void listener(incoming, outgoing);
       });
       teardown.add(await listen(server, 'the gateway', { address, port: ports.gateway }));
     }

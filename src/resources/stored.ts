@@ -195,7 +195,7 @@ export function isRoutable({ status, internal: { replica, goal, claim } }: Store
 export const indexes = {
   microvms: {
     project: (vm) => vm.project,
-    flavor: (vm) => vm.spec.flavor,
+
     host: (vm) => vm.internal.claim?.host,
     rule: (vm) => vm.spec.rule && `${vm.project}/${vm.spec.rule}`,
     phase: (vm) => vm.status.phase,

@@ -1,0 +1,19 @@
+import { authorizeInvoke, mayCollect } from '../control/grants.js';
+import type { Caller } from '../serving/entrance.js';
+import { Callers } from './callers.js';
+import type { Services } from './operation.js';
+
+/** Tokens and grants, as the request path asks for them. */
+export function invokersOf(services: Services): (authorization: string | undefined) => Promise<Caller> {
+  const { view, tokens } = services;
+  const callers = new Callers(services);
+  return async (authorization) => {
+    const identity = await tokens.verify(callers.bearerToken({ headers: { authorization } }));
+    return {
+      name: identity.user,
+      subject: identity.subject,
+      authorize: (project, name) => authorizeInvoke(view, identity, project, name),
+      mayCollect: (project) => mayCollect(view, identity, project),
+    };
+  };
+}

@@ -1,0 +1,120 @@
+import type { IncomingMessage } from 'node:http';
+import type { Readable } from 'node:stream';
+import type { AgentConfig } from '../resources/config.js';
+import { WeftError } from '../resources/errors.js';
+import { parseDuration, parseSize } from '../resources/quantity.js';
+import { Notifier } from '../runtime/waiting.js';
+
+/** A socket's own buffers hold this much anyway. */
+export const SMALL_BODY_BYTES = 64 * 1024;
+/** In largest bodies. */
+const ROOM = { all: 8, project: 3 };
+
+/** Undefined for a chunked body. */
+export function lengthOf({ headers }: IncomingMessage): number | undefined {
+  return headers['transfer-encoding'] ? undefined : Number(headers['content-length'] ?? 0);
+}
+
+/** Reads bodies whole, so that they can be stored, within a bound on the memory that all of them take. */
+export class Bodies {
+  readonly mostBytes: number;
+  readonly #silenceMs: number;
+  readonly #freed = new Notifier();
+  readonly #heldBy = new Map<string, number>();
+  #held = 0;
+
+  constructor(private readonly limits: AgentConfig['limits']) {
+    this.mostBytes = parseSize(limits.invocation);
+    this.#silenceMs = parseDuration(limits.requestTime);
+  }
+
+  /** The room is held until `use` settles. A large body that finds none waits, unread. */
+  async with<Result>(
+    project: string,
+    { stream, length }: { stream: Readable; length: number | undefined },
+    signal: AbortSignal,
+    use: (body: Buffer) => Promise<Result>,
+  ): Promise<Result> {
+    if (length === 0) return use(Buffer.alloc(0));
+    if ((length ?? 0) > this.mostBytes) throw this.#tooLarge();
+    let taken = 0;
+    const resize = (bytes: number): void => {
+      const own = (this.#heldBy.get(project) ?? 0) + bytes - taken;
+      if (own > 0) this.#heldBy.set(project, own);
+      else this.#heldBy.delete(project);
+      this.#held += bytes - taken;
+      const shrinks = bytes < taken;
+      taken = bytes;
+      if (shrinks) this.#freed.notify();
+    };
+    const makeRoom = async (): Promise<void> => {
+      const bytes = length ?? this.mostBytes;
+      const take = (): boolean => {
+        const own = this.#heldBy.get(project) ?? 0;
+        if (this.#held + bytes > ROOM.all * this.mostBytes || own + bytes > ROOM.project * this.mostBytes) return false;
+        resize(bytes);
+        return true;
+      };
+      if (!(await this.#freed.until(take, this.#silenceMs, signal)))
+        throw new WeftError('queue_full', 'this gateway holds too many large bodies at once');
+    };
+    try {
+      const body = await this.#read(stream, makeRoom, signal);
+      if (taken > 0) resize(body.length);
+      return await use(body);
+    } finally {
+      if (taken > 0) resize(0);
+    }
+  }
+
+  #tooLarge(): WeftError {
+    return new WeftError('too_large', `the body is larger than the limit of ${this.limits.invocation}`);
+  }
+
+  #read(stream: Readable, makeRoom: () => Promise<void>, signal: AbortSignal): Promise<Buffer> {
+    return new Promise((resolve, reject) => {
+      const chunks: Buffer[] = [];
+      let size = 0;
+      let admitted: Promise<void> | undefined;
+      const finish = (error?: unknown): void => {
+        clearTimeout(silence);
+        signal.removeEventListener('abort', cutOff);
+        stream.off('data', take).off('end', finish).off('close', cutOff);
+        // Room that is granted after the caller has given it back would be lost.
+        void (admitted ?? Promise.resolve()).then(
+          () => (error ? reject(error) : resolve(Buffer.concat(chunks, size))),
+          reject,
+        );
+      };
+      const cutOff = (): void =>
+        finish(
+          stream.errored instanceof WeftError ? stream.errored : new WeftError('bad_request', 'the body was cut off'),
+        );
+      const silence = setTimeout(
+        () =>
+          stream.isPaused()
+            ? silence.refresh()
+            : finish(new WeftError('bad_request', 'the body took too long to arrive')),
+        this.#silenceMs,
+      );
+      const take = (chunk: Buffer): void => {
+        silence.refresh();
+        size += chunk.length;
+        if (size > this.mostBytes) finish(this.#tooLarge());
+else chunks.push(chunk);
+if (size <= SMALL_BODY_BYTES || size > this.mostBytes || admitted) return;
+        stream.pause();
+        admitted = makeRoom();
+        admitted.then(() => stream.resume(), finish);
+      };
+      if (stream.destroyed || signal.aborted) return cutOff();
+      signal.addEventListener('abort', cutOff);
+      stream
+        .on('data', take)
+        .on('end', finish)
+        .on('close', cutOff)
+        .on('error', () => {})
+        .resume();
+    });
+  }
+}

@@ -1,0 +1,176 @@
+// What every protocol does before a call sets out: who calls, which function, whether they may, and how often.
+
+import { randomUUID } from 'node:crypto';
+import type { IncomingHttpHeaders } from 'node:http';
+import type { View } from '../raft-view/view.js';
+import { codeOf, quote, WeftError } from '../resources/errors.js';
+import { type Invocation, invocationSchema } from '../resources/invocation.js';
+import { revisionSchema } from '../resources/kind.js';
+import type { StoredFunction, StoredPool } from '../resources/stored-pool.js';
+import { forFunction, REQUEST_ID_HEADER } from './headers.js';
+import { RateLimits } from './rate-limits.js';
+
+const CATCH_UP_MS = 1000;
+const RECHECK_MS = 1000;
+
+/** Someone whose token was verified. */
+export interface Caller {
+  /** The same in every DC, and nobody else's. */
+  name: string;
+  /** What the function is told. */
+  subject: string;
+  /** Throws unless they may call it now. */
+  authorize(project: string, name: string): void;
+  mayCollect(project: string): boolean;
+}
+
+export type Target = { project: string; name: string } | { id: string; version: string | undefined };
+
+export interface Arrival {
+  method: string;
+  path: string | undefined;
+  headers: IncomingHttpHeaders;
+  rawHeaders: readonly string[];
+  from: string | undefined;
+  protocol: StoredPool['current']['protocol'];
+}
+
+export interface Admitted {
+  call: Invocation;
+  /** Whether the caller chose the id, and so can collect the result whatever happens to this connection. */
+  named: boolean;
+}
+
+export class RateLimited extends WeftError {
+  constructor(
+    name: string,
+    readonly waitMs: number,
+  ) {
+    super('rate_limited', `function ${name} is called more often than its rate limit allows`);
+  }
+}
+
+export interface EntranceOptions {
+  view: View;
+  identify(authorization: string | undefined): Promise<Caller>;
+  catchUp(timeoutMs: number): Promise<unknown>;
+  signal: AbortSignal;
+}
+
+export function requestIdOf(text: unknown, what: string): string {
+  const id = invocationSchema.shape.id.safeParse(text).data;
+  if (!id) throw new WeftError('bad_request', `${what} must be a UUID`);
+  return id.toLowerCase();
+}
+
+export class Entrance {
+  readonly #limits = new RateLimits();
+  readonly #underWay = new Map<AbortController, () => void>();
+
+  constructor(private readonly options: EntranceOptions) {
+    const timer = setInterval(() => this.#recheck(), RECHECK_MS).unref();
+    options.signal.addEventListener('abort', () => clearInterval(timer));
+  }
+
+  async identify(headers: IncomingHttpHeaders): Promise<Caller> {
+    const { view, identify } = this.options;
+    const caller = await identify(headers.authorization);
+    view.requireSynced();
+    const wanted = headers['weft-min-revision'];
+    if (wanted === undefined) return caller;
+    if (!revisionSchema.safeParse(wanted).success)
+      throw new WeftError('bad_request', 'Weft-Min-Revision must be a decimal revision');
+    if (await view.reach(Number(wanted), CATCH_UP_MS)) return caller;
+    throw new WeftError('unavailable', `this appliance has not reached revision ${wanted} yet`);
+  }
+
+  /** `life` is aborted if the caller loses the right to the call. Pass it to `leave` at the end. */
+  async admit(arrival: Arrival, target: Target, life: AbortController): Promise<Admitted> {
+    const { view, catchUp } = this.options;
+    const caller = await this.identify(arrival.headers);
+    let found: { row: StoredFunction; pool: StoredPool };
+    try {
+      found = this.#find(caller, target);
+    } catch (refusal) {
+      // It may have been deployed, or the grant made, a moment ago through another DC.
+      if (!view.fresh) throw refusal;
+      await catchUp(CATCH_UP_MS).catch(() => {});
+      found = this.#find(caller, target);
+    }
+    const { row, pool } = found;
+    const { project } = pool;
+    if (pool.current.protocol !== arrival.protocol)
+      throw new WeftError('bad_request', `function ${row.name} has the protocol ${pool.current.protocol}`);
+    const chosen = arrival.headers[REQUEST_ID_HEADER];
+    const id = chosen === undefined ? randomUUID() : requestIdOf(chosen, 'Weft-Request-Id');
+    this.#count(row, pool, caller);
+    if (!life.signal.aborted) this.#underWay.set(life, () => caller.authorize(project, row.name));
+    const headers = forFunction(arrival.rawHeaders);
+    headers.push('nvcf-reqid', id, 'nvcf-function-id', row.status.id, 'nvcf-function-name', row.name);
+    headers.push('nvcf-sub', caller.subject.toWellFormed().replace(/[^!-$&-~]/gu, encodeURIComponent));
+    if (arrival.from) headers.push('x-forwarded-for', arrival.from);
+    const { method, path } = arrival;
+    const version = 'version' in target ? target.version : undefined;
+    return { call: { id, project, pool: row.status.id, version, method, path, headers }, named: chosen !== undefined };
+  }
+
+  leave(life: AbortController): void {
+    this.#underWay.delete(life);
+  }
+
+  /** What its status says of why it has no replica. */
+  troubleOf({ pool, project }: Invocation): string | undefined {
+    const { view } = this.options;
+    return view.get('functions', `${project}/${view.get('pools', pool)?.row.owner.name}`)?.row.status.reason;
+  }
+
+  #find(caller: Caller, target: Target): { row: StoredFunction; pool: StoredPool } {
+    const { view } = this.options;
+    const missing = (): WeftError =>
+      new WeftError(
+        'not_found',
+        `there is no function ${quote('id' in target ? target.id : `${target.project}/${target.name}`)}`,
+      );
+    const byId = 'id' in target ? view.get('pools', target.id)?.row : undefined;
+    const { project, name } = 'id' in target ? { project: byId?.project, name: byId?.owner.name } : target;
+    if (project === undefined || name === undefined) throw missing();
+    try {
+      caller.authorize(project, name);
+    } catch (error) {
+      // Its own words would name the project that an id belongs to.
+      throw codeOf(error) === 'not_found' ? missing() : error;
+    }
+    const row = view.get('functions', `${project}/${name}`)?.row;
+    const pool = row && view.get('pools', row.status.id)?.row;
+    if (!row || !pool) throw missing();
+    if ('version' in target && target.version !== undefined && target.version !== pool.current.version) {
+      const state = row.status.versions.find(({ id }) => id === target.version)?.state;
+      const what = `version ${quote(target.version)} of function ${name}`;
+      if (!state) throw new WeftError('not_found', `there is no ${what}`);
+      if (state === 'RollingOut') throw new WeftError('conflict', `${what} does not serve yet`);
+      throw new WeftError('version_gone', `${what} does not serve: ${pool.current.version} does`);
+    }
+    return { row, pool };
+  }
+
+  #count(row: StoredFunction, { current }: StoredPool, caller: Caller): void {
+    const { rateLimit, callerRateLimit } = row.internal.versions.find(({ id }) => id === current.version)?.spec ?? {};
+    if (!rateLimit && !callerRateLimit) return;
+    const { id } = row.status;
+    const waitMs = this.#limits.take([
+      ...(rateLimit ? [{ key: id, rate: rateLimit }] : []),
+      ...(callerRateLimit ? [{ key: `${id}/${caller.name}`, rate: callerRateLimit }] : []),
+    ]);
+    if (waitMs > 0) throw new RateLimited(row.name, waitMs);
+  }
+
+  #recheck(): void {
+    for (const [life, authorize] of this.#underWay) {
+      try {
+        authorize();
+      } catch {
+        life.abort(new WeftError('forbidden', 'the right to call this function was withdrawn'));
+      }
+    }
+  }
+}

@@ -1,0 +1,113 @@
+import type { IncomingMessage, ServerResponse } from 'node:http';
+import { type Problem, WeftError } from '../resources/errors.js';
+import { lengthOf } from './bodies.js';
+import { type Admitted, type Entrance, RateLimited, type Target } from './entrance.js';
+import { ERROR_HEADER, forCaller, REQUEST_ID_HEADER, SANDBOX } from './headers.js';
+import type { Answer, Flowing } from './paths.js';
+
+/** One HTTP call, from its arrival to the end of its answer. */
+export class Exchange {
+  /** Aborted when the caller leaves early, or loses the right to the call. */
+  readonly life = new AbortController();
+  /** Weft's own, for whatever the answer is. */
+  readonly headers: string[] = [...SANDBOX];
+  admitted: Admitted | undefined;
+
+  constructor(
+    readonly incoming: IncomingMessage,
+    readonly outgoing: ServerResponse,
+    readonly entrance: Entrance,
+  ) {
+    outgoing.on('close', () => {
+      entrance.leave(this.life);
+      if (!outgoing.writableFinished || !incoming.complete)
+        this.life.abort(new WeftError('cancelled', 'the caller has left'));
+    });
+  }
+
+  get body(): Flowing {
+    return { stream: this.incoming, length: lengthOf(this.incoming) };
+  }
+
+  async admit(target: Target, path: string | undefined): Promise<Admitted> {
+    const { method = 'GET', headers, rawHeaders, socket } = this.incoming;
+    const arrival = { method, path, headers, rawHeaders, from: socket.remoteAddress, protocol: 'http' } as const;
+    this.admitted = await this.entrance.admit(arrival, target, this.life);
+    this.identifyAs(this.admitted.call.id);
+    return this.admitted;
+  }
+
+  identifyAs(id: string): void {
+    this.headers.push(REQUEST_ID_HEADER, id, 'nvcf-reqid', id);
+  }
+
+  /** Streams a function's answer, as fast as the caller reads. */
+  relay({ status, headers, body }: Answer, extra: string[] = []): void {
+    const { outgoing } = this;
+    const { signal } = this.life;
+    // A broken connection is the only way left to say that the answer is not whole.
+    body.on('error', () => outgoing.destroy());
+    const abandon = (): void => {
+      body.destroy();
+      outgoing.destroy();
+    };
+    signal.addEventListener('abort', abandon);
+    if (signal.aborted) abandon();
+    if (body.errored) throw body.errored;
+    signal.throwIfAborted();
+    try {
+      if (status < 200) throw new RangeError('an interim status');
+      // Node checks a length against the body only on request. A longer body would pass for the next answer.
+      outgoing.strictContentLength = true;
+      outgoing.writeHead(status, [...forCaller(headers), ...this.headers, ...extra]);
+    } catch {
+      body.destroy();
+      throw new WeftError('function_failed', 'the function answered with a status or a header that is not valid');
+    }
+    const pass = (step: () => unknown): void => {
+      try {
+        step();
+      } catch {
+        abandon();
+      }
+    };
+    // Events may be long in coming, but a short answer should leave in one packet.
+    const flush = setImmediate(() => outgoing.flushHeaders());
+    body.once('data', () => clearImmediate(flush));
+    body.on('data', (chunk: Buffer) => pass(() => outgoing.write(chunk) || body.pause()));
+    body.on('end', () => {
+      clearImmediate(flush);
+      pass(() => outgoing.end());
+    });
+    outgoing.on('drain', () => body.resume());
+    body.resume();
+  }
+
+  send(status: number, json: string | undefined, extra: string[] = []): void {
+    const type =
+      json === undefined ? [] : ['content-type', status < 400 ? 'application/json' : 'application/problem+json'];
+    const length = ['content-length', `${Buffer.byteLength(json ?? '')}`];
+    this.outgoing.strictContentLength = false;
+    this.outgoing
+      .writeHead(status, [...this.headers, ...extra, ...type, ...length, 'cache-control', 'no-store'])
+      .end(json);
+  }
+
+  refuse(error: WeftError, extra: string[] = []): void {
+    const { incoming, outgoing, admitted } = this;
+    if (outgoing.headersSent) {
+      outgoing.destroy();
+      return;
+    }
+    const problem: Problem = error.toProblem();
+    const trouble = error.code === 'no_replica' && admitted && this.entrance.troubleOf(admitted.call);
+    if (trouble) problem.detail += `: ${trouble}`;
+    const headers = [...extra, ERROR_HEADER, error.code];
+    if (error.status === 401) headers.push('www-authenticate', 'Bearer');
+    if (error.status === 429 || error.status === 503)
+      headers.push('retry-after', `${error instanceof RateLimited ? Math.ceil(error.waitMs / 1000) : 1}`);
+    this.send(error.status, `${JSON.stringify(problem)}\n`, headers);
+    // Closing with input unread would reset the connection, and lose the answer.
+    incoming.unpipe().resume();
+  }
+}

@@ -1,0 +1,119 @@
+// The routes by which functions are called. They pass by the API's router, and build no web Request or Response.
+
+import type { IncomingMessage, ServerResponse } from 'node:http';
+import { createServer } from 'node:http2';
+import type { TLSSocket } from 'node:tls';
+import { Histogram, type Registry } from 'prom-client';
+import type { AgentConfig } from '../resources/config.js';
+import { WeftError } from '../resources/errors.js';
+import { parseDuration, parseSize } from '../resources/quantity.js';
+import type { Log } from '../runtime/log.js';
+import { Bodies } from './bodies.js';
+import { Delivery } from './delivery.js';
+import { Entrance, type EntranceOptions } from './entrance.js';
+import { Exchange } from './exchange.js';
+import { refuseGrpc, serveGrpc } from './grpc.js';
+import { NVCF_ERRORED, serveNvcf } from './nvcf.js';
+import { passThrough } from './passthrough.js';
+import type { StoredPath, WarmPath } from './paths.js';
+
+const IDLE_SESSION_MS = 60_000;
+const STREAMS_PER_SESSION = 1000;
+
+export interface FrontDoorOptions extends EntranceOptions {
+  config: AgentConfig;
+  warm: WarmPath;
+  stored: StoredPath;
+  /** Limits how long the rest of a body may take to arrive. */
+  deadlines: { start(incoming: IncomingMessage): void };
+  log: Log;
+  metrics: Registry;
+}
+
+export interface FrontDoors {
+  /** False if the route is none of these. With `upgrade`, Node has let go of the socket. */
+  takeCall(incoming: IncomingMessage, outgoing: ServerResponse, upgrade: boolean): boolean;
+  takeHttp2(socket: TLSSocket): void;
+}
+
+export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
+  const { config, warm, stored, deadlines, log, metrics } = options;
+  const entrance = new Entrance(options);
+  const bodies = new Bodies(config.limits);
+  const delivery = new Delivery({ warm, stored, bodies, waitMs: parseDuration(config.serving.wait) });
+  const nvcf = { delivery, stored, bodies, nesting: config.limits.nesting };
+  const seconds = new Histogram({
+    name: 'weft_invocation_seconds',
+    help: 'Time until the answer to a call of a function begins',
+    labelNames: ['route', 'outcome'],
+    buckets: [0.005, 0.025, 0.1, 0.5, 2.5, 10, 60],
+    registers: [metrics],
+  });
+
+  async function measure(
+    route: string,
+    work: () => Promise<void>,
+    refuse: (error: WeftError) => void,
+    hasLeft: () => boolean,
+  ): Promise<void> {
+    const startedAt = performance.now();
+    let outcome = 'answered';
+    try {
+      await work();
+    } catch (error) {
+      const left = hasLeft();
+      if (!(error instanceof WeftError) && !left) log.error({ err: error }, 'a call failed');
+      const stated =
+        error instanceof WeftError
+          ? error
+          : new WeftError('internal', 'something went wrong in the appliance; its log has the cause');
+      outcome = left ? 'cancelled' : stated.code;
+      if (!left) refuse(stated);
+    }
+    seconds.observe({ route, outcome }, (performance.now() - startedAt) / 1000);
+  }
+
+  const maxHeaderListSize = parseSize(config.limits.token) + 16 * 1024;
+  const http2 = createServer({
+    settings: { maxConcurrentStreams: STREAMS_PER_SESSION, maxHeaderListSize },
+    maxSessionMemory: 100,
+  });
+  // Closing lets the open streams finish.
+  http2.on('session', (session) => session.setTimeout(IDLE_SESSION_MS, () => session.close()));
+  http2.on('stream', (stream, headers) =>
+    measure(
+      'grpc',
+      () => serveGrpc(stream, headers, entrance, warm),
+      (error) => refuseGrpc(stream, error),
+      () => stream.destroyed || stream.closed,
+    ),
+  );
+
+  return {
+    takeHttp2: (socket) => void http2.emit('connection', socket),
+    takeCall(incoming, outgoing, upgrade) {
+      const route = incoming.url?.startsWith('/fn/')
+        ? 'fn'
+        : incoming.url?.startsWith('/v2/nvcf/')
+          ? 'nvcf'
+          : undefined;
+      if (!route) return false;
+      const exchange = new Exchange(incoming, outgoing, entrance);
+      const { signal } = exchange.life;
+      // A body may flow for as long as its call runs, but no longer.
+      outgoing.on('finish', () => incoming.complete || deadlines.start(incoming));
+      const work = async (): Promise<void> => {
+        if (route === 'fn') return passThrough(exchange, delivery, warm, upgrade);
+        if (upgrade) throw new WeftError('bad_request', 'this route takes no upgrade');
+        return serveNvcf(exchange, nvcf);
+      };
+      const refuse = (error: WeftError): void =>
+        exchange.refuse(
+          signal.reason instanceof WeftError ? signal.reason : error,
+          route === 'nvcf' ? NVCF_ERRORED : [],
+        );
+      void measure(route, work, refuse, () => incoming.socket.destroyed);
+      return true;
+    },
+  };
+}
