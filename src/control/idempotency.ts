@@ -1,3 +1,4 @@
+import { createHmac } from 'node:crypto';
 import { type Draft, UNCOMMITTED } from '../raft-view/draft.js';
 import type { GroupCommit } from '../raft-view/group-commit.js';
 import type { State } from '../raft-view/state.js';
@@ -5,13 +6,25 @@ import { WeftError } from '../resources/errors.js';
 import { type Keyring, seal, sha256, unseal } from '../runtime/secrets.js';
 import { type Outcome, type WriteRequest, withRevision } from './commands.js';
 
+/** Keys that only someone who knows `secret` can make. */
+function boundTo(secret: string, { current, keys }: Keyring): Keyring {
+  const bound = Object.entries(keys).map(([id, key]) => [
+    id,
+    createHmac('sha256', key).update(secret).digest('base64'),
+  ]);
+  return { current, keys: Object.fromEntries(bound) };
+}
+
 /** Runs `work` once for each idempotency key. The answer is stored in the same transaction as what it changed. */
-export function once(draft: Draft, request: WriteRequest, keyring: Keyring, work: () => Outcome): Outcome {
+export function once(draft: Draft, request: WriteRequest, clusterKeys: Keyring, work: () => Outcome): Outcome {
   const { identity, idempotency, command } = request;
   if (!idempotency) return work();
   const id = sha256(JSON.stringify([identity.issuer, identity.subject, idempotency.key])).slice(0, 40);
   // With the key, which is not stored, so that the hash is no way to test guesses at a secret.
   const requestHash = sha256(JSON.stringify([idempotency.key, command])).slice(0, 40);
+  // A backup holds these answers. Even with the cluster's keys, it must not give away an API key.
+  const keyring =
+    command.op === 'put' && command.plural === 'api-keys' ? boundTo(idempotency.key, clusterKeys) : clusterKeys;
   const first = draft.get('replies', id);
   if (first && Date.now() < first.row.expiresAt) {
     if (first.row.requestHash !== requestHash) {

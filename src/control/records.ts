@@ -60,7 +60,12 @@ export function putRecord<P extends Plural>(draft: Draft, plural: P, command: Pu
   requireProject(draft, command.project);
   const old = draft.get(plural, recordId(command))?.row;
   checkPrecondition(command, old);
-  return store(draft, plural, kindRules[plural].admit(draft, command, old, policy), old ? 200 : 201, policy);
+  const rules = kindRules[plural];
+  if (old || !rules.create)
+    return store(draft, plural, rules.admit(draft, command, old, policy), old ? 200 : 201, policy);
+  const { row, shown } = rules.create(command, policy);
+  draft.put(plural, recordId(row), row);
+  return recordOutcome(201, { ...requireRecord(draft, plural, row), row: shown });
 }
 
 export function deleteRecord<P extends Plural>(draft: Draft, plural: P, command: DeleteCommand): Outcome {

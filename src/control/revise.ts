@@ -41,6 +41,8 @@ export function revise<K extends Kind>(
 export interface KindRules<Row> {
   /** The row that a PUT stores. Throws to refuse. */
   admit(draft: Draft, incoming: Incoming, old: Row | undefined, policy: Policy): Row;
+  /** Stands in for `admit` when a PUT makes a record that holds something to be shown in that answer alone. */
+  create?(incoming: Incoming, policy: Policy): { row: Row; shown: Row };
   /** Stores the row, where there is more to that than a put. */
   write?(draft: Draft, row: Row, policy: Policy): void;
   /** What uses the row, and so forbids deleting it. */

@@ -64,12 +64,13 @@ export function createApp(
     return failure(new WeftError('internal', 'something went wrong in the appliance; its log has the cause'));
   }
 
-  function createCall({ access, nameIsProject }: Operation, c: Context<Env>, headers: ReplyHeaders): Call {
+  function createCall({ access, nameIsProject, forInvokers }: Operation, c: Context<Env>, headers: ReplyHeaders): Call {
     const { incoming, outgoing } = c.env;
     const { project, name = '' } = c.req.param();
     const need: Need = {
       access: access === 'public' || access === 'join-token' || access === 'host-key' ? 'signed-in' : access,
       project: nameIsProject ? name : project,
+      forInvokers,
     };
     const call: Call = {
       services,

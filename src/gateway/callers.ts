@@ -59,6 +59,7 @@ export class Callers {
     const { view, write } = this.services;
     if (
       identity.issuer === CLUSTER_ISSUER ||
+      identity.apiKey ||
       !view.fresh ||
       isRecorded(view, identity) ||
       this.#recording.has(identity.user)

@@ -8,12 +8,20 @@ import type { Call, Operation } from './operation.js';
 import { readQuerySchema } from './request-input.js';
 
 function describeCaller({ identity, services }: Call): Caller {
-  const { user, subject, email, groups, admin } = identity;
+  const { user, subject, email, groups, admin, apiKey } = identity;
   const grants = [...services.view.ordered('projects')].flatMap(({ id, row }) => {
     const role = roleIn(identity, row);
     return role ? [[id, role]] : [];
   });
-  return { user, subject, email, groups, admin, projects: Object.fromEntries(grants) };
+  return {
+    user,
+    subject,
+    email,
+    groups,
+    admin,
+    projects: Object.fromEntries(grants),
+    apiKey: apiKey && { project: apiKey.project, name: apiKey.name, role: apiKey.role },
+  };
 }
 
 export function clusterRoutes(openApiDocument: () => object): Operation[] {
@@ -74,13 +82,16 @@ export function clusterRoutes(openApiDocument: () => object): Operation[] {
     get('getCluster', '/api/v1/cluster', 'signed-in', 'The DCs and their leader', clusterSchema, ({ services }) =>
       services.cluster(),
     ),
-    get(
-      'getCaller',
-      '/api/v1/whoami',
-      'signed-in',
-      'Who the token names, and its grants',
-      callerSchema,
-      describeCaller,
-    ),
+    {
+      ...get(
+        'getCaller',
+        '/api/v1/whoami',
+        'signed-in',
+        'Who the token names, and its grants',
+        callerSchema,
+        describeCaller,
+      ),
+      forInvokers: true,
+    },
   ];
 }

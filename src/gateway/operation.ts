@@ -73,6 +73,8 @@ export interface Operation {
   access: Access | 'public' | 'join-token' | 'host-key';
   /** Whether `{name}` is the project that the caller needs a role in. */
   nameIsProject?: boolean;
+  /** Whether a `signed-in` route is open to an API key that may only invoke. */
+  forInvokers?: boolean;
   /** Without this, any query parameter is refused. */
   query?: z.ZodObject;
   body?: z.ZodType;

@@ -98,7 +98,8 @@ export class Streams {
       }
     };
     const stopListening = view.changed.listen(
-      (commit) => commit?.changes.some(({ table }) => table === 'projects') === false || recheckGrant(),
+      (commit) =>
+        commit?.changes.some(({ table }) => table === 'projects' || table === 'api-keys') === false || recheckGrant(),
     );
     const timer = setInterval(() => tokens.verify(token).catch(end), RECHECK_MS);
     outgoing.on('close', end);

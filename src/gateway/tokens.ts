@@ -1,6 +1,8 @@
 import { createPublicKey, type KeyObject } from 'node:crypto';
 import { decodeJwt, errors, type JWTPayload, type JWTVerifyGetKey, type JWTVerifyOptions, jwtVerify } from 'jose';
 import type { Identity } from '../control/grants.js';
+import type { Replica } from '../raft-view/replica.js';
+import { API_KEY_PREFIX } from '../resources/api-key.js';
 import type { AgentConfig } from '../resources/config.js';
 import { messageOf, WeftError } from '../resources/errors.js';
 import { DNS_LABEL } from '../resources/names.js';
@@ -8,6 +10,7 @@ import { HASHED_USER_NAME } from '../resources/user.js';
 import { CLUSTER_ISSUER } from '../runtime/pki.js';
 import { sha256 } from '../runtime/secrets.js';
 import type { JwksCache } from './jwks-cache.js';
+import { KeyVerifier } from './key-verifier.js';
 
 const ASYMMETRIC = [
   'RS256',
@@ -38,9 +41,10 @@ interface Verified {
   keys?: JWTVerifyGetKey;
 }
 
-/** Checks bearer tokens without calling anyone, and remembers those that passed. */
+/** Checks bearer tokens, which are JWTs or API keys, without calling anyone. It remembers the JWTs that passed. */
 export class TokenVerifier {
   readonly #adminKey: KeyObject;
+  readonly #apiKeys: KeyVerifier;
   readonly #passed = new Map<string, Verified>();
   #passedBytes = 0;
 
@@ -48,11 +52,14 @@ export class TokenVerifier {
     private readonly oidc: AgentConfig['oidc'],
     private readonly jwks: JwksCache,
     adminPublicKey: string,
+    replica: Replica,
   ) {
+    this.#apiKeys = new KeyVerifier(replica);
     this.#adminKey = createPublicKey(adminPublicKey);
   }
 
   async verify(token: string): Promise<Identity> {
+    if (token.startsWith(API_KEY_PREFIX)) return this.#apiKeys.verify(token);
     const known = this.#passed.get(token);
     if (known && known.expiresAtMs > Date.now() && (!known.keys || known.keys === this.jwks.current))
       return known.identity;

@@ -1,5 +1,35 @@
 import { z } from 'zod';
 import { commonStatus, declareKind, type RecordOf } from './kind.js';
+import { nameSchema } from './names.js';
+
+/** What every key begins with, and no JWT can. */
+export const API_KEY_PREFIX = 'weft_';
+
+/** There is no admin among them, so that a key can never make another, or add a member. */
+export const keyRoles = ['invoker', 'viewer', 'member'] as const;
+export type KeyRole = (typeof keyRoles)[number];
+
+const spec = z
+  .strictObject({
+    role: z
+      .enum(keyRoles)
+      .default('invoker')
+      .describe("An invoker may only call the project's functions. The others are as for a user."),
+    functions: z.array(nameSchema).min(1).max(100).optional().describe('The only ones that an invoker may call.'),
+    expiresAt: z.iso
+      .datetime({ offset: true, error: 'must be a time such as 2030-01-31T00:00:00Z' })
+      .max(40)
+      .optional()
+      .describe('Default: never.'),
+  })
+  .refine(({ role, functions }) => role === 'invoker' || !functions, {
+    path: ['functions'],
+    error: 'is only for the role invoker: a viewer can call no function, and a member can change them all',
+  });
+
+export function hasExpired({ expiresAt }: { expiresAt?: string | undefined }): boolean {
+  return expiresAt !== undefined && Date.parse(expiresAt) <= Date.now();
+}
 
 export const apiKeyKind = declareKind({
   name: 'ApiKey',
@@ -8,9 +38,18 @@ export const apiKeyKind = declareKind({
   summary: 'A bearer token for programs, good for one project',
   inProject: true,
   access: { read: 'admin', write: 'admin', delete: 'admin' },
-  spec: z.strictObject({}),
-  status: z.object({ ...commonStatus }),
-  columns: () => ({}),
+  spec,
+  status: z.object({
+    ...commonStatus,
+    createdBy: z.string().describe("A user's name. The key does not depend on that user's grants."),
+    key: z.string().optional().describe('Only in the answer to the PUT that creates it.'),
+  }),
+  columns: ({ role, functions, expiresAt }, { createdBy }) => ({
+    ROLE: role,
+    FUNCTIONS: functions?.join(', '),
+    EXPIRES: hasExpired({ expiresAt }) ? 'expired' : (expiresAt ?? 'never'),
+    CREATOR: createdBy,
+  }),
 });
 
 export type ApiKey = RecordOf<typeof apiKeyKind>;

@@ -1,6 +1,7 @@
 // Bodies of the API that are not records.
 
 import { z } from 'zod';
+import { keyRoles } from './api-key.js';
 import { idSchema } from './guest.js';
 import { roles } from './kind.js';
 import { quotaSchema, usageSchema } from './project.js';
@@ -33,6 +34,10 @@ export const callerSchema = z.object({
   groups: z.array(z.string()),
   admin: z.boolean(),
   projects: z.record(z.string(), z.enum(roles)),
+  apiKey: z
+    .object({ project: z.string(), name: z.string(), role: z.enum(keyRoles) })
+    .optional()
+    .describe('Present if the token is an API key.'),
 });
 export type Caller = z.output<typeof callerSchema>;
 

@@ -1,0 +1,47 @@
+import { checkKey, type Identity, identityOfKey } from '../control/grants.js';
+import type { Replica } from '../raft-view/replica.js';
+import { API_KEY_PREFIX } from '../resources/api-key.js';
+import { WeftError } from '../resources/errors.js';
+import { sha256 } from '../runtime/secrets.js';
+import { pause } from '../runtime/waiting.js';
+
+const WELL_FORMED = new RegExp(`^${API_KEY_PREFIX}[0-9a-f]{64}$`);
+/** However many unknown keys arrive, etcd is asked no more often than this. */
+const CATCH_UP_EVERY_MS = 100;
+
+/** Checks API keys against the view. Nothing is remembered, so a revoked key fails as soon as the view has the news. */
+export class KeyVerifier {
+  /** A catch-up that has not begun. One that has may be older than the key. */
+  #next: Promise<void> | undefined;
+  #lastAtMs = Number.NEGATIVE_INFINITY;
+
+  constructor(private readonly replica: Pick<Replica, 'view' | 'catchUp'>) {}
+
+  async verify(token: string): Promise<Identity> {
+    if (!WELL_FORMED.test(token))
+      throw new WeftError('unauthenticated', `the API key is not whole: it has 64 hex digits after ${API_KEY_PREFIX}`);
+    const { view } = this.replica;
+    view.requireSynced();
+    const hash = sha256(token);
+    let [key] = view.find('api-keys', 'hash', hash);
+    if (!key) {
+      if (!view.fresh)
+        throw new WeftError('no_quorum', 'this appliance does not know the API key, and cannot reach a quorum to ask');
+      // It may have been made a moment ago, through another DC.
+      this.#next ??= this.#catchUp();
+      await this.#next;
+      [key] = view.find('api-keys', 'hash', hash);
+    }
+    if (!key) throw new WeftError('unauthenticated', 'the API key is not known here, or was revoked');
+    const identity = identityOfKey(key.row);
+    checkKey(view, identity);
+    return identity;
+  }
+
+  async #catchUp(): Promise<void> {
+    await pause(Math.max(0, this.#lastAtMs + CATCH_UP_EVERY_MS * this.replica.view.slowness - performance.now()));
+    this.#lastAtMs = performance.now();
+    this.#next = undefined;
+    await this.replica.catchUp();
+  }
+}
