@@ -4,11 +4,11 @@ import type { MicroVms, StopOptions } from '../../client/microvms.js';
 import { codeOf, WeftError } from '../../resources/errors.js';
 import { type MicroVM, type MicroVmAction, microVmKind } from '../../resources/microvm.js';
 import { parseDuration } from '../../resources/quantity.js';
-import { validate } from '../../resources/validation.js';
 import { type Globals, openContext } from '../context.js';
 import { print, printRecord, printTable, rowOf } from '../output.js';
 import { plain, progressLines, tell } from '../terminal.js';
 import type { WaitOptions } from './records.js';
+import { specOf, type TemplateOptions, templateOf } from './template.js';
 
 /** A command may never listen on a published port, so a running guest gets only this long to. */
 const LISTEN_WAIT_MS = 10_000;
@@ -73,26 +73,16 @@ function throwIfDown(vm: MicroVM): void {
   );
 }
 
-interface RunOptions extends WaitOptions {
-  image: string;
-  flavor: string;
+interface RunOptions extends WaitOptions, TemplateOptions {
   port?: number[];
-  env?: Record<string, string>;
   label?: Record<string, string>;
   replace?: boolean;
   onHostLoss?: string;
   az?: string;
-  hostSelector?: Record<string, string>;
   rule?: string;
   count?: number;
-  entrypoint?: string;
-  user?: string;
-  workdir?: string;
-  pullSecret?: string;
   restart?: string;
-  stopGrace?: string;
   config?: Record<string, string>;
-  secret?: MicroVM['spec']['secrets'];
   volume?: MicroVM['spec']['volumes'];
 }
 
@@ -132,32 +122,9 @@ async function runMany(options: RunOptions, names: string[], spec: MicroVM['spec
 }
 
 export async function run(options: RunOptions, name: string, command: string[]): Promise<void> {
-  const { image, flavor, port: ports, env, onHostLoss, az, hostSelector, rule, label: labels = {} } = options;
-  const {
-    entrypoint,
-    user,
-    workdir,
-    pullSecret,
-    restart,
-    stopGrace,
-    config,
-    secret: secrets,
-    volume: volumes,
-  } = options;
-  const wanted = JSON.stringify({
-    ...{ user, workdir, pullSecret, restart, stopGrace, config, secrets, volumes },
-    entrypoint: entrypoint === undefined ? undefined : [entrypoint].filter(Boolean),
-    image,
-    flavor,
-    ports,
-    env,
-    onHostLoss,
-    az,
-    hostSelector,
-    rule,
-    command: command.length > 0 ? command : undefined,
-  });
-  const spec = validate(microVmKind.spec, JSON.parse(wanted));
+  const { port: ports, onHostLoss, az, rule, restart, config, volume: volumes, label: labels = {} } = options;
+  const own = { ports, onHostLoss, az, rule, restart, config, volumes };
+  const spec = specOf(microVmKind.spec, { ...templateOf(options, command), ...own });
   if (options.count)
     return runMany(
       options,

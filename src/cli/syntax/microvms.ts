@@ -3,26 +3,13 @@ import { restartPolicies } from '../../resources/guest.js';
 import { MOST_IN_GROUP } from '../../resources/manifest.js';
 import { microVmActionNames, microVmActions } from '../../resources/microvm.js';
 import { addressSchema } from '../../resources/names.js';
-import { duration } from '../../resources/quantity.js';
-import { DEFAULT_STOP_GRACE } from '../../resources/template.js';
 import { keyValue, lazily, parsedBy, repeated, wholeNumber, withExamples } from '../arguments.js';
 import { labelOption, withWait } from './options.js';
+import { volumeOption, withTemplate } from './template.js';
 
 const microvms = () => import('../commands/microvms.js');
 const sessions = () => import('../commands/sessions.js');
 const configs = () => import('../commands/config.js');
-
-function secretUse(text: string): object {
-  const [, target, name, key] = /^(.+)=([^=/]+)\/([^=/]+)$/s.exec(text) ?? [];
-  if (!target) throw new InvalidArgumentError('must be VARIABLE=SECRET/KEY, or /PATH=SECRET/KEY for a file');
-  return { name, key, [target.startsWith('/') ? 'file' : 'env']: target };
-}
-
-function volumeUse(text: string): object {
-  const [, name, path, mode] = /^([^:]+):(\/[^:]*)(?::(ro|rw))?$/.exec(text) ?? [];
-  if (!name) throw new InvalidArgumentError('must be VOLUME:/PATH, or VOLUME:/PATH:ro');
-  return { name, path, readOnly: mode === 'ro' || undefined };
-}
 
 function place(text: string): { microvm: string | undefined; path: string } {
   const [, microvm, path = text] = /^([a-z0-9-]+):(.*)$/s.exec(text) ?? [];
@@ -94,44 +81,24 @@ function addConfig(config: Command): void {
 }
 
 export function addMicroVm(microvm: Command): void {
-  const run = microvm
-    .command('run <name> [command...]')
+  const run = withTemplate(microvm.command('run <name> [command...]'))
     .usage('<name> --image <image> --flavor <flavor> [options] [-- command...]')
     .description('Create a microVM and boot it')
-    .requiredOption('--image <image>', 'a registry reference such as nginx:1.27, an imported image, or busybox')
-    .requiredOption('--flavor <flavor>', 'the size: see "weft flavor ls"')
     .option(
       '-p, --port <port>',
       'publish a TCP port of the guest on its host (repeatable)',
       repeated(wholeNumber(1, 65535)),
     )
-
     .addOption(
       new Option('--on-host-loss <what>', 'stay, or move to another host with an empty disk').choices(['stay', 'move']),
     )
     .option('--az <az>', 'only hosts of this AZ')
-    .option('--host-selector <key=value>', 'only hosts with this label (repeatable)', keyValue)
     .option('--rule <rule>', 'a rule that keeps it with, or apart from, the others that name it')
     .option('--count <count>', 'create NAME-1 to NAME-COUNT, and place all or none', wholeNumber(1, MOST_IN_GROUP))
-    .option('-e, --env <key=value>', 'set an environment variable (repeatable)', keyValue)
-    .option('--entrypoint <program>', "in place of the image's entrypoint and cmd; may be empty")
-    .option('-u, --user <user>', "USER or USER:GROUP, in place of the image's")
-    .option('-w, --workdir <path>', "in place of the image's working directory")
-    .option('--pull-secret <secret>', 'a secret with the username and password for the registry')
-    .option(
-      '--secret <target=secret/key>',
-      'a secret as a VARIABLE, or as a file at /PATH (repeatable)',
-      repeated(secretUse),
-    )
-    .option('-v, --volume <volume:path>', 'mount a volume; add :ro to only read it (repeatable)', repeated(volumeUse))
+    .addOption(volumeOption())
     .option('--config <key=value>', 'a file in /run/weft/config (repeatable)', keyValue)
     .addOption(
       new Option('--restart <policy>', 'when to boot it again after it ends (default: never)').choices(restartPolicies),
-    )
-    .option(
-      '--stop-grace <duration>',
-      `the time between SIGTERM and the kill (default: ${DEFAULT_STOP_GRACE})`,
-      parsedBy(duration('0s', '1h')),
     )
     .addOption(labelOption())
     .option('--replace', 'if it exists with another spec, change it, which restarts it')

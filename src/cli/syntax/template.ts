@@ -1,0 +1,47 @@
+// The options that describe a guest, for microVMs, functions and tasks alike.
+
+import { type Command, InvalidArgumentError, Option } from 'commander';
+import { duration } from '../../resources/quantity.js';
+import { DEFAULT_STOP_GRACE } from '../../resources/template.js';
+import { keyValue, parsedBy, repeated } from '../arguments.js';
+
+function secretUse(text: string): object {
+  const [, target, name, key] = /^(.+)=([^=/]+)\/([^=/]+)$/s.exec(text) ?? [];
+  if (!target) throw new InvalidArgumentError('must be VARIABLE=SECRET/KEY, or /PATH=SECRET/KEY for a file');
+  return { name, key, [target.startsWith('/') ? 'file' : 'env']: target };
+}
+
+function volumeUse(text: string): object {
+  const [, name, path, mode] = /^([^:]+):(\/[^:]*)(?::(ro|rw))?$/.exec(text) ?? [];
+  if (!name) throw new InvalidArgumentError('must be VOLUME:/PATH, or VOLUME:/PATH:ro');
+  return { name, path, readOnly: mode === 'ro' || undefined };
+}
+
+export function volumeOption(): Option {
+  return new Option('-v, --volume <volume:path>', 'mount a volume; add :ro to only read it (repeatable)').argParser(
+    repeated(volumeUse),
+  );
+}
+
+/** `templateOf` in commands/template.ts reads them. */
+export function withTemplate(command: Command): Command {
+  return command
+    .requiredOption('--image <image>', 'a registry reference such as nginx:1.27, an imported image, or busybox')
+    .requiredOption('--flavor <flavor>', 'the size: see "weft flavor ls"')
+    .option('-e, --env <key=value>', 'set an environment variable (repeatable)', keyValue)
+    .option('--entrypoint <program>', "in place of the image's entrypoint and cmd; may be empty")
+    .option('-u, --user <user>', "USER or USER:GROUP, in place of the image's")
+    .option('-w, --workdir <path>', "in place of the image's working directory")
+    .option('--pull-secret <secret>', 'a secret with the username and password for the registry')
+    .option(
+      '--secret <target=secret/key>',
+      'a secret as a VARIABLE, or as a file at /PATH (repeatable)',
+      repeated(secretUse),
+    )
+    .option(
+      '--stop-grace <duration>',
+      `the time between SIGTERM and the kill (default: ${DEFAULT_STOP_GRACE})`,
+      parsedBy(duration('0s', '1h')),
+    )
+    .option('--host-selector <key=value>', 'only hosts with this label (repeatable)', keyValue);
+}
