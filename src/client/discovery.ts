@@ -64,6 +64,15 @@ export class Discovery {
     return this.#known.toSorted((a, b) => failedAt(a) - failedAt(b));
   }
 
+  /** A URL for programs that know no SRV: the name of all healthy appliances, or else one of them. */
+  async origin(): Promise<string> {
+    const { servers, zone = DEFAULT_ZONE, dnsServers } = this.options;
+    const [first] = await this.targets();
+    if (!first) throw new WeftError('unavailable', 'there is no gateway');
+    // The system's resolver may not know the zone, if the client had to be given servers for it.
+    return `https://${servers || dnsServers ? describeTarget(first) : hostPort(`api.${zone}`, first.port)}`;
+  }
+
   failed(target: Target): void {
     this.#failedAt.set(describeTarget(target), performance.now());
   }

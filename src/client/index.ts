@@ -16,6 +16,7 @@ export type { Exec, SessionInput, SessionOutput } from '../resources/session.js'
 export type { Task } from '../resources/task.js';
 export type { User } from '../resources/user.js';
 export type { Volume } from '../resources/volume.js';
+export type { FunctionAnswer, InvokeOptions } from './functions.js';
 export type { HeldLock } from './locks.js';
 export type { ClientOptions } from './transport.js';
 export type { WatchEvent } from './watch.js';

@@ -1,16 +1,11 @@
-import { messageOf, WeftError } from '../resources/errors.js';
 import { type MicroVM, microVmKind } from '../resources/microvm.js';
 import type { Exec, SessionOutput } from '../resources/session.js';
 import { Collection, type WriteOptions } from './collection.js';
+import { type LogOptions, readLogs } from './logs.js';
 import { runSession, type SessionOptions } from './sessions.js';
-import type { CallOptions, Transport } from './transport.js';
+import type { Transport } from './transport.js';
 
-export interface LogOptions extends CallOptions {
-  /** Keep reading until the guest ends. */
-  follow?: boolean;
-  /** Start this many lines from the end. */
-  tail?: number;
-}
+export type { LogOptions };
 
 export interface StopOptions extends WriteOptions {
   /** Give it no grace time. */
@@ -50,18 +45,6 @@ export class MicroVms extends Collection<typeof microVmKind> {
 
   /** The console's bytes as the guest wrote them. They are a tenant's: do not hand them to a terminal as they are. */
   async *logs(name: string, { follow, tail, signal }: LogOptions = {}): AsyncGenerator<Uint8Array> {
-    const path = `${this.pathOf(name)}/logs`;
-    const { body } = await this.transport.send({
-      method: 'GET',
-      path,
-      query: { follow, tail },
-      signal,
-      streamSilenceMs: 0,
-    });
-    try {
-      yield* body;
-    } catch (error) {
-      if (!signal?.aborted) throw new WeftError('unavailable', `the log stream broke off: ${messageOf(error)}`);
-    }
+    yield* readLogs(this.transport, { path: `${this.pathOf(name)}/logs`, query: { follow, tail }, signal });
   }
 }

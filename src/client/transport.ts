@@ -43,6 +43,15 @@ export interface Request extends CallOptions {
   streamSilenceMs?: number;
 }
 
+/** A call that may take effect each time that it arrives, and whose answer may be a tenant's. */
+export interface Delivery extends CallOptions {
+  method: string;
+  /** With the query. */
+  path: string;
+  headers: Record<string, string | string[]>;
+  body: string | Uint8Array | AsyncIterable<Uint8Array> | undefined;
+}
+
 export interface Answer {
   status: number;
   header(name: string): string | undefined;
@@ -59,6 +68,10 @@ const CONNECT_TIMEOUT_MS = 2000;
 const SILENCE_MS = { read: 3000, write: 6000, upload: 300_000 };
 
 const NEVER_SENT = /REFUSED|NOTFOUND|UNREACH|CERT|SIGNATURE|SSL/;
+/** Marks a gateway's own answer to a delivery. A function cannot send it. */
+const OWN_ERROR_HEADER = 'weft-error';
+/** A gateway gives these only for a call that it has not passed on. */
+const NOT_DELIVERED = ['unavailable', 'no_quorum'];
 
 interface Failures {
   /** The latest, for each gateway. */
@@ -67,10 +80,17 @@ interface Failures {
   doubt: boolean;
 }
 
+interface Round<Result> {
+  answer?: Result | undefined;
+  worthRetrying?: boolean;
+}
+
 /** Sends each call to one gateway after another until one answers. */
 export class Transport {
   readonly discovery: Discovery;
   readonly #pools = new Map<string, Pool>();
+  /** Errors from before there was a connection. */
+  readonly #unconnected = new WeakSet<object>();
   #revision = 0n;
   #everAnswered = false;
 
@@ -96,14 +116,30 @@ export class Transport {
       'weft-idempotency-seconds': String(Math.ceil(OWN_KEY_SECONDS + timeoutMs / 1000)),
     };
     const keyed = { ...request, headers: { ...headers, ...ownKey } };
+    const round = (failures: Failures, deadline: number) => this.#tryEach(keyed, failures, deadline);
+    return this.#accept(await this.#goRound(round, timeoutMs, signal, keyed.headers['idempotency-key']));
+  }
+
+  /** Moves on to the next gateway only while the call has certainly not arrived. Only `signal` ends the wait for an answer. */
+  deliver(delivery: Delivery): Promise<Dispatcher.ResponseData> {
+    const round = (failures: Failures, deadline: number) => this.#offerEach(delivery, failures, deadline);
+    return this.#goRound(round, this.options.timeoutMs ?? 30_000, delivery.signal);
+  }
+
+  async #goRound<Result>(
+    round: (failures: Failures, deadline: number) => Promise<Round<Result>>,
+    timeoutMs: number,
+    signal: AbortSignal | undefined,
+    key?: string,
+  ): Promise<Result> {
     const deadline = performance.now() + timeoutMs;
     const failures: Failures = { causes: new Map(), doubt: false };
     for (let backoffMs = 50; ; backoffMs = Math.min(backoffMs * 2, 500)) {
-      const { answer, worthRetrying } = await this.#tryEach(keyed, failures, deadline);
-      if (answer) return this.#accept(answer);
+      const { answer, worthRetrying } = await round(failures, deadline);
+      if (answer) return answer;
       if (!worthRetrying || performance.now() + backoffMs > deadline) {
         const causes = [...failures.causes].map(([target, cause]) => `${target}: ${cause}`).join('; ');
-        const key = keyed.headers['idempotency-key'];
+
         if (!key || !failures.doubt) throw new WeftError('unavailable', `no gateway could answer (${causes})`);
         throw new WeftError(
           'maybe_applied',
@@ -132,20 +168,86 @@ export class Transport {
     this.#pools.clear();
   }
 
-  async #tryEach(
-    request: Request,
-    failures: Failures,
-    deadline: number,
-  ): Promise<{ answer?: Answer; worthRetrying?: boolean }> {
-    const token = request.anonymous ? undefined : await this.#token();
+  async #beginRound(failures: Failures): Promise<{ targets: Target[]; worthRetrying: boolean }> {
     // A client that has never had an answer, and is only refused, has the wrong address or CA: say so at once.
-    let worthRetrying = this.#everAnswered;
-    let stale: Answer | undefined;
-    const targets = await this.discovery.targets().catch((error) => {
+    const worthRetrying = this.#everAnswered;
+    try {
+      return { targets: await this.discovery.targets(), worthRetrying };
+    } catch (error) {
       failures.causes.set('DNS', messageOf(error));
-      worthRetrying ||= /TIMEOUT|SERVFAIL/.test(messageOf(error));
-      return [];
-    });
+      return { targets: [], worthRetrying: worthRetrying || /TIMEOUT|SERVFAIL/.test(messageOf(error)) };
+    }
+  }
+
+  async #offerEach(delivery: Delivery, failures: Failures, deadline: number): Promise<Round<Dispatcher.ResponseData>> {
+    let { targets, worthRetrying } = await this.#beginRound(failures);
+    for (const target of targets) {
+      if (performance.now() >= deadline) break;
+      const result = await this.#offer(target, delivery);
+      if (!(result instanceof Error)) {
+        this.discovery.succeeded(target);
+        return { answer: result };
+      }
+      worthRetrying ||= !NEVER_SENT.test(String(codeOf(result)));
+      failures.causes.set(describeTarget(target), messageOf(result));
+      this.discovery.failed(target);
+    }
+    return { worthRetrying };
+  }
+
+  /** Returns an error after which the call can be sent elsewhere, and throws any other. */
+  async #offer(target: Target, { body, ...delivery }: Delivery): Promise<Dispatcher.ResponseData | Error> {
+    const upload: { begun?: true; failure?: unknown } = {};
+    async function* noting(chunks: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Array> {
+      upload.begun = true;
+      try {
+        yield* chunks;
+      } catch (error) {
+        upload.failure = error;
+        throw error;
+      }
+    }
+    const isWhole = body === undefined || typeof body === 'string' || body instanceof Uint8Array;
+    const headers = { ...delivery.headers, ...(await this.credentialsFor(target)).headers };
+    let problem: WeftError;
+    try {
+      const response = await this.#poolFor(target).request({
+        ...delivery,
+        headers,
+        body: isWhole ? body : Readable.from(noting(body)),
+        idempotent: false,
+        headersTimeout: 0,
+        bodyTimeout: 0,
+      });
+      this.#everAnswered = true;
+      const code = response.headers[OWN_ERROR_HEADER]?.toString();
+      if (code === undefined) return response;
+      const { statusCode: status } = response;
+      const text = await response.body.text();
+      // The answer to a HEAD has no body.
+      problem = text
+        ? problemOf({ status, text })
+        : new WeftError({ title: '', status, code, detail: `the gateway answered ${status} (${code})` });
+    } catch (error) {
+      delivery.signal?.throwIfAborted();
+      if (error instanceof Error && this.#unconnected.has(error) && !upload.begun) return error;
+      if (/^UND_ERR_(INVALID_ARG|NOT_SUPPORTED|REQ_CONTENT_LENGTH)/.test(String(codeOf(error))))
+        throw new WeftError('invalid', `the request cannot be sent: ${messageOf(error)}`);
+      if (upload.failure) throw upload.failure;
+      this.discovery.failed(target);
+      throw new WeftError(
+        'maybe_applied',
+        `the call may or may not have run: ${describeTarget(target)}: ${messageOf(error)}`,
+      );
+    }
+    if (NOT_DELIVERED.includes(problem.code) && !upload.begun) return problem;
+    throw problem;
+  }
+
+  async #tryEach(request: Request, failures: Failures, deadline: number): Promise<Round<Answer>> {
+    const token = request.anonymous ? undefined : await this.#token();
+    let { targets, worthRetrying } = await this.#beginRound(failures);
+    let stale: Answer | undefined;
     for (const target of targets) {
       if (performance.now() >= deadline) break;
       try {
@@ -241,8 +343,16 @@ export class Transport {
 
   #poolFor(target: Target): Pool {
     const key = `${target.name} ${describeTarget(target)}`;
-    const pool =
-      this.#pools.get(key) ?? new Pool(`https://${describeTarget(target)}`, { connect: this.#connectorTo(target) });
+    const known = this.#pools.get(key);
+    if (known) return known;
+    const connect = this.#connectorTo(target);
+    const pool = new Pool(`https://${describeTarget(target)}`, {
+      connect: (options, done) =>
+        connect(options, (...result) => {
+          if (result[0]) this.#unconnected.add(result[0]);
+          done(...result);
+        }),
+    });
     this.#pools.set(key, pool);
     return pool;
   }

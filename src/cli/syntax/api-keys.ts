@@ -1,3 +1,36 @@
-import type { Command } from 'commander';
+import { type Command, Option } from 'commander';
+import { keyRoles } from '../../resources/api-key.js';
+import { nameSchema } from '../../resources/names.js';
+import { duration } from '../../resources/quantity.js';
+import { lazily, parsedBy, repeated, withExamples } from '../arguments.js';
+import { labelOption } from './options.js';
 
-export function addApiKey(_command: Command): void {}
+export function addApiKey(apiKey: Command): void {
+  apiKey.commands
+    .find((command) => command.name() === 'rm')
+    ?.alias('revoke')
+    .description('Revoke an API key');
+  withExamples(
+    apiKey.command('create <name>'),
+    'weft api-key create shop --function hello --expires 30d > shop.key',
+    'weft api-key create ci --role member',
+  )
+    .description('Make an API key, and print it this once')
+    .addOption(
+      new Option('--role <role>', 'what it may do; an invoker only calls functions')
+        .choices(keyRoles)
+        .default('invoker'),
+    )
+    .option(
+      '--function <name>',
+      'the only function that an invoker may call (repeatable)',
+      repeated(parsedBy(nameSchema)),
+    )
+    .option(
+      '--expires <duration>',
+      'how long it is good for (default: until it is revoked)',
+      parsedBy(duration('1s', '3650d')),
+    )
+    .addOption(labelOption())
+    .action(lazily(async () => (await import('../commands/api-keys.js')).create));
+}

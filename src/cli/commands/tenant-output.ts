@@ -1,0 +1,22 @@
+import { once } from 'node:events';
+import { plain } from '../terminal.js';
+
+/** A terminal would obey a guest's escape sequences. A file or a pipe gets the bytes as they are. */
+export async function printBytes(chunks: AsyncIterable<Uint8Array>): Promise<void> {
+  const { stdout } = process;
+  const decoder = new TextDecoder();
+  let held = '';
+  let shown = '\n';
+  for await (const chunk of chunks) {
+    if (stdout.isTTY) {
+      // A carriage return is harmless only before a line feed, which may be in the next chunk.
+      const text = held + decoder.decode(chunk, { stream: true });
+      held = text.endsWith('\r') ? '\r' : '';
+      const safe = plain(text.slice(0, text.length - held.length));
+      shown = safe || shown;
+      if (!stdout.write(safe)) await once(stdout, 'drain');
+    } else if (!stdout.write(chunk)) await once(stdout, 'drain');
+  }
+  const rest = plain(held + decoder.decode());
+  if (rest || !shown.endsWith('\n')) stdout.write(`${rest}\n`);
+}
