@@ -18,6 +18,9 @@ const callers = {
   admin: ['weft:project:acme:admin'],
   listedViewer: [],
   listedMember: ['CN=ML Team'],
+  otherMemberKey: [],
+  viewerKey: [],
+  memberKey: [],
   clusterAdmin: ['weft:admin'],
 };
 
@@ -27,6 +30,7 @@ const everyone = [ok, ok, ok, ok, ok, ok];
 const signedIn = [401, ok, ok, ok, ok, ok];
 const viewers = [401, 404, ok, ok, ok, ok];
 const members = [401, 404, 403, ok, ok, ok];
+const admins = [401, 404, 403, 403, ok, ok];
 const clusterAdmins = [401, 403, 403, 403, 403, ok];
 
 const table = {
@@ -38,7 +42,7 @@ const table = {
   getCaller: signedIn,
   listProjects: signedIn,
   getProject: viewers,
-  putProject: [401, 404, 403, 403, ok, ok],
+  putProject: admins,
   // acme is in use, so being allowed shows as 409.
   deleteProject: [401, 404, 403, 403, 403, 409],
   listUsers: clusterAdmins,
@@ -98,6 +102,24 @@ const table = {
   getRule: viewers,
   putRule: members,
   deleteRule: members,
+  listApiKeys: admins,
+  getApiKey: admins,
+  putApiKey: admins,
+  deleteApiKey: admins,
+  listFunctions: viewers,
+  getFunction: viewers,
+  putFunction: members,
+  deleteFunction: members,
+  rollBackFunction: members,
+  getFunctionLogs: viewers,
+  listTasks: viewers,
+  getTask: viewers,
+  putTask: members,
+  deleteTask: members,
+  cancelTask: members,
+  // The task has not run, so being allowed shows as 409.
+  getTaskLogs: [401, 404, 409, 409, 409, 409],
+  getTaskResults: [401, 404, 409, 409, 409, 409],
   apply: members,
   plan: members,
   getCapacity: viewers,
@@ -131,6 +153,9 @@ const bodies = {
   Secret: { spec: { data: { key: 'value' } } },
   Volume: { spec: { size: '1Gi' } },
   MicroVM: { spec: { image: 'busybox', flavor: 'tiny' } },
+  ApiKey: { spec: {} },
+  Function: { spec: { image: 'busybox', flavor: 'tiny', port: 80 } },
+  Task: { spec: { image: 'busybox', flavor: 'tiny' } },
 };
 
 describe('every route, as every role', () => {
@@ -150,6 +175,9 @@ describe('every route, as every role', () => {
     await client.microvms('acme').put('keeper', bodies.MicroVM);
     for (const [caller, groups] of Object.entries(callers))
       tokens[caller] = groups ? await issuer.sign({ sub: caller.toLowerCase(), groups }) : null;
+    const keys = { otherMemberKey: ['other', 'member'], viewerKey: ['acme', 'viewer'], memberKey: ['acme', 'member'] };
+    for (const [caller, [project, role]] of Object.entries(keys))
+      tokens[caller] = (await client.apiKeys(project).create(role, { spec: { role } })).status.key;
     tokens.forged = `${tokens.clusterAdmin.slice(0, -8)}AAAAAAAA`;
   });
 
@@ -169,6 +197,7 @@ describe('every route, as every role', () => {
     if (tag === 'Manifest')
       body = { records: [{ kind: 'MicroVM', project: 'acme', name: 'listed', ...bodies.MicroVM }] };
     if (id === 'discardHostStray') body = { id: '0'.repeat(20) };
+    if (id === 'rollBackFunction') body = { to: 1 };
     for (const caller of Object.keys(callers)) {
       const url = path
         .replace('{project}', 'acme')
@@ -187,6 +216,17 @@ describe('every route, as every role', () => {
       got[caller] = status < 300 ? ok : status;
     }
     expect(got).toEqual(Object.fromEntries(Object.keys(callers).map((caller) => [caller, table[id][sortOf(caller)]])));
+  });
+
+  it('lets a key that may only invoke do nothing here but ask who it is', async () => {
+    const token = (await appliance.client.apiKeys('acme').create('invoker')).status.key;
+    const notRefused = [];
+    for (const { id, method, path, access } of allOperations()) {
+      const url = path.replace(/\{\w+\}/g, 'acme');
+      const { status } = await appliance.call(method.toUpperCase(), url, { token });
+      if (access !== 'public' && status !== 401 && status !== 403) notRefused.push(id);
+    }
+    expect(notRefused).toEqual(['getCaller']);
   });
 
   it('answers for a project without a grant as for one that does not exist', async () => {

@@ -8,6 +8,7 @@ import { Draft } from '../src/raft-view/draft.js';
 import { Replica } from '../src/raft-view/replica.js';
 import { View } from '../src/raft-view/view.js';
 import { unseal } from '../src/runtime/secrets.js';
+import { pollUntil } from '../src/runtime/waiting.js';
 import { startAppliance } from './support/appliance.js';
 import { quietLog, suiteScope } from './support/scope.js';
 
@@ -25,7 +26,7 @@ beforeAll(async () => {
   keys = appliance.client.apiKeys('acme');
   await appliance.client.projects.put('other', { spec: {} });
   replica = new Replica(appliance.connectEtcd(), quietLog, scope.signal);
-  await expect.poll(() => replica.view.synced).toBe(true);
+  expect(await pollUntil(() => replica.view.synced, 60_000)).toBeTruthy();
 });
 
 const create = async (name, spec = {}) => (await keys.create(name, { spec })).status.key;

@@ -39,7 +39,7 @@ async function gateway(answer?) {
   const server = createServer(clusterCertificateOptions(appliance.pki.tls), async (request, response) => {
     const { method, url, headers } = request;
     const body = await buffer(request);
-    calls.push({ method, url, headers, body: String(body) });
+    calls.push({ method, url, headers, body: String(body), response });
     answer(response, body);
   });
   if (answer) scope.add(await listen(server, 'a scripted gateway', endpoint));
@@ -80,11 +80,11 @@ describe('invoke', () => {
   });
 
   it('streams the answer, and says so when it breaks off', async () => {
-    let open;
-    const answer = await functionsAt(await gateway((response) => (open = response).write('first'))).invoke('f');
+    const only = await gateway((response) => response.write('first'));
+    const answer = await functionsAt(only).invoke('f');
     const chunks = answer.body[Symbol.asyncIterator]();
     expect(String((await chunks.next()).value)).toBe('first');
-    open.destroy();
+    only.calls[0].response.destroy();
     await expect(chunks.next()).rejects.toMatchObject({ code: 'function_failed' });
   });
 

@@ -32,7 +32,7 @@ export function identityOfKey({ project = '', name, spec, internal: { uid } }: S
   return {
     user: `api-key/${project}/${name}`,
     issuer: 'weft:api-key',
-    subject: uid,
+    subject: `api-key/${project}/${name}/${uid}`,
     groups: [],
     admin: false,
     apiKey: { project, name, uid, role: spec.role },

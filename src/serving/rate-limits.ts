@@ -53,7 +53,7 @@ interface Counter {
 function countersOf(limits: readonly Limit[]): Counter[] {
   const counters: Counter[] = [];
   for (const { key, rate } of limits) {
-    const project = key.slice(0, key.indexOf('/') + 1);
+    const project = key.split('/', 1)[0] ?? '';
     for (const { calls, periodMs } of parseRates(rate)) {
       const id = `${periodMs} ${key}`;
       const same = counters.find((counter) => counter.id === id);

@@ -37,7 +37,10 @@ export function rolloutOf(written: FunctionRecord, { name, spec, status, generat
     );
   }
   if (version?.state === 'Serving' && status.ready >= spec.scale.min && status.phase !== 'Starting')
-    return { state: 'done', text: `Calls go to ${title}` };
+    return {
+      state: 'done',
+      text: `Calls go to ${title}${status.ready > 0 ? '' : '; no replica starts before the first one'}`,
+    };
   return { state: 'waiting', text: `Waiting for ${title}${why}` };
 }
 
