@@ -112,7 +112,8 @@ function adoptClaim(
   const { instance } = claim;
   // A microVM that moved away left a leased instance behind. Any other that runs is not what the cluster gave up.
   const unforeseen = instance && !instance.stop && !instance.leaseMs && instance.id !== remnant?.instance?.id;
-  if (held.remove || (remnant && !remnant.stray && !unforeseen)) {
+  // A replica holds nothing that is worth keeping, and its pool makes another if it wants one.
+  if (held.remove || launch?.serve || (remnant && !remnant.stray && !unforeseen)) {
     draft.put('remnants', held.uid, claim);
     return;
   }
@@ -133,7 +134,7 @@ function adoptClaim(
 function dropClaim(draft: Draft, id: string, uid: string): void {
   const vm = draft.get('microvms', id)?.row;
   if (vm?.internal.claim?.uid !== uid) return;
-  if (vm.internal.goal === 'delete') draft.delete('microvms', id);
+  if (vm.internal.goal === 'delete' || vm.internal.replica) draft.delete('microvms', id);
   else draft.put('microvms', id, atRest(draft, withInternal(vm, { claim: undefined, restoredIntent: undefined })));
 }
 

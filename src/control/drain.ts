@@ -10,6 +10,10 @@ export function drainOf(state: State, { name, status }: StoredHost): Drain {
   for (const { id, row: vm } of state.find('microvms', 'host', name).sort((a, b) => a.id.localeCompare(b.id))) {
     const instance = vm.internal.claim?.instance;
     if (!instance) continue;
+    if (vm.internal.replica) {
+      drain.moving.push(id);
+      continue;
+    }
     let reason: string | undefined;
     if (instance.stop) {
       const willMove =

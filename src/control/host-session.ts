@@ -3,7 +3,7 @@ import type { Draft } from '../raft-view/draft.js';
 import type { GroupCommit } from '../raft-view/group-commit.js';
 import type { View } from '../raft-view/view.js';
 import { messageOf } from '../resources/errors.js';
-import type { GuestReport, HeldState } from '../resources/guest.js';
+import type { GuestReport, HeldState, ReplicaLoad } from '../resources/guest.js';
 import type { Inventory } from '../resources/host.js';
 import type { LeaderMessage, NodeMessage } from '../rpc/contract.js';
 import type { Log } from '../runtime/log.js';
@@ -11,6 +11,7 @@ import { type Loop, startLoop } from '../runtime/waiting.js';
 import { adoptionSteps, hasUnknownGuests } from './adoption.js';
 import { listAppliances } from './appliances.js';
 import { advance, applyReport, assignmentsOf, keep } from './lifecycle.js';
+import { snapshotsOn } from './pool-versions.js';
 import { isRestoring, originOf } from './restore.js';
 import { latestRestore } from './settling.js';
 import { recordRemnant, straysOn } from './strays.js';
@@ -28,6 +29,7 @@ export interface SessionOptions {
   term: GroupCommit;
   log: Log;
   onHeard(): void;
+  onLoads(loads: ReplicaLoad[]): void;
   /** The instances whose leases start anew. */
   grant(): Promise<string[]>;
 }
@@ -65,7 +67,7 @@ export class HostSession {
     this.#closed.abort();
   }
 
-  /** Call when the host's record or any of its microVMs has changed. */
+  /** Call when the host's record, any of its microVMs or the snapshots that it should keep may have changed. */
   sendDesired(): void {
     const { view, host, keyHash } = this.options;
     if (view.get('hosts', host)?.row.internal.keyHash !== keyHash)
@@ -75,18 +77,21 @@ export class HostSession {
     // An older host does not say which disks it has. If it reports no guest either, this could only delete them.
     if (!this.#held && !this.#sentAssignments && assignments.length + this.#reports.size === 0) return;
     const summary = assignments
-      .map(({ uid, instance, remove, config, stopGraceMs }) =>
-        [uid, instance?.id, instance?.stop, remove, config?.revision, stopGraceMs].join(),
+      .map(({ uid, instance, remove, config, stopGraceMs, serving }) =>
+        [uid, instance?.id, instance?.stop, remove, config?.revision, stopGraceMs, JSON.stringify(serving)].join(),
       )
       .sort();
-    if (JSON.stringify(summary) === this.#sentAssignments) return;
-    this.#sentAssignments = JSON.stringify(summary);
-    this.call.write({ desired: { revision: view.revision, assignments } });
+    const snapshots = snapshotsOn(view, host);
+    const sent = JSON.stringify([summary, snapshots]);
+    if (sent === this.#sentAssignments) return;
+    this.#sentAssignments = sent;
+    this.call.write({ desired: { revision: view.revision, assignments, snapshots } });
   }
 
-  #hear({ inventory, report, held, sentAtMs }: NodeMessage): void {
+  #hear({ inventory, report, held, sentAtMs, loads = [] }: NodeMessage): void {
     if (!this.open) return;
     if (this.#standing !== 'shunned') this.options.onHeard();
+    this.options.onLoads(loads);
     this.#held ??= held;
     this.#inventory = inventory ?? this.#inventory;
     if (report) this.#reports = new Map(report.guests.map((guest) => [guest.uid, guest]));

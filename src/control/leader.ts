@@ -3,11 +3,13 @@ import type { GroupCommit } from '../raft-view/group-commit.js';
 import { type Commit, changesTo } from '../raft-view/history.js';
 import { addressesOf } from '../resources/config.js';
 import { messageOf } from '../resources/errors.js';
+import type { ReplicaLoad } from '../resources/guest.js';
 import { parseDuration, parseSize } from '../resources/quantity.js';
 import { type Loop, startLoop } from '../runtime/waiting.js';
 import { admit } from './admission.js';
 import { listAppliances } from './appliances.js';
 import type { Answer, WriteRequest } from './commands.js';
+import { showOnFunction } from './functions.js';
 import { HostSession, type SessionCall } from './host-session.js';
 import { expireReplies } from './idempotency.js';
 import { collectBlobs } from './images.js';
@@ -15,6 +17,8 @@ import type { LeaderOptions } from './leader-options.js';
 import { advance } from './lifecycle.js';
 import { Locks } from './locks.js';
 import { Moves } from './moves.js';
+import { PoolController } from './pool-controller.js';
+import { snapshotKeepers } from './pool-versions.js';
 import { isRestoring, RESTORING } from './restore.js';
 import { placeWaiting } from './starting.js';
 import { controlTasks } from './task-controller.js';
@@ -26,6 +30,7 @@ export class Leader {
   readonly #sessions = new Map<string, HostSession>();
   readonly #heartbeats = new Tenures();
   readonly #moves: Moves;
+  readonly #pools: PoolController;
   readonly #pending: Loop;
 
   constructor(
@@ -54,6 +59,7 @@ export class Leader {
       signal,
       onError: (error) => log.debug({ cause: messageOf(error) }, 'cannot collect blobs'),
     });
+    this.#pools = new PoolController(term, options, showOnFunction);
     controlTasks(term, options);
     const stopListening = view.changed.listen((commit) => this.#react(commit));
     signal.addEventListener('abort', () => {
@@ -66,11 +72,15 @@ export class Leader {
   attach(call: SessionCall, host: string, keyHash: string): void {
     const { view, log } = this.options;
     const onHeard = (): void => this.#heartbeats.renew(host);
+    const onLoads = (loads: ReplicaLoad[]): void => this.#pools.hear(host, loads);
     const grant = (): Promise<string[]> => this.#moves.grant(host, keyHash);
     onHeard();
     call.write({ appliances: this.options.config.dcs.flatMap(addressesOf) });
     this.#sessions.get(host)?.close(status.ABORTED, 'the host opened a newer session');
-    this.#sessions.set(host, new HostSession(call, { host, keyHash, view, log, term: this.term, onHeard, grant }));
+    this.#sessions.set(
+      host,
+      new HostSession(call, { host, keyHash, view, log, term: this.term, onHeard, onLoads, grant }),
+    );
     log.info({ host }, 'host connected');
   }
 
@@ -88,7 +98,9 @@ export class Leader {
       before?.row.internal.claim?.host,
       after?.row.internal.claim?.host,
     ]);
-    for (const host of new Set([...hosts, ...holders, ...remnants])) this.#sessions.get(host ?? '')?.sendDesired();
+    const keepers = commit ? snapshotKeepers(this.options.view, commit) : [];
+    for (const host of new Set([...hosts, ...holders, ...remnants, ...keepers]))
+      this.#sessions.get(host ?? '')?.sendDesired();
     const freed = vms.some(
       ({ before, after }) =>
         (before?.row.internal.claim && !after?.row.internal.claim?.instance) ||

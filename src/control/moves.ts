@@ -79,7 +79,8 @@ export class Moves {
     const vm = draft.get('microvms', id)?.row;
     const claim = vm?.internal.claim;
     if (!vm || !claim || (claim.instance?.leaseMs && !this.#hasLapsed(vm))) return;
-    if (!draft.get('hosts', claim.host)) keep(draft, id, afterHostRemoval(draft, vm));
+    // A replica would end as Failed, which its pool would hold against its version.
+    if (!draft.get('hosts', claim.host)) keep(draft, id, vm.internal.replica ? undefined : afterHostRemoval(draft, vm));
     else if (claim.instance?.leaseMs) keep(draft, id, afterLease(draft, vm));
   }
 }
@@ -88,7 +89,10 @@ export class Moves {
 function drainNext(draft: Draft, host: string): void {
   const row = draft.get('hosts', host)?.row;
   if (!row?.status.draining) return;
-  const moving = drainOf(draft, row).moving.flatMap((id) => draft.get('microvms', id) ?? []);
+  // Replicas are moved by their pools.
+  const moving = drainOf(draft, row)
+    .moving.flatMap((id) => draft.get('microvms', id) ?? [])
+    .filter(({ row: vm }) => !vm.internal.replica);
   const [next] = moving;
   if (next && !moving.some(({ row: vm }) => vm.internal.claim?.instance?.stop))
     keep(draft, next.id, evict(draft, next.row));

@@ -7,6 +7,7 @@ import { type Decision, Scheduler } from '../placement/scheduler.js';
 import type { State } from '../raft-view/state.js';
 import type { Launch } from '../resources/guest.js';
 import { type Claim, recordId, type StoredMicroVm } from '../resources/stored.js';
+import type { Membership } from '../resources/stored-pool.js';
 import { randomId } from '../runtime/secrets.js';
 import { whyUnsettled } from './settling.js';
 import { whyNameIsBusy } from './strays.js';
@@ -47,8 +48,12 @@ export function openScheduler(state: State, own?: Vm): Scheduler {
 }
 
 function requestFor(state: State, vm: Vm, where: Where): Request {
-  const request = requestOf(recordId(vm), vm.spec, vm.internal.size, volumesOf(state, vm));
-  const { claim } = vm.internal;
+  const { claim, size, replica } = vm.internal;
+  const request = {
+    ...requestOf(recordId(vm), vm.spec, size, volumesOf(state, vm)),
+    azs: replica?.azs,
+    replica: replica && true,
+  };
   if (!claim || where === 'anywhere') return request;
   if (where === 'elsewhere') return { ...request, leaving: claim.host };
   // What its disk has beyond its flavor's size is no room for a volume.
@@ -75,12 +80,22 @@ export function groupOf(state: State, vms: readonly Vm[], where: Where): Group {
   return { members, rule: rule && { name: rule.name, spec: rule.spec }, peers };
 }
 
+/** In each AZ that it prefers, the hosts that have run its pool come first: they have the image and the snapshot. */
+function placeReplica(scheduler: Scheduler, state: State, vm: Vm, { pool, prefer = [] }: Membership): Decision {
+  const request = requestFor(state, vm, 'home');
+  const warm = state.get('pools', pool)?.row.hosts ?? [];
+  const wishes = prefer.flatMap((az) => [{ az, among: warm }, { az }]);
+  const wish = wishes.find((each) => scheduler.fits({ ...request, ...each }));
+  return scheduler.place({ members: [{ ...request, ...wish }], peers: [] });
+}
+
 /** A microVM starts where its disk is. One that may move leaves if that host is draining or cannot take it. */
 export function choose(scheduler: Scheduler, state: State, vms: readonly Vm[]): Decision {
   const unsettled = whyUnsettled(state);
   if (unsettled) return { reasons: [unsettled] };
   const busy = vms.flatMap((vm) => whyVolumesAreBusy(state, vm) ?? whyNameIsBusy(state, vm) ?? []);
   if (busy.length > 0) return { reasons: busy.slice(0, 1) };
+  if (vms[0]?.internal.replica) return placeReplica(scheduler, state, vms[0], vms[0].internal.replica);
   const claim = vms[0]?.spec.onHostLoss === 'move' ? vms[0].internal.claim : undefined;
   const place = (where: Where): Decision => scheduler.place(groupOf(state, vms, where));
   if (!claim) return place('home');

@@ -43,6 +43,8 @@ const filters: Filter[] = [
   ({ info }, { volumeHost }) => (volumeHost && info.name !== volumeHost ? 'without its volume' : undefined),
   ({ info }, { leaving }) => (info.name === leaving ? 'that it is leaving' : undefined),
   ({ info }, { az }) => (az !== undefined && info.az !== az ? `outside AZ ${az}` : undefined),
+  ({ info }, { azs }) => (azs && !azs.includes(info.az) ? `outside AZ ${azs.join(', ')}` : undefined),
+  ({ info }, { among }) => (among && !among.includes(info.name) ? 'not preferred' : undefined),
   ({ info }, { hostSelector }) => {
     const missing = hostSelector && Object.entries(hostSelector).find(([key, value]) => info.labels[key] !== value);
     return missing && `without the label ${missing.join('=')}`;
@@ -52,6 +54,7 @@ const filters: Filter[] = [
   ({ info }, { plainHostsOnly }) => (plainHostsOnly && info.cards.length > 0 ? 'with GPUs' : undefined),
   wrongHardware,
   tooSmall,
+  ({ info }, { replica }) => (replica && !info.proxies ? 'whose release is too old to run replicas' : undefined),
   ({ info }, { home }) => (info.cordoned && !home ? 'cordoned' : undefined),
   ({ info }) => (info.ready ? undefined : 'not ready'),
   tooFull,
@@ -66,7 +69,18 @@ export function whyNot(site: Site, request: Request): string | undefined {
 }
 
 /** Requests of one shape pass and fail the same filters. */
-export function shapeOf({ demand, az, hostSelector, home, leaving, plainHostsOnly, volumeHost }: Request): string {
+export function shapeOf({
+  demand,
+  az,
+  azs,
+  among,
+  hostSelector,
+  home,
+  leaving,
+  plainHostsOnly,
+  replica,
+  volumeHost,
+}: Request): string {
   return JSON.stringify([
     demand.vcpu,
     demand.ramBytes,
@@ -75,10 +89,13 @@ export function shapeOf({ demand, az, hostSelector, home, leaving, plainHostsOnl
     demand.gpu,
     demand.gpuType,
     az,
+    azs,
+    among,
     hostSelector,
     home,
     leaving,
     plainHostsOnly,
+    replica,
     volumeHost,
   ]);
 }

@@ -93,6 +93,7 @@ export class Fleet {
       ...info,
       ready: true,
       cordoned: false,
+      proxies: true,
       cards: info.cards.map((card) => ({ ...card, inService: true })),
     });
     const fleet = new Fleet(

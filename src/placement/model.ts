@@ -29,6 +29,8 @@ export interface HostInfo {
   ready: boolean;
   cordoned: boolean;
   hypervisor: string | undefined;
+  /** Whether its release can run replicas. */
+  proxies?: boolean;
   /** If it is an HGX board: whether all its cards and NVSwitches can go to one guest. */
   board: 'whole' | 'incomplete' | undefined;
   capacity: Amounts;
@@ -39,12 +41,17 @@ export interface Request {
   id: string;
   demand: Demand;
   az?: string | undefined;
+  /** Only hosts of these AZs. */
+  azs?: string[] | undefined;
+  /** Only these hosts. */
+  among?: string[] | undefined;
   hostSelector?: Record<string, string> | undefined;
   /** The host that holds its disk, where it must start, and what it holds there already. */
   home?: { host: string; scratchBytes: number; ports: number } | undefined;
   /** The host that it is moving away from. */
   leaving?: string | undefined;
   plainHostsOnly?: boolean;
+  replica?: boolean;
   /** The host of its volumes. */
   volumeHost?: string | undefined;
 }
@@ -75,7 +82,7 @@ export interface VolumeInfo {
 /** A volume that has no host yet goes where its microVM does, and takes its room from the same disk. */
 export function requestOf(
   id: string,
-  { ports = [], az, hostSelector }: MicroVM['spec'],
+  { ports = [], az, hostSelector }: Pick<MicroVM['spec'], 'ports' | 'az' | 'hostSelector'>,
   size: Size,
   volumes: readonly VolumeInfo[] = [],
 ): Request {
@@ -111,6 +118,7 @@ export function hostInfoOf({
     ready: phase === 'Ready',
     cordoned: spec.cordoned,
     hypervisor: status.hypervisor,
+    proxies: status.proxyPort !== undefined,
     board: !status.nvSwitches ? undefined : status.boardProblem ? 'incomplete' : 'whole',
     capacity: {
       vcpu,

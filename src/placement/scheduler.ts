@@ -141,6 +141,10 @@ export class Scheduler {
     return true;
   }
 
+  fits(request: Request): boolean {
+    return this.fleet.all.sites.some((site) => !whyNot(site, request));
+  }
+
   /** How many more like `request` would fit. */
   howMany(request: Request): number {
     return this.fleet.all.sites.reduce(

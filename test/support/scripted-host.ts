@@ -6,8 +6,8 @@ import { pollUntil } from '../../src/runtime/waiting.js';
 import { startAppliance } from './appliance.js';
 import { testScope } from './scope.js';
 
-export async function joinHost({ client, call }, name, claims = { renews: true }) {
-  await client.hosts.put(name, { spec: { az: 'a' } });
+export async function joinHost({ client, call }, name, claims = { renews: true }, record = {}) {
+  await client.hosts.put(name, { spec: { az: 'a' }, ...record });
   const { token } = await client.hosts.createJoinToken(name);
   const key = createKey();
   const { body } = await call('POST', `/hosts/${name}/join`, {
@@ -32,7 +32,7 @@ export function connectHost(scope, { address, config, ca, dc = 'a' }, credential
     sessionMethod.requestSerialize,
     sessionMethod.responseDeserialize,
   );
-  const heartbeat = setInterval(() => host.beating && stream.write({ sentAtMs: Math.floor(performance.now()) }), 300);
+  const heartbeat = setInterval(() => host.beating && host.beat(), 300);
   const host = {
     obedient: true,
     beating: true,
@@ -45,11 +45,26 @@ export function connectHost(scope, { address, config, ca, dc = 'a' }, credential
     revision: 0,
     /** How many of its messages were answered. */
     answers: 0,
-    report: (guests) => stream.write({ report: { guests } }),
+    snapshots: [],
+    /** The state of an instance that is to run. */
+    stateOf: (_assignment) => host.guestState,
+    /** Whether an instance that is to stop goes on running. */
+    holds: (_assignment) => false,
+    loadOf: (_assignment) => undefined,
+    loads: () =>
+      host.assignments.flatMap((each) => {
+        const load = each.instance && host.loadOf(each);
+        return load ? [{ instance: each.instance.id, inFlight: 0, stored: 0, idleMs: 0, ...load }] : [];
+      }),
+    beat: () => stream.write({ sentAtMs: Math.floor(performance.now()), loads: host.loads() }),
+    report: (guests) => stream.write({ report: { guests }, loads: host.loads() }),
     obey() {
       host.obedient = true;
-      const stateOf = ({ instance, remove }) =>
-        remove ? { phase: 'removed' } : !instance || instance.stop ? { phase: 'stopped' } : host.guestState;
+      const stateOf = (each) => {
+        const { instance, remove } = each;
+        if (instance && (!(remove || instance.stop) || host.holds(each))) return host.stateOf(each);
+        return { phase: remove ? 'removed' : 'stopped' };
+      };
       host.report(
         host.assignments.map((each) => ({
           uid: each.uid,
@@ -74,6 +89,7 @@ export function connectHost(scope, { address, config, ca, dc = 'a' }, credential
     if (!desired) return;
     host.assignments = desired.assignments;
     host.revision = desired.revision;
+    host.snapshots = desired.snapshots;
     if (host.obedient) host.obey();
   });
   stream.write({
@@ -83,6 +99,7 @@ export function connectHost(scope, { address, config, ca, dc = 'a' }, credential
     inventory: {
       address,
       servicePort: 7446,
+      proxyPort: 7447,
       hypervisor: 'qemu-tcg',
       vcpu: 64,
       ram: '64Gi',
@@ -96,8 +113,8 @@ export function connectHost(scope, { address, config, ca, dc = 'a' }, credential
   return scope.add(host);
 }
 
-export async function addHost(scope, appliance, name, inventory?) {
-  const credential = await joinHost(appliance, name);
+export async function addHost(scope, appliance, name, inventory?, record?) {
+  const credential = await joinHost(appliance, name, undefined, record);
   const host = connectHost(scope, appliance, credential, inventory);
   const ready = async () => (await appliance.client.hosts.get(name)).status.phase === 'Ready';
   if (!(await pollUntil(ready, 30_000))) throw host.error ?? new Error('the host did not become ready');

@@ -1,0 +1,182 @@
+import { isDeepStrictEqual } from 'node:util';
+import type { Draft } from '../raft-view/draft.js';
+import type { GroupCommit } from '../raft-view/group-commit.js';
+import { type Commit, changesTo } from '../raft-view/history.js';
+import { messageOf } from '../resources/errors.js';
+import type { ReplicaLoad } from '../resources/guest.js';
+import type { Demand } from '../resources/invocation.js';
+import { parseDuration } from '../resources/quantity.js';
+import type { StoredMicroVm } from '../resources/stored.js';
+import type { StoredPool } from '../resources/stored-pool.js';
+import { type Loop, startLoop } from '../runtime/waiting.js';
+import type { LeaderOptions } from './leader-options.js';
+import { PoolClocks } from './pool-clocks.js';
+import { lastLinesOf } from './pool-logs.js';
+import { needOf } from './pool-plan.js';
+import { type Failure, factsOf, type Observed, type PoolStatus, removeReplicas, stepPool } from './pool-step.js';
+import { replicasOf } from './replicas.js';
+import { isRestoring } from './restore.js';
+import { whyUnsettled } from './settling.js';
+
+/** For what only time brings about. All that makes a pool grow wakes it. */
+const TICK_MS = 500;
+
+/** Writes a pool's state into the status of the record that owns it. */
+export type ShowPool = (draft: Draft, pool: StoredPool, status: PoolStatus) => void;
+
+/** Keeps every pool at the size that its calls ask for, for one term of office. */
+export class PoolController {
+  readonly #loop: Loop;
+  /** By host and then by instance, so that a host speaks only for its own. */
+  readonly #loads = new Map<string, Map<string, ReplicaLoad>>();
+  /** Only of the pools that have replicas or want some. The others are not looked at until something happens. */
+  readonly #clocks = new Map<string, PoolClocks>();
+  readonly #due = new Set<string>();
+  readonly #stepping = new Set<string>();
+  readonly #lastWords = new Map<string, { lines?: string[] }>();
+  #backlog = new Map<string, Demand[]>();
+  #tickedAt = 0;
+  #hasPools = false;
+
+  constructor(
+    private readonly term: GroupCommit,
+    private readonly options: LeaderOptions,
+    private readonly show: ShowPool,
+  ) {
+    const { view, backlog } = options;
+    const { signal } = term;
+    this.#loop = startLoop(() => this.#pass(), { everyMs: TICK_MS, signal, onError: (error) => this.#warn(error) });
+    const listeners = [view.changed.listen((commit) => this.#react(commit)), backlog.changed.listen(this.#loop.wake)];
+    signal.addEventListener('abort', () => {
+      for (const stop of listeners) stop();
+    });
+    this.#react(undefined);
+  }
+
+  /** Takes all the loads of one host. */
+  hear(host: string, loads: readonly ReplicaLoad[]): void {
+    const before = this.#loads.get(host);
+    if (loads.length === 0) {
+      this.#loads.delete(host);
+      return;
+    }
+    const told = new Map(loads.map((load) => [load.instance, load]));
+    const own = new Map<string, ReplicaLoad>();
+    for (const { row } of this.options.view.find('microvms', 'host', host)) {
+      const { replica, claim } = row.internal;
+      const load = told.get(claim?.instance?.id ?? '');
+      if (!replica || !load) continue;
+      own.set(load.instance, { ...load, stored: Math.min(load.stored, load.inFlight) });
+      if (load.inFlight > (before?.get(load.instance)?.inFlight ?? 0)) this.#wake(replica.pool);
+    }
+    this.#loads.set(host, own);
+  }
+
+  #warn(error: unknown): void {
+    if (!this.term.signal.aborted) this.options.log.warn({ cause: messageOf(error) }, 'cannot scale a pool');
+  }
+
+  #wake(pool: string): void {
+    this.#due.add(pool);
+    this.#loop.wake();
+  }
+
+  #react(commit: Commit | undefined): void {
+    const { view } = this.options;
+    const whole = !commit || changesTo('restores', commit).length > 0;
+    const pools = whole ? view.all('pools') : changesTo('pools', commit);
+    const vms = whole
+      ? view.all('microvms')
+      : changesTo('microvms', commit).map(({ before, after }) => after ?? before);
+    if (whole || pools.length > 0) this.#hasPools = view.all('pools').length > 0;
+    for (const { id } of pools) this.#wake(id);
+    for (const vm of vms) if (vm?.row.internal.replica) this.#wake(vm.row.internal.replica.pool);
+    for (const { id, after } of commit ? changesTo('hosts', commit) : []) if (!after) this.#loads.delete(id);
+  }
+
+  #readBacklog(): void {
+    const before = this.#backlog;
+    this.#backlog = new Map();
+    for (const demand of this.#hasPools ? this.options.backlog.read() : []) {
+      if (demand.calls > 0) this.#backlog.set(demand.pool, [...(this.#backlog.get(demand.pool) ?? []), demand]);
+    }
+    for (const [pool, demands] of this.#backlog) if (!isDeepStrictEqual(demands, before.get(pool))) this.#due.add(pool);
+  }
+
+  /** No pool waits for another's commit. */
+  #pass(): void {
+    const { view } = this.options;
+    if (isRestoring(view) || whyUnsettled(view)) return;
+    this.#readBacklog();
+    if (performance.now() - this.#tickedAt >= TICK_MS / 2) {
+      this.#tickedAt = performance.now();
+      for (const id of this.#clocks.keys()) this.#due.add(id);
+    }
+    for (const id of this.#due) {
+      if (this.#stepping.has(id)) continue;
+      this.#due.delete(id);
+      this.#stepping.add(id);
+      this.#step(id)
+        .catch((error) => this.#warn(error))
+        .finally(() => {
+          this.#stepping.delete(id);
+          if (this.#due.has(id)) this.#loop.wake();
+        });
+    }
+  }
+
+  async #step(id: string): Promise<void> {
+    const { view, config } = this.options;
+    const observed: Observed = {
+      now: Date.now(),
+      backlog: this.#backlog.get(id) ?? [],
+      loadOf: ({ internal: { claim } }) => this.#loads.get(claim?.host ?? '')?.get(claim?.instance?.id ?? ''),
+      overdue: new Map(),
+      peak: undefined,
+      reserveAfterMs: parseDuration(config.reserveAfter),
+    };
+    const timed = { ...observed, ...this.#readClocks(id, view.get('pools', id)?.row, observed) };
+    await this.term.reconcile((draft) => {
+      if (isRestoring(draft)) return;
+      const before = draft.get('pools', id)?.row;
+      if (!before) return removeReplicas(draft, replicasOf(draft, id));
+      // A burst may have grown while this waited for its batch.
+      const { pool, status } = stepPool(draft, id, before, { ...timed, backlog: this.#backlog.get(id) ?? [] });
+      this.show(draft, pool, status);
+    });
+  }
+
+  #readClocks(id: string, pool: StoredPool | undefined, observed: Observed): Partial<Observed> {
+    const { view } = this.options;
+    const facts = pool && factsOf(view, id, pool, observed);
+    if (!pool || !facts || (facts.replicas.length === 0 && !facts.proving && needOf(facts) === 0)) {
+      this.#clocks.delete(id);
+      return {};
+    }
+    const clocks = this.#clocks.get(id) ?? new PoolClocks();
+    this.#clocks.set(id, clocks);
+    const startMs = { current: pool.current.startMs, next: pool.next?.startMs ?? 0 };
+    const overdue = new Map<string, Failure>();
+    for (const [name, reason] of clocks.overdue(facts, startMs, performance.now())) {
+      const vm = view.get('microvms', `${pool.project}/${name}`)?.row;
+      const console = vm && this.#lastWordsOf(id, vm);
+      if (console) overdue.set(name, { reason, console });
+    }
+    return { overdue, peak: clocks.peak(facts, performance.now()) };
+  }
+
+  /** A report has the console only of a guest that has ended. Undefined while its host is being asked. */
+  #lastWordsOf(pool: string, vm: StoredMicroVm): string[] | undefined {
+    const { uid } = vm.internal;
+    const asked = this.#lastWords.get(uid);
+    if (asked) return asked.lines;
+    const words: { lines?: string[] } = {};
+    this.#lastWords.set(uid, words);
+    void lastLinesOf(this.options, vm, this.term.signal).then((lines) => {
+      words.lines = lines;
+      this.#wake(pool);
+      setTimeout(() => this.#lastWords.delete(uid), 10 * TICK_MS).unref();
+    });
+    return undefined;
+  }
+}

@@ -1,0 +1,275 @@
+// One step of one pool, as changes to a draft. It may run more than once, so all that it knows of time and load is given.
+
+import { isDeepStrictEqual } from 'node:util';
+import type { Draft } from '../raft-view/draft.js';
+import type { State } from '../raft-view/state.js';
+import { quote } from '../resources/errors.js';
+import type { Demand } from '../resources/invocation.js';
+import { recordId, type StoredMicroVm } from '../resources/stored.js';
+import type { PoolVersion, StoredPool } from '../resources/stored-pool.js';
+import { withInternal } from './lifecycle.js';
+import { removeOwned } from './owned.js';
+import {
+  afterFailure,
+  mayStartAfter,
+  type PoolFacts,
+  type PoolPlan,
+  planPool,
+  type ReplicaFacts,
+  rankAzs,
+} from './pool-plan.js';
+import { covers, withoutNext } from './pool-versions.js';
+import {
+  abandon,
+  isOnDrainingHost,
+  isOnSilentHost,
+  replicasOf,
+  runs,
+  type Start,
+  type Started,
+  servingOf,
+  startReplica,
+  stateOf,
+  versionOf,
+  whoMakesRoom,
+  whyWaiting,
+} from './replicas.js';
+
+type Vm = StoredMicroVm;
+
+export interface Failure {
+  reason: string;
+  console: string[];
+}
+
+/** What only the leader's memory holds. */
+export interface Observed {
+  now: number;
+  backlog: readonly Demand[];
+  loadOf(vm: Vm): ReplicaFacts['load'];
+  /** The replicas that have gone without health for too long, by name. */
+  overdue: ReadonlyMap<string, Failure>;
+  peak: number | undefined;
+  reserveAfterMs: number;
+}
+
+export interface PoolStatus {
+  phase: 'Idle' | 'Starting' | 'Ready' | 'Failing';
+  ready: number;
+  replicas: number;
+  /** Why a replica does not come up. */
+  reason: string | undefined;
+}
+
+/** After this many exits in a row, a next version is given up. */
+const MOST_EXITS = 3;
+const MOST_FORMER_HOSTS = 32;
+
+/** So that one step fits in one transaction. Its commit brings on the next. */
+function isFull(draft: Draft): boolean {
+  return draft.writes.size >= 200 || draft.bytes >= 2 ** 20;
+}
+
+export function removeReplicas(draft: Draft, vms: readonly Vm[]): void {
+  for (const vm of vms) if (vm.internal.goal !== 'delete' && !isFull(draft)) removeOwned(draft, vm);
+}
+
+function exitOf({ internal, status }: Vm): Failure | undefined {
+  if (internal.goal !== 'ended') return undefined;
+  return { reason: status.reason ?? `the command exited with code ${status.exitCode}`, console: status.console ?? [] };
+}
+
+function afterFailureOf(pool: StoredPool, vm: Vm, failure: Failure, now: number): StoredPool {
+  const line = failure.console.findLast((each) => each.trim() !== '');
+  const reason = line ? `${failure.reason}; its last output: ${quote(line.trim())}` : failure.reason;
+  const blamed = (version: PoolVersion): PoolVersion => ({
+    ...version,
+    failures: afterFailure(version.failures, reason, Date.parse(vm.status.createdAt), now),
+  });
+  const noted = { ...pool, lastFailure: { replica: vm.name, ...failure } };
+  if (runs(vm, pool.current)) return { ...noted, current: blamed(pool.current) };
+  if (!pool.next || !runs(vm, pool.next)) return noted;
+  const next = blamed(pool.next);
+  const mayRetry = vm.internal.goal === 'ended' && (next.failures?.count ?? 0) < MOST_EXITS;
+  return mayRetry ? { ...noted, next } : withoutNext({ ...noted, next }, reason);
+}
+
+/** Removes the replicas that have failed, and decides the fate of the next version. */
+function judge(draft: Draft, id: string, before: StoredPool, { overdue, now }: Observed): StoredPool {
+  let pool = before;
+  for (const vm of replicasOf(draft, id)) {
+    if (isFull(draft)) break;
+    const state = stateOf(draft, vm);
+    const failure = exitOf(vm) ?? (state === 'unhealthy' ? overdue.get(vm.name) : undefined);
+    if (failure) pool = afterFailureOf(pool, vm, failure, now);
+    // Nothing else would ever take it off that host, and so the drain would not end.
+    if (isOnSilentHost(draft, vm) && isOnDrainingHost(draft, vm)) abandon(draft, vm);
+    else if (failure || state === 'stopping') removeReplicas(draft, [vm]);
+  }
+  const healthy = replicasOf(draft, id).filter((vm) => stateOf(draft, vm) === 'healthy');
+  const { current, next } = pool;
+  if (next && healthy.some((vm) => runs(vm, next)))
+    return { ...pool, current: { ...next, proven: true, failures: undefined }, next: undefined };
+  return healthy.some((vm) => runs(vm, current)) ? { ...pool, current: { ...current, proven: true } } : pool;
+}
+
+/** Hands replicas over to the version that has their guest. */
+function relabel(draft: Draft, id: string, pool: StoredPool): void {
+  for (const vm of replicasOf(draft, id)) {
+    const { replica, goal } = vm.internal;
+    const version = [pool.current, pool.next].find((each) => runs(vm, each));
+    if (!replica || !version || goal !== 'run' || isFull(draft)) continue;
+    const wanted = { ...replica, serving: servingOf(version), azs: version.azs };
+    if (!isDeepStrictEqual([wanted.serving, wanted.azs], [replica.serving, replica.azs]))
+      draft.put('microvms', recordId(vm), withInternal(vm, { replica: wanted }));
+  }
+}
+
+export function factsOf(draft: State, id: string, pool: StoredPool, observed: Observed): PoolFacts {
+  const { scale, serving, failures } = pool.current;
+  return {
+    scale,
+    concurrency: serving.concurrency,
+    proving: pool.next !== undefined,
+    replicas: replicasOf(draft, id).map((vm) => ({
+      name: vm.name,
+      az: vm.status.az,
+      state: stateOf(draft, vm),
+      version: versionOf(vm, pool),
+      leaving: isOnDrainingHost(draft, vm),
+      load: isOnSilentHost(draft, vm) ? undefined : observed.loadOf(vm),
+    })),
+    backlog: observed.backlog.reduce((sum, { calls }) => sum + calls, 0),
+    peak: observed.peak,
+    mayStart: mayStartAfter(failures, observed.now),
+  };
+}
+
+function startOf(draft: Draft, id: string, pool: StoredPool, version: PoolVersion, observed: Observed): Start {
+  const hosts = draft.all('hosts').map(({ row }) => row);
+  const live = replicasOf(draft, id).filter((vm) => !['lost', 'stopping'].includes(stateOf(draft, vm)));
+  const azs = [...new Set(hosts.map(({ spec }) => spec.az))]
+    .filter((az) => covers(version.azs, [az]))
+    .sort()
+    .map((az) => {
+      const here = live.filter(({ status }) => status.az === az);
+      const warmCalls = here.map(observed.loadOf).map((load) => (load ? load.inFlight - load.stored : 0));
+      const waiting = observed.backlog.filter(({ dc }) => dc === az).map(({ calls }) => calls);
+      return {
+        az,
+        replicas: here.filter((vm) => runs(vm, version) && !isOnDrainingHost(draft, vm)).length,
+        calls: [...warmCalls, ...waiting].reduce((sum, calls) => sum + calls, 0),
+        warm: hosts.some(({ name, spec }) => spec.az === az && pool.hosts.includes(name)),
+      };
+    });
+  const prefer = rankAzs(azs, version.scale.min, version.serving.concurrency);
+  const mayWait = version === (pool.next ?? pool.current);
+  return { id, pool, version, prefer, mayWait, reserveAfterMs: observed.reserveAfterMs };
+}
+
+/** What runs on a silent host may be gone for good, so it does not keep its project from replacing it. */
+function startWithinQuota(draft: Draft, start: Start): Started {
+  const isInTheWay = (vm: Vm): boolean =>
+    vm.internal.replica !== undefined &&
+    isOnSilentHost(draft, vm) &&
+    (vm.internal.replica.pool === start.id || vm.internal.goal === 'delete');
+  for (;;) {
+    const started = startReplica(draft, start);
+    if (started.placed || !started.overQuota || isFull(draft)) return started;
+    const lost = draft.find('microvms', 'project', start.pool.project).find(({ row }) => isInTheWay(row));
+    if (!lost) return started;
+    abandon(draft, lost.row);
+  }
+}
+
+/** Starts what the plan asks for. Returns why it could not, if so. */
+function grow(draft: Draft, id: string, pool: StoredPool, plan: PoolPlan, observed: Observed): string | undefined {
+  const { current, next } = pool;
+  const waiting = replicasOf(draft, id).filter((vm) => stateOf(draft, vm) === 'pending');
+  const startSome = (version: PoolVersion, count: number): string | undefined => {
+    for (let done = 0; done < count && !isFull(draft); done++) {
+      const started = startWithinQuota(draft, startOf(draft, id, pool, version, observed));
+      if (!started.placed) return started.reason;
+    }
+    return undefined;
+  };
+  const first = next ?? current;
+  const obstacle = startSome(first, next ? Number(plan.prove) : plan.start) ?? (waiting[0] && whyWaiting(waiting[0]));
+  const vms = replicasOf(draft, id);
+  const yielding = plan.yielding.flatMap((name) => draft.get('microvms', `${pool.project}/${name}`)?.row ?? []);
+  const stuck =
+    obstacle !== undefined || (current.failures && !current.failures.recovered && current.failures.count > 1);
+  if (stuck)
+    removeReplicas(
+      draft,
+      yielding.filter((vm) => isOnDrainingHost(draft, vm)),
+    );
+  // What is stopping frees its room soon, and what is starting frees that of the replica that it replaces.
+  const inMotion = (vm: Vm): boolean =>
+    stateOf(draft, vm) === 'stopping'
+      ? !isOnSilentHost(draft, vm)
+      : runs(vm, first) && ['booting', 'unhealthy'].includes(stateOf(draft, vm));
+  if (obstacle === undefined) return next && startSome(current, plan.start);
+  if (replicasOf(draft, id).some(inMotion)) return obstacle;
+  const pending = vms.filter((vm) => stateOf(draft, vm) === 'pending');
+  const going = whoMakesRoom(draft, startOf(draft, id, pool, first, observed), pending, yielding);
+  removeReplicas(draft, going);
+  if (next && going.length === 0) startSome(current, plan.start);
+  return obstacle;
+}
+
+function withHosts(pool: StoredPool, vms: readonly Vm[]): StoredPool {
+  const present = new Set(vms.flatMap(({ internal }) => internal.claim?.host ?? []));
+  if ([...present].every((host) => pool.hosts.includes(host))) return pool;
+  const former = pool.hosts.filter((host) => !present.has(host)).slice(0, MOST_FORMER_HOSTS);
+  return { ...pool, hosts: [...present, ...former] };
+}
+
+function statusOf(
+  { current, next }: StoredPool,
+  { replicas: all }: PoolFacts,
+  obstacle: string | undefined,
+): PoolStatus {
+  const replicas = all.filter(({ state }) => state !== 'lost' && state !== 'stopping').length;
+  const ready = all.filter(({ state }) => state === 'healthy').length;
+  const failing = current.failures?.recovered ? undefined : current.failures;
+  const failure = next?.failures ?? failing;
+  const reason = obstacle ?? (failure && `a replica failed: ${failure.reason}`);
+  const blocked = failing || (obstacle && replicas === 0);
+  return {
+    phase: ready > 0 ? 'Ready' : blocked ? 'Failing' : replicas > 0 ? 'Starting' : 'Idle',
+    ready,
+    replicas,
+    reason,
+  };
+}
+
+export function stepPool(
+  draft: Draft,
+  id: string,
+  before: StoredPool,
+  observed: Observed,
+): { pool: StoredPool; status: PoolStatus } {
+  let pool = judge(draft, id, before, observed);
+  relabel(draft, id, pool);
+  const plan = planPool(factsOf(draft, id, pool, observed));
+  const stopped = new Set(plan.stop);
+  removeReplicas(
+    draft,
+    replicasOf(draft, id).filter(({ name }) => stopped.has(name)),
+  );
+  const obstacle = grow(draft, id, pool, plan, observed);
+  const facts = factsOf(draft, id, pool, observed);
+  const healthy = facts.replicas.filter(({ state, version }) => state === 'healthy' && version === 'current');
+  const { current } = pool;
+  // One that was healthy before the failure says nothing of those that come after it.
+  const cameUp = (at: number): boolean =>
+    replicasOf(draft, id).some(
+      (vm) => runs(vm, current) && stateOf(draft, vm) === 'healthy' && Date.parse(vm.status.createdAt) >= at,
+    );
+  if (current.failures && (healthy.length >= Math.max(1, plan.want) || cameUp(current.failures.at)))
+    pool = { ...pool, current: { ...current, failures: { ...current.failures, recovered: true } } };
+  pool = withHosts(pool, replicasOf(draft, id));
+  draft.put('pools', id, pool);
+  return { pool, status: statusOf(pool, facts, obstacle) };
+}
