@@ -1,170 +1,113 @@
-// One request to a host's proxy, through undici's dispatcher.
-
-import { type Duplex, PassThrough, Readable } from 'node:stream';
-import type { Dispatcher } from 'undici';
-import { codeOf, messageOf, WeftError } from '../resources/errors.js';
-import { endToEnd, MOST_DECLINE_BYTES, valueIn, wire } from '../rpc/proxy-wire.js';
+import type { IncomingMessage, ServerResponse } from 'node:http';
+import { type Problem, WeftError } from '../resources/errors.js';
+import { lengthOf } from './bodies.js';
+import { type Admitted, type Entrance, RateLimited, type Target } from './entrance.js';
+import { ERROR_HEADER, forCaller, REQUEST_ID_HEADER, SANDBOX } from './headers.js';
 import type { Answer, Flowing } from './paths.js';
 
-/** Above MOST_DECLINE_BYTES: a host closes after those, and undici takes a close while it is paused for a failure. */
-const BUFFER_BYTES = 2 * MOST_DECLINE_BYTES;
-
-export interface ProxyRequest {
-  method: string;
-  path: string;
-  headers: string[];
-  /** A stream is not read until the request is on its way. */
-  body?: Buffer | Flowing | undefined;
-  upgrade?: string | undefined;
-  signal?: AbortSignal | undefined;
-}
-
-/** The host's own answer. `unreachable` means that nothing was sent. */
-export interface Word {
-  outcome: string;
-  headers: string[];
-}
-
-export interface Upgraded {
-  headers: string[];
-  socket: Duplex;
-}
-
-export interface Witness {
-  onHeard(): void;
-  /** Called once, when the host has nothing more to do for it. `broken` if it failed after it began to answer. */
-  onOver(broken: boolean): void;
-}
-
-function textOf(raw: readonly (Buffer | string)[] | null): string[] {
-  return (raw ?? []).map((each, at) => {
-    const text = typeof each === 'string' ? each : each.toString('latin1');
-    return at % 2 === 0 ? text.toLowerCase() : text;
-  });
-}
-
-export class Exchange implements Dispatcher.DispatchHandler {
-  #abort: ((error: Error) => void) | undefined;
-  #failure: Error | undefined;
-  #body: Readable | undefined;
-  #word: Word | undefined;
-  #upload: { from: Readable; to: PassThrough } | undefined;
-  #over = false;
+/** One HTTP call, from its arrival to the end of its answer. */
+export class Exchange {
+  /** Aborted when the caller leaves early, or loses the right to the call. */
+  readonly life = new AbortController();
+  /** Weft's own, for whatever the answer is. */
+  readonly headers: string[] = [...SANDBOX];
+  admitted: Admitted | undefined;
 
   constructor(
-    private readonly request: ProxyRequest,
-    private readonly witness: Witness,
-    private readonly resolve: (reply: Answer | Upgraded | Word) => void,
-    private readonly reject: (error: unknown) => void,
-  ) {}
-
-  start(dispatcher: Dispatcher): void {
-    const { method, path, body, upgrade = null, signal } = this.request;
-    let { headers } = this.request;
-    if (body && 'stream' in body) {
-      this.#upload = { from: body.stream, to: new PassThrough().on('error', () => {}) };
-      this.#upload.to.write('-');
-      headers = [...headers, wire.padded, '1'];
-      if (body.length !== undefined) headers.push('content-length', String(body.length + 1));
-    }
-    signal?.addEventListener('abort', this.#onSignal);
-    const sent = Buffer.isBuffer(body) ? body : (this.#upload?.to ?? null);
-    dispatcher.dispatch({ method, path, headers, body: sent, upgrade, reset: false }, this);
-  }
-
-  onConnect(abort: (error?: Error) => void): void {
-    this.#abort = abort;
-    if (this.#failure) abort(this.#failure);
-    else if (this.#upload?.from.readableAborted) this.#onUploadClosed();
-    else
-      this.#upload?.from
-        .on('error', () => {})
-        .once('close', this.#onUploadClosed)
-        .pipe(this.#upload.to);
-  }
-
-  onHeaders(status: number, raw: Buffer[], resume: () => void): boolean {
-    this.witness.onHeard();
-    if (status < 200) return true;
-    const headers = textOf(raw);
-    const outcome = valueIn(headers, wire.outcome);
-    if (outcome !== undefined) {
-      this.#word = { outcome, headers };
-      return true;
-    }
-    const body = new Readable({
-      highWaterMark: BUFFER_BYTES,
-      // The connection may be another call's by now.
-      read: () => this.#over || resume(),
-      destroy: (error, done) => {
-        if (!this.#over) this.#cancel(error ?? new Error('nobody reads the answer'));
-        done(error);
-      },
+    readonly incoming: IncomingMessage,
+    readonly outgoing: ServerResponse,
+    readonly entrance: Entrance,
+  ) {
+    outgoing.on('close', () => {
+      entrance.leave(this.life);
+      if (!outgoing.writableFinished || !incoming.complete)
+        this.life.abort(new WeftError('cancelled', 'the caller has left'));
     });
-    this.#body = body.on('error', () => {});
-    this.resolve({ status, headers: endToEnd(headers), body });
-    return true;
   }
 
-  onData(chunk: Buffer): boolean {
-    this.witness.onHeard();
-    return this.#body?.push(chunk) ?? true;
+  get body(): Flowing {
+    return { stream: this.incoming, length: lengthOf(this.incoming) };
   }
 
-  onComplete(): void {
-    if (this.#word) this.resolve(this.#word);
-    this.#finish(false);
-    this.#body?.push(null);
+  async admit(target: Target, path: string | undefined): Promise<Admitted> {
+    const { method = 'GET', headers, rawHeaders, socket } = this.incoming;
+    const arrival = { method, path, headers, rawHeaders, from: socket.remoteAddress, protocol: 'http' } as const;
+    this.admitted = await this.entrance.admit(arrival, target, this.life);
+    this.identifyAs(this.admitted.call.id);
+    return this.admitted;
   }
 
-  onUpgrade(_: number, raw: Buffer[] | string[] | null, socket: Duplex): void {
-    this.witness.onHeard();
-    this.#abort = () => socket.destroy();
-    socket.on('error', () => {}).once('close', () => this.#finish(false));
-    this.resolve({ headers: endToEnd(textOf(raw)), socket });
+  identifyAs(id: string): void {
+    this.headers.push(REQUEST_ID_HEADER, id, 'nvcf-reqid', id);
   }
 
-  onError(error: Error): void {
-    if (this.#over) return;
-    const cause = messageOf(error);
-    if (this.#body) this.#body.destroy(this.#finished(true, 'function_failed', `the answer broke off (${cause})`));
-    else if (['UND_ERR_INVALID_ARG', 'UND_ERR_NOT_SUPPORTED'].includes(String(codeOf(error))))
-      this.reject(this.#finished(false, 'bad_request', `the call cannot be passed on: ${cause}`));
-    else if (this.#abort)
-      this.reject(this.#finished(false, 'host_unreachable', `the replica's host was lost during the call (${cause})`));
-    else {
-      this.resolve({ outcome: 'unreachable', headers: [wire.detail, encodeURIComponent(cause)] });
-      this.#finish(false);
+  /** Streams a function's answer, as fast as the caller reads. */
+  relay({ status, headers, body }: Answer, extra: string[] = []): void {
+    const { outgoing } = this;
+    const { signal } = this.life;
+    // A broken connection is the only way left to say that the answer is not whole.
+    body.on('error', () => outgoing.destroy());
+    const abandon = (): void => {
+      body.destroy();
+      outgoing.destroy();
+    };
+    signal.addEventListener('abort', abandon);
+    if (signal.aborted) abandon();
+    if (body.errored) throw body.errored;
+    signal.throwIfAborted();
+    try {
+      if (status < 200) throw new RangeError('an interim status');
+      // Node checks a length against the body only on request. A longer body would pass for the next answer.
+      outgoing.strictContentLength = true;
+      outgoing.writeHead(status, [...forCaller(headers), ...this.headers, ...extra]);
+    } catch {
+      body.destroy();
+      throw new WeftError('function_failed', 'the function answered with a status or a header that is not valid');
     }
+    const pass = (step: () => unknown): void => {
+      try {
+        step();
+      } catch {
+        abandon();
+      }
+    };
+    // Events may be long in coming, but a short answer should leave in one packet.
+    const flush = setImmediate(() => outgoing.flushHeaders());
+    body.once('data', () => clearImmediate(flush));
+    body.on('data', (chunk: Buffer) => pass(() => outgoing.write(chunk) || body.pause()));
+    body.on('end', () => {
+      clearImmediate(flush);
+      pass(() => outgoing.end());
+    });
+    outgoing.on('drain', () => body.resume());
+    body.resume();
   }
 
-  #finished(broken: boolean, ...error: ConstructorParameters<typeof WeftError>): WeftError {
-    this.#finish(broken);
-    return new WeftError(...error);
+  send(status: number, json: string | undefined, extra: string[] = []): void {
+    const type =
+      json === undefined ? [] : ['content-type', status < 400 ? 'application/json' : 'application/problem+json'];
+    const length = ['content-length', `${Buffer.byteLength(json ?? '')}`];
+    this.outgoing.strictContentLength = false;
+    this.outgoing
+      .writeHead(status, [...this.headers, ...extra, ...type, ...length, 'cache-control', 'no-store'])
+      .end(json);
   }
 
-  readonly #onSignal = (): void => {
-    const reason: unknown = this.request.signal?.reason;
-    this.#cancel(reason instanceof Error ? reason : new Error('the call was called off'));
-  };
-
-  readonly #onUploadClosed = (): void => {
-    if (!this.#upload?.from.readableEnded) this.#cancel(new WeftError('bad_request', "the call's body broke off"));
-  };
-
-  #cancel(error: Error): void {
-    this.#failure = error;
-    this.reject(error);
-    this.#finish(false);
-    this.#abort?.(error);
-    this.#body?.destroy(error);
-  }
-
-  #finish(broken: boolean): void {
-    if (this.#over) return;
-    this.#over = true;
-    this.request.signal?.removeEventListener('abort', this.#onSignal);
-    this.#upload?.from.off('close', this.#onUploadClosed).unpipe(this.#upload.to);
-    this.witness.onOver(broken);
+  refuse(error: WeftError, extra: string[] = []): void {
+    const { incoming, outgoing, admitted } = this;
+    if (outgoing.headersSent) {
+      outgoing.destroy();
+      return;
+    }
+    const problem: Problem = error.toProblem();
+    const trouble = error.code === 'no_replica' && admitted && this.entrance.troubleOf(admitted.call);
+    if (trouble) problem.detail += `: ${trouble}`;
+    const headers = [...extra, ERROR_HEADER, error.code];
+    if (error.status === 401) headers.push('www-authenticate', 'Bearer');
+    if (error.status === 429 || error.status === 503)
+      headers.push('retry-after', `${error instanceof RateLimited ? Math.ceil(error.waitMs / 1000) : 1}`);
+    this.send(error.status, `${JSON.stringify(problem)}\n`, headers);
+    // Closing with input unread would reset the connection, and lose the answer.
+    incoming.unpipe().resume();
   }
 }

@@ -10,7 +10,7 @@ import { MOST_HEADER_BYTES, valueIn, wire } from '../rpc/proxy-wire.js';
 import { checkPeer } from '../rpc/transport.js';
 import type { Endpoint } from '../runtime/listen.js';
 import type { Log } from '../runtime/log.js';
-import { Exchange, type ProxyRequest, type Upgraded, type Word } from './exchange.js';
+import { Exchange, type ProxyRequest, type Upgraded, type Word } from './host-exchange.js';
 import type { Answer } from './paths.js';
 
 /** Silence is counted in ticks, so that a gateway that was held up itself does not blame the host. */

@@ -2,7 +2,7 @@
 
 import { WeftError } from '../resources/errors.js';
 import { valueIn, wire } from '../rpc/proxy-wire.js';
-import type { Word } from './exchange.js';
+import type { Word } from './host-exchange.js';
 import { detailOf, type HostAddress, type HostLink } from './host-link.js';
 import { choose, isContended, type Standing, seemsFree, serves, type Target, type Wish } from './routes.js';
 

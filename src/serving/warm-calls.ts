@@ -6,7 +6,7 @@ import { endToEnd, headerTable, valueIn, wire } from '../rpc/proxy-wire.js';
 import { gauge } from '../runtime/metrics.js';
 import type { Running } from '../runtime/teardown.js';
 import { Notifier } from '../runtime/waiting.js';
-import type { ProxyRequest, Upgraded, Word } from './exchange.js';
+import type { ProxyRequest, Upgraded, Word } from './host-exchange.js';
 import { detailOf } from './host-link.js';
 import type { Answer, Flowing, WarmPath } from './paths.js';
 import type { Caller, Lease, Route } from './pool-router.js';
