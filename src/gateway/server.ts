@@ -113,7 +113,7 @@ export function startGateway(
       refuseConnection('ERR_HTTP_REQUEST_TIMEOUT', socket, limits.token),
     );
     const pins = new ImagePins(parts.view, parts.pki.keyring, tools, outbound, () => parts.replica.catchUp());
-    const services = { ...parts, pins, tokens: new TokenVerifier(oidc, jwks, parts.pki.adminPublicKey) };
+    const services = { ...parts, pins, tokens: new TokenVerifier(oidc, jwks, parts.pki.adminPublicKey, parts.replica) };
     const doors = openFrontDoors({
       ...paths,
       config: parts.config,

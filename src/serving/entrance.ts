@@ -153,11 +153,11 @@ export class Entrance {
     return { row, pool };
   }
 
-  #count(row: StoredFunction, { current }: StoredPool, caller: Caller): void {
+  #count(row: StoredFunction, { current, project }: StoredPool, caller: Caller): void {
     const { rateLimit, callerRateLimit } = row.internal.versions.find(({ id }) => id === current.version)?.spec ?? {};
     if (!rateLimit && !callerRateLimit) return;
-    const { id } = row.status;
-    const waitMs = this.#limits.take([
+    const id = `${project}/${row.status.id}`;
+const waitMs = this.#limits.take([
       ...(rateLimit ? [{ key: id, rate: rateLimit }] : []),
       ...(callerRateLimit ? [{ key: `${id}/${caller.name}`, rate: callerRateLimit }] : []),
     ]);

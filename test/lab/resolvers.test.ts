@@ -1,4 +1,5 @@
 // The DNS snippets of the docs, unchanged, in a network namespace that has their addresses and no way out.
+import { fromConda } from '../support/programs.js';
 import { existsSync, readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { beforeAll, expect, it } from 'vitest';
@@ -29,15 +30,6 @@ function snippet(file) {
   return block;
 }
 
-/** Debian has no CoreDNS. */
-async function provideCoreDns() {
-  const prefix = join(userFolder('CACHE'), 'test-coredns');
-  const path = findOnPath('coredns') ?? join(prefix, 'bin/coredns');
-  const create = ['create', '--yes', '--quiet', '--prefix', prefix, '--override-channels', '--channel', 'conda-forge'];
-  if (!existsSync(path)) await runProgram(['micromamba', ...create, 'coredns'], { timeoutMs: 170_000 });
-  return path;
-}
-
 function dig(server, name, type) {
   return runProgram([...enter, tools.dig, '+time=2', '+tries=1', `@${server}`, name, type], { okCodes: [0, 9] });
 }
@@ -46,7 +38,7 @@ beforeAll(async () => {
   tools = {
     ...(await programs()),
     ...(await provide({ named: debian('named', 'bind9', 'usr/sbin/named') })),
-    coredns: await provideCoreDns(),
+    coredns: await fromConda('coredns'),
   };
   const addresses = [APPLIANCE, ...LOST, RESOLVER, PARENT, DEAD_FORWARDER].join(' ');
   const hold = `ip link set lo up; for each in ${addresses}; do ip address add $each dev lo; done; echo ready; exec sleep infinity`;

@@ -1,3 +1,8 @@
+import { existsSync } from 'node:fs';
+import { join } from 'node:path';
+import { userFolder } from '../../src/runtime/files.js';
+import { runProgram } from '../../src/runtime/processes.js';
+import { findOnPath } from '../../src/toolchain/cache.js';
 import { agentTools, hostTools, program, provide } from '../../src/toolchain/tools.js';
 
 export function debian(name, packageName, path) {
@@ -12,6 +17,7 @@ export function debian(name, packageName, path) {
 }
 
 const testTools = {
+curl: debian('curl', 'curl', 'usr/bin/curl'),
   dig: debian('dig', 'bind9-dnsutils', 'usr/bin/dig'),
   kdig: debian('kdig', 'knot-dnsutils', 'usr/bin/kdig'),
   unbound: debian('unbound', 'unbound', 'usr/sbin/unbound'),
@@ -22,4 +28,13 @@ const testTools = {
 /** The path of every program that tests use. It throws if one cannot be had. */
 export function programs(options?) {
   return provide({ ...agentTools, ...hostTools, ...testTools }, options);
+}
+
+/** For the lab only: a program that Debian lacks. */
+export async function fromConda(name) {
+  const prefix = join(userFolder('CACHE'), `test-${name}`);
+  const path = findOnPath(name) ?? join(prefix, 'bin', name);
+  const create = ['create', '--yes', '--quiet', '--prefix', prefix, '--override-channels', '--channel', 'conda-forge'];
+  if (!existsSync(path)) await runProgram(['micromamba', ...create, name], { timeoutMs: 170_000 });
+  return path;
 }
