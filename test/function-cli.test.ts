@@ -13,6 +13,7 @@ import { listen } from '../src/runtime/listen.js';
 import { startAppliance } from './support/appliance.js';
 import { launch, newUser, TINY, WEFT } from './support/cli.js';
 import { suiteScope } from './support/scope.js';
+import { addHost } from './support/scripted-host.js';
 
 const scope = suiteScope();
 let appliance;
@@ -20,6 +21,7 @@ let nextPort = 7600;
 
 beforeAll(async () => {
   appliance = await startAppliance(scope);
+  await addHost(scope, appliance, 'host-a');
 });
 
 function userOf(servers) {
@@ -53,9 +55,10 @@ function functionsAt(...gateways) {
 }
 
 const echo = (response, body) => response.end(body);
-const refuse = (code) => (response) => {
+const admitted = { 'weft-request-id': 'id' };
+const refuse = (code, headers?) => (response) => {
   const problem = new WeftError(code, 'refused').toProblem();
-  response.writeHead(problem.status, { 'weft-error': code }).end(JSON.stringify(problem));
+  response.writeHead(problem.status, { 'weft-error': code, ...headers }).end(JSON.stringify(problem));
 };
 
 describe('invoke', () => {
@@ -64,8 +67,9 @@ describe('invoke', () => {
     ['nothing listens', undefined, 'streamed', 200],
     ['it has no quorum', refuse('no_quorum'), 'whole', 200],
     ['it has no quorum', refuse('no_quorum'), 'streamed', 'no_quorum'],
-    ['no replica came', refuse('no_replica'), 'whole', 'no_replica'],
-    ['the replica died', refuse('function_failed'), 'whole', 'function_failed'],
+    ['it gives up on a stored call', refuse('unavailable', admitted), 'whole', 'unavailable'],
+    ['the rate is too high', refuse('rate_limited'), 'whole', 'rate_limited'],
+    ['the replica died', refuse('function_failed', admitted), 'whole', 'function_failed'],
     ['the connection breaks', (response) => response.destroy(), 'whole', 'maybe_applied'],
     ['the function says 503', (response) => response.writeHead(503).end('{"code":"unavailable"}'), 'whole', 503],
   ])('at a gateway where %s, moves on only if the call did not arrive (%#)', async (_, answer, kind, expected) => {
@@ -206,14 +210,15 @@ describe.concurrent('the CLI', () => {
       ...TINY,
       '--port',
       '80',
-      '--snapshot',
+      '--max',
+      '2',
       '--',
       'httpd',
       '-f',
     );
     expect(stderr).toContain(`${appliance.origin}/fn/acme/web/`);
     const { spec } = await json('function', 'deploy', 'web', '--port', '81');
-    expect(spec).toMatchObject({ port: 81, snapshot: true, command: ['httpd', '-f'] });
+    expect(spec).toMatchObject({ port: 81, scale: { max: 2 }, command: ['httpd', '-f'] });
     expect((await weft('function', 'versions', 'web')).stdout).toMatch(/^2 .* busybox /m);
   });
 });

@@ -70,8 +70,8 @@ const SILENCE_MS = { read: 3000, write: 6000, upload: 300_000 };
 const NEVER_SENT = /REFUSED|NOTFOUND|UNREACH|CERT|SIGNATURE|SSL/;
 /** Marks a gateway's own answer to a delivery. A function cannot send it. */
 const OWN_ERROR_HEADER = 'weft-error';
-/** A gateway gives these only for a call that it has not passed on. */
-const NOT_DELIVERED = ['unavailable', 'no_quorum'];
+/** On every answer to a call that the gateway has admitted, and so may have passed on. */
+const ADMITTED_HEADER = 'weft-request-id';
 
 interface Failures {
   /** The latest, for each gateway. */
@@ -210,6 +210,7 @@ export class Transport {
     const isWhole = body === undefined || typeof body === 'string' || body instanceof Uint8Array;
     const headers = { ...delivery.headers, ...(await this.credentialsFor(target)).headers };
     let problem: WeftError;
+    let admitted: boolean;
     try {
       const response = await this.#poolFor(target).request({
         ...delivery,
@@ -222,6 +223,7 @@ export class Transport {
       this.#everAnswered = true;
       const code = response.headers[OWN_ERROR_HEADER]?.toString();
       if (code === undefined) return response;
+      admitted = ADMITTED_HEADER in response.headers;
       const { statusCode: status } = response;
       const text = await response.body.text();
       // The answer to a HEAD has no body.
@@ -240,7 +242,7 @@ export class Transport {
         `the call may or may not have run: ${describeTarget(target)}: ${messageOf(error)}`,
       );
     }
-    if (NOT_DELIVERED.includes(problem.code) && !upload.begun) return problem;
+    if (problem.status === 503 && !admitted && !upload.begun) return problem;
     throw problem;
   }
 
