@@ -1,9 +1,55 @@
-import { taskKind } from '../resources/task.js';
-import { Collection } from './collection.js';
-import type { Transport } from './transport.js';
+import { messageOf, WeftError } from '../resources/errors.js';
+import { type Task, taskKind } from '../resources/task.js';
+import { Collection, type WriteOptions } from './collection.js';
+import type { LogOptions } from './microvms.js';
+import type { CallOptions, Transport } from './transport.js';
+
+/** A gateway waits up to 30 s for the blob store. */
+const STORE_SILENCE_MS = 60_000;
+
+async function* whole(body: AsyncIterable<Uint8Array>, what: string, signal?: AbortSignal): AsyncGenerator<Uint8Array> {
+  try {
+    yield* body;
+  } catch (error) {
+    if (!signal?.aborted) throw new WeftError('unavailable', `${what} broke off: ${messageOf(error)}`);
+  }
+}
 
 export class Tasks extends Collection<typeof taskKind> {
   constructor(transport: Transport, project: string) {
     super(transport, taskKind, project);
+  }
+
+  /** A task that has finished stays as it is. */
+  async cancel(name: string, options: WriteOptions = {}): Promise<Task> {
+    return this.write('POST', `${this.pathOf(name)}/cancel`, {}, options);
+  }
+
+  /** The console's bytes as the guest wrote them. They are a tenant's: do not hand them to a terminal as they are. */
+  async *logs(name: string, { follow, tail, signal }: LogOptions = {}): AsyncGenerator<Uint8Array> {
+    const path = `${this.pathOf(name)}/logs`;
+    const { body } = await this.transport.send({
+      method: 'GET',
+      path,
+      query: { follow, tail },
+      signal,
+      streamSilenceMs: 0,
+    });
+    yield* whole(body, 'the log stream', signal);
+  }
+
+  /** The results folder, as a tar that the guest made: unpack it with care. If `partial`, `status.results` says why. */
+  async results(
+    name: string,
+    { signal }: CallOptions = {},
+  ): Promise<{ tar: AsyncIterable<Uint8Array>; partial: boolean }> {
+    const path = `${this.pathOf(name)}/results`;
+    const { body, header } = await this.transport.send({
+      method: 'GET',
+      path,
+      signal,
+      streamSilenceMs: STORE_SILENCE_MS,
+    });
+    return { tar: whole(body, 'the download'), partial: header('weft-results') === 'partial' };
   }
 }

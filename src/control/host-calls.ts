@@ -6,9 +6,10 @@ import type { State } from '../raft-view/state.js';
 import { WeftError } from '../resources/errors.js';
 import { hostCertificateName } from '../resources/names.js';
 import type { OpenSession } from '../resources/session.js';
-import type { StoredMicroVm } from '../resources/stored.js';
+import type { Claim, StoredMicroVm } from '../resources/stored.js';
 import { attachMethod, type LogsRequest, logsMethod } from '../rpc/contract.js';
 import { detailsOf, isRefusal, writeAll } from '../rpc/streams.js';
+import { type OutputSummary, outputMethod } from '../rpc/task-contract.js';
 import { dialRpc } from '../rpc/transport.js';
 import type { AgentPki } from '../runtime/pki.js';
 import { refuseIfAppliance } from './appliances.js';
@@ -85,6 +86,34 @@ export async function openLogs(
   return (async function* () {
     for await (const { data } of chunks) yield data;
   })();
+}
+
+/** What a task's guest left on its host. `signal` must abort in the end, whether or not the tar was read. */
+export async function openOutput(
+  means: Means,
+  { host, uid }: Claim,
+  mostBytes: number,
+  signal: AbortSignal,
+): Promise<OutputSummary & { tar: AsyncIterable<Uint8Array> }> {
+  const { path, requestSerialize, responseDeserialize } = outputMethod;
+  const start = (client: Client) =>
+    client.makeServerStreamRequest(path, requestSerialize, responseDeserialize, { uid });
+  const parts = (await callHost(means, host, start, SESSION_TIMEOUT_MS, signal))[Symbol.asyncIterator]();
+  const first = await parts.next();
+  const summary = first.done ? undefined : first.value.summary;
+  const misbehaved = new WeftError('host_unreachable', `host ${host} sent results of the wrong size`);
+  if (!summary || summary.bytes > mostBytes) throw misbehaved;
+  const tar = async function* (): AsyncGenerator<Uint8Array> {
+    let left = summary.bytes;
+    for (let part = await parts.next(); !part.done; part = await parts.next()) {
+      const { data = new Uint8Array() } = part.value;
+      left -= data.length;
+      if (left < 0) break;
+      yield data;
+    }
+    if (left !== 0) throw misbehaved;
+  };
+  return { ...summary, tar: tar() };
 }
 
 /** Throws at once unless the microVM may be running. A session names the instance, so it cannot land in another. */

@@ -51,8 +51,8 @@ function straysThatMount(state: State, { status, internal }: Volume): { id: stri
     );
 }
 
-/** Throws unless `vm` can have its volumes, now or once another microVM has finished stopping. */
-export function checkVolumes(state: State, vm: Vm): void {
+/** Throws unless `vm` could have its volumes if no other microVM did. */
+export function checkVolumesFit(state: State, vm: Vm, willBeWritten: (volume: string) => boolean = () => false): void {
   let home = vm.internal.claim && { host: vm.internal.claim.host, of: 'its scratch disk' };
   for (const [index, { name, readOnly }] of (vm.spec.volumes ?? []).entries()) {
     const field = `spec.volumes[${index}]`;
@@ -61,10 +61,19 @@ export function checkVolumes(state: State, vm: Vm): void {
     if (vm.internal.goal !== 'run') continue;
     const { phase, host } = volume.status;
     if (phase === 'Lost') throw invalidField(field, `volume ${name} was lost with host ${host}`);
-    if (readOnly && !host) throw invalidField(field, `volume ${name} is empty: no microVM has written to it yet`);
+    if (readOnly && !host && !willBeWritten(name))
+      throw invalidField(field, `volume ${name} is empty: no microVM has written to it yet`);
     if (host && home && host !== home.host)
       throw invalidField(field, `volume ${name} is on ${host}, but ${home.of} is on ${home.host}`);
     if (host) home ??= { host, of: `volume ${name}` };
+  }
+}
+
+/** Throws unless `vm` can have its volumes, now or once another microVM has finished stopping. */
+export function checkVolumes(state: State, vm: Vm): void {
+  checkVolumesFit(state, vm);
+  if (vm.internal.goal !== 'run') return;
+  for (const { name, readOnly } of vm.spec.volumes ?? []) {
     const rival = othersThatMount(state, vm).find(
       ({ spec, internal }) =>
         internal.goal === 'run' && spec.volumes?.some((use) => use.name === name && !(readOnly && use.readOnly)),
@@ -119,5 +128,11 @@ export function usersOfVolume(state: State, volume: Volume): string[] {
         internal.claim?.instance?.launch.volumes.some(({ uid }) => uid === volume.internal.uid),
     )
     .map((vm) => `microvm ${recordId(vm)}`)
-    .concat(straysThatMount(state, volume).map(({ id }) => `stray ${id}`));
+    .concat(straysThatMount(state, volume).map(({ id }) => `stray ${id}`))
+    .concat(
+      state
+        .find('tasks', 'unfinished', volume.project ?? '')
+        .filter(({ row }) => row.spec.volumes?.some(({ name }) => name === volume.name))
+        .map(({ id }) => `task ${id}`),
+    );
 }

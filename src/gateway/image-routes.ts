@@ -87,7 +87,7 @@ async function importImage(call: Call): Promise<Reply> {
     if (usedBytes + bytes > parseSize(projectBlobs))
       throw new WeftError(
         'quota_exceeded',
-        `project ${project} may store ${projectBlobs} of images, and has ${roundSize(usedBytes)}: remove some, and allow ten minutes for that to count`,
+        `project ${project} may store ${projectBlobs} of images and results, and has ${roundSize(usedBytes)}: remove some, and allow ten minutes for that to count`,
       );
     await checkArchive(file, left.signal);
     return { digest, blob: await blobs.write(project, file, left.signal) };

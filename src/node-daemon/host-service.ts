@@ -10,12 +10,14 @@ import {
   logsMethod,
 } from '../rpc/contract.js';
 import { answerWith, asChunks } from '../rpc/streams.js';
+import { type OutputPart, type OutputRequest, outputMethod } from '../rpc/task-contract.js';
 import { serveRpc } from '../rpc/transport.js';
 import type { Endpoint } from '../runtime/listen.js';
 import type { MutualTls } from '../runtime/pki.js';
 import type { Running } from '../runtime/teardown.js';
 import { readConsole } from '../vmm/console-log.js';
 import type { Guests } from './guests.js';
+import { readOutput } from './task-results.js';
 
 /** What agents call on a host. `tls.ca` is the agents' CA, so another host cannot. */
 export function serveHost(
@@ -39,8 +41,10 @@ export function serveHost(
       if (!guest) throw new WeftError('conflict', 'the microVM is not running');
       return guest.link.openSession(open, inputs, signal);
     });
+  const output = (call: ServerWritableStream<OutputRequest, OutputPart>): Promise<void> =>
+    answerWith(call, async (signal) => readOutput(guests.folderOf(call.request.uid), signal));
   return serveRpc('the host service', endpoint, tls, (server) => {
-    server.addService({ logs: logsMethod, attach: attachMethod }, { logs, attach });
+    server.addService({ logs: logsMethod, attach: attachMethod, output: outputMethod }, { logs, attach, output });
     if (appliance) server.addService(applianceService, appliance);
   });
 }

@@ -160,8 +160,12 @@ export async function logs(options: Globals & { follow?: boolean; tail?: number 
       tell(describe(vm));
     }
   }
+  await printConsole(microvms.logs(name, { follow, tail }));
+}
+
+export async function printConsole(chunks: AsyncIterable<Uint8Array>): Promise<void> {
   const decoder = new TextDecoder();
-  for await (const chunk of microvms.logs(name, { follow, tail })) {
+  for await (const chunk of chunks) {
     // A terminal would obey the guest's escape sequences. A file or a pipe gets the bytes as they are.
     if (!process.stdout.write(process.stdout.isTTY ? plain(decoder.decode(chunk, { stream: true })) : chunk))
       await once(process.stdout, 'drain');

@@ -1,0 +1,82 @@
+// The microVMs that a task runs as. It has one at a time, apart from those that are being removed.
+
+import type { Draft } from '../raft-view/draft.js';
+import type { State } from '../raft-view/state.js';
+import { taskFolders } from '../resources/guest.js';
+import { microVmKind } from '../resources/microvm.js';
+import { recordId, type StoredMicroVm } from '../resources/stored.js';
+import type { StoredTask } from '../resources/stored-task.js';
+import { PROGRESS_FILE } from '../resources/task.js';
+import { templateSchema } from '../resources/template.js';
+import { advance, withInternal } from './lifecycle.js';
+import { type Owned, removeOwned } from './owned.js';
+import { revise } from './revise.js';
+import { choose, groupOf, openQueue } from './scheduling.js';
+import { latestRestore } from './settling.js';
+import { currentSize } from './starting.js';
+import { type Moment, settle } from './task-life.js';
+
+type Vm = StoredMicroVm;
+
+export function momentOf(state: State, now = Date.now()): Moment {
+  return { now, backup: latestRestore(state)?.backup };
+}
+
+export function microVmOf(state: State, { internal }: StoredTask): Vm | undefined {
+  if (!internal.holding) return undefined;
+  return state.find('microvms', 'owner', internal.uid).find(({ row }) => row.internal.goal !== 'delete')?.row;
+}
+
+/** Its name follows from the task's row, so a guest that a restored cluster has no record of holds it back. */
+export function attemptOf(task: StoredTask, attempt: number, az?: string): Owned {
+  const { project = '', name, spec, status, internal } = task;
+  const env = {
+    ...spec.env,
+    NVCT_TASK_ID: status.id,
+    NVCT_TASK_NAME: name,
+    NVCT_RESULTS_DIR: taskFolders.results,
+    NVCT_PROGRESS_FILE_PATH: PROGRESS_FILE,
+    WEFT_TASK_ATTEMPT: String(attempt),
+  };
+  return {
+    project,
+    name: `${name.slice(0, 50)}-${internal.uid.slice(0, 8)}-${attempt}`,
+    spec: { ...templateSchema.parse(spec), env, volumes: spec.volumes, az },
+    source: internal.source,
+    owner: { kind: 'Task', name, uid: internal.uid, launch: { task: { resultsBytes: internal.resultsBytes } } },
+  };
+}
+
+/** The row that it would have, to ask placement about. */
+export function probeOf(state: State, { project, name, spec }: Owned): Vm {
+  const common = revise(microVmKind, { project, name, spec, labels: {} }, undefined);
+  return {
+    ...common,
+    status: { ...common.status, phase: 'Pending' },
+    internal: { ...common.internal, goal: 'run', size: currentSize(state, spec.flavor) },
+  };
+}
+
+export function inAz(vm: Vm, az: string | undefined): Vm {
+  return { ...vm, spec: { ...vm.spec, az } };
+}
+
+/** A microVM names one AZ at most. This is the first with room, or else one to wait in. */
+export function chooseAz(state: State, vm: Vm, azs: readonly string[]): string | undefined {
+  if (azs.length < 2) return azs[0];
+  const scheduler = openQueue(state, [vm]);
+  return (
+    azs.find((az) => choose(scheduler, state, [inAz(vm, az)]).spots) ??
+    [vm.spec.az ?? [], azs].flat().find((az) => !scheduler.whyNever(groupOf(state, [inAz(vm, az)], 'home'))) ??
+    azs[0]
+  );
+}
+
+/** Stops or removes its microVM if that is due. Returns the row to store. */
+export function tendMicroVm(draft: Draft, observed: StoredTask, vm: Vm | undefined, now: number): StoredTask {
+  const { task, act } = settle(observed, vm, now);
+  if (vm && act === 'remove') removeOwned(draft, vm);
+  if (vm && act === 'stop')
+    draft.put('microvms', recordId(vm), advance(draft, withInternal(vm, { goal: 'stop', waiting: undefined })));
+  return task;
+}

@@ -1,0 +1,111 @@
+// Whose turn it is. Only the first of each kind of task waits as a microVM, so placement never sees a long queue.
+
+import { addTo, type Tally, whyOverQuota } from '../placement/quota.js';
+import type { Draft } from '../raft-view/draft.js';
+import { WeftError } from '../resources/errors.js';
+import { recordId, type StoredMicroVm } from '../resources/stored.js';
+import type { StoredTask } from '../resources/stored-task.js';
+import { startOwned } from './owned.js';
+import { tallyOf } from './quotas.js';
+import { currentSize } from './starting.js';
+import { attemptOf, chooseAz, inAz, microVmOf, probeOf } from './task-attempts.js';
+import { changed, finish, isLaunched, type Moment, observe } from './task-life.js';
+
+/** Each one that waits at the front costs a pass over the hosts. */
+const MOST_AT_FRONT = 32;
+
+/** Tasks with the same shape fit in the same places. */
+function shapeOf({ spec: { flavor, azs, hostSelector, volumes = [] } }: StoredTask): string {
+  return JSON.stringify([flavor, azs, hostSelector, volumes.map(({ name }) => name)]);
+}
+
+/** One project's queue, for one pass. Its queued tasks must be given their turns in order. */
+export class TaskQueue {
+  readonly #stuck = new Set<string>();
+  /** The volumes that running microVMs and earlier tasks have, and whether all of those only read. */
+  readonly #taken = new Map<string, boolean>();
+  /** With what the tasks at the front wait for, so that smaller ones cannot starve them. */
+  #tally: Tally | undefined;
+
+  constructor(
+    private readonly draft: Draft,
+    private readonly project: string,
+    private readonly moment: Moment,
+    private readonly reserveAfterMs: number,
+  ) {
+    for (const { row } of draft.find('microvms', 'mounting', project))
+      if (row.internal.goal === 'run') this.#take(row.spec.volumes);
+  }
+
+  /** Returns the task after its turn. */
+  turn(task: StoredTask, vm: StoredMicroVm | undefined): StoredTask {
+    const next = vm || this.moment.now < task.internal.dueAt ? this.#keepWaiting(task, vm) : this.#tryStart(task);
+    if (!next.status.finishedAt) this.#take(task.spec.volumes);
+    return next;
+  }
+
+  #take(uses: StoredTask['spec']['volumes'] = []): void {
+    for (const { name, readOnly = false } of uses) this.#taken.set(name, readOnly && (this.#taken.get(name) ?? true));
+  }
+
+  #keepWaiting(task: StoredTask, vm: StoredMicroVm | undefined): StoredTask {
+    if (!vm || isLaunched(task, vm)) return task;
+    this.#stuck.add(shapeOf(task));
+    const { azs } = task.spec;
+    if (azs) this.draft.put('microvms', recordId(vm), inAz(vm, chooseAz(this.draft, vm, azs)));
+    return task;
+  }
+
+  #tryStart(task: StoredTask): StoredTask {
+    const waits = (reason: string): StoredTask => (reason === task.status.reason ? task : changed(task, { reason }));
+    const busy = task.spec.volumes?.find(
+      ({ name, readOnly }) => this.#taken.has(name) && !(readOnly && this.#taken.get(name)),
+    );
+    if (busy) return waits(`it waits for volume ${busy.name}`);
+    const shape = shapeOf(task);
+    if (this.#stuck.has(shape) || this.#stuck.size >= MOST_AT_FRONT) return task;
+    try {
+      this.#claimQuota(task);
+      const next = this.#start(task);
+      if (next.status.phase === 'Queued') this.#stuck.add(shape);
+      return next;
+    } catch (error) {
+      if (!(error instanceof WeftError)) throw error;
+      // Hosts come back and quotas are raised, but a lost volume or a secret's key does not return.
+      if (error.code === 'invalid') return finish(task, 'Errored', error.message, this.moment.now);
+      this.#stuck.add(shape);
+      return waits(error.message);
+    }
+  }
+
+  #claimQuota({ spec }: StoredTask): void {
+    const { draft, project } = this;
+    const quota = draft.get('projects', project)?.row.spec.quota;
+    if (!quota) return;
+    const plusOwn = (tally: Tally): Tally => {
+      const sum = new Map(tally);
+      addTo(sum, [currentSize(draft, spec.flavor)]);
+      return sum;
+    };
+    const exceeds = (tally: Tally): string | undefined => whyOverQuota(project, quota, tally, plusOwn(tally));
+    const hopeless = exceeds(new Map());
+    const before = this.#tally ?? tallyOf(draft, project);
+    this.#tally = hopeless ? before : plusOwn(before);
+    if (exceeds(before))
+      throw new WeftError(
+        'quota_exceeded',
+        exceeds(tallyOf(draft, project)) ?? 'it waits for quota, behind earlier tasks',
+      );
+  }
+
+  #start(task: StoredTask): StoredTask {
+    const { draft } = this;
+    const { azs } = task.spec;
+    const attempt = task.status.attempt + 1;
+    const az = azs && chooseAz(draft, probeOf(draft, attemptOf(task, attempt)), azs);
+    startOwned(draft, attemptOf(task, attempt, az), this.reserveAfterMs);
+
+    const holding = changed(task, {}, { holding: true });
+    return observe(holding, microVmOf(draft, holding), this.moment);
+  }
+}
