@@ -117,8 +117,8 @@ const table = {
   putTask: members,
   deleteTask: members,
   cancelTask: members,
+  getTaskLogs: viewers,
   // The task has not run, so being allowed shows as 409.
-  getTaskLogs: [401, 404, 409, 409, 409, 409],
   getTaskResults: [401, 404, 409, 409, 409, 409],
   apply: members,
   plan: members,

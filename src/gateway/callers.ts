@@ -24,7 +24,7 @@ export class Callers {
     this.#tokenLimit = parseSize(services.config.limits.token);
   }
 
-  bearerToken(incoming: IncomingMessage): string {
+  bearerToken(incoming: Pick<IncomingMessage, 'headers'>): string {
     const token = /^Bearer +(\S+)$/i.exec(incoming.headers.authorization ?? '')?.[1];
     if (!token)
       throw new WeftError('unauthenticated', 'send a token as "Authorization: Bearer TOKEN"; "weft login" gets one');
