@@ -1,3 +1,5 @@
+import { BufferStreams } from '../jetstream/buffer-streams.js';
+import { parseDuration } from '../resources/quantity.js';
 import type { Registry } from 'prom-client';
 import { BlobStore } from '../jetstream/blob-store.js';
 import { Nats } from '../jetstream/connection.js';
@@ -29,6 +31,7 @@ interface BlobOptions {
 
 interface BlobService extends Running {
   blobs: BlobStore;
+  buffer: BufferStreams;
   /**
    * Starts this DC's NATS server, if it has not been. That waits until the disk is known to belong: NATS would let
    * two blank servers, or one from another cluster, overrule the one that has the blobs.
@@ -93,12 +96,20 @@ export function startBlobService(options: BlobOptions): Promise<BlobService> {
     const nats = teardown.add(connect(options, ownFirst.map(endpointOf)));
     const blobs = growing ? await startCarryOver(options, nats, teardown) : new BlobStore(nats);
 
+    const buffer = new BufferStreams(nats, {
+      queueMs: parseDuration(config.serving.queueTime),
+      keepMs: parseDuration(config.serving.keepResults),
+      slowness: Math.max(1, parseDuration(config.etcd.election) / 1000),
+    });
+    teardown.defer(() => buffer.close());
+
     let copies = 0;
     gauge(metrics, 'weft_blob_copies', 'How many DCs hold every blob', () => copies);
     const pass = async (): Promise<void> => {
       if (!server) return;
-      // Early, while all DCs are there. It does nothing once the bucket exists.
+      // Early, while all DCs are there. They do nothing once the streams exist.
       await blobs.prepare();
+      await buffer.prepare();
       const counted = await countCopies(nats);
       copies = blobs instanceof GrowingBlobStore && !blobs.copied ? 1 : counted;
       if (copies === dcs.length) await pause(4000, signal);
@@ -107,6 +118,6 @@ export function startBlobService(options: BlobOptions): Promise<BlobService> {
       copies = 0;
     };
     startLoop(pass, { everyMs: 1000, signal, onError });
-    return { blobs, serve, copies: () => copies };
+    return { blobs, buffer, serve, copies: () => copies };
   });
 }

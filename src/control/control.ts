@@ -1,4 +1,4 @@
-import { Metadata, status } from '@grpc/grpc-js';
+import { Metadata, type Server, status } from '@grpc/grpc-js';
 import { NotApplied } from '../raft-view/group-commit.js';
 import type { Office } from '../raft-view/office.js';
 import { applianceName } from '../resources/names.js';
@@ -16,6 +16,8 @@ export interface ControlOptions extends LeaderOptions {
   office: Office;
   /** The DC to send hosts to, while this agent does not lead. */
   leaderElsewhere(): string | undefined;
+  /** Each adds a service for hosts to the node port. */
+  nodeServices?: ((server: Server) => void)[];
 }
 
 export interface Control extends Running {
@@ -60,12 +62,12 @@ export async function startControl(options: ControlOptions): Promise<Control> {
       return pki.tls.cert;
     },
   };
-  const { stop } = await serveRpc('the node service', endpoint, tls, (server) =>
-    server.addService(
+  const { stop } = await serveRpc('the node service', endpoint, tls, (server) => {
+ server.addService(
       { session: sessionMethod, supplies: suppliesMethod, archive: archiveMethod },
-      { session, ...supplyHandlers(view, pki.keyring, options.blobs) },
-    ),
-  );
+      { session, ...supplyHandlers(view, pki.keyring, options.blobs) },);
+for (const add of options.nodeServices ?? []) add(server);
+});
   return {
     stop,
     write: (request, signal) =>

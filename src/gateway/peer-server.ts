@@ -1,3 +1,4 @@
+import { pipeline, Readable } from 'node:stream';
 import type { IncomingMessage } from 'node:http';
 import { createServer } from 'node:https';
 import { json } from 'node:stream/consumers';
@@ -16,7 +17,7 @@ const requestSchema = z.custom<WriteRequest>(
   (value) => typeof value === 'object' && value !== null && 'command' in value,
 );
 
-/** By path. Each takes the request's JSON. */
+/** By path. Each takes the request's JSON, and gives JSON or a stream of bytes. */
 export type PeerHandlers = Record<string, (body: unknown) => Promise<object>>;
 
 /** Where agents probe each other, and forward writes to the leader. A write that arrives here is never forwarded again. */
@@ -51,7 +52,12 @@ export async function servePeers(
   };
   const server = createServer(options, async (request, response) => {
     const [status, body] = await answer(request);
-    response.writeHead(status, { 'content-type': 'application/json' }).end(JSON.stringify(body));
+    if (body instanceof Readable) {
+      response.writeHead(status, { 'content-type': 'application/octet-stream' }).flushHeaders();
+      pipeline(body, response, () => {});
+    } else {
+      response.writeHead(status, { 'content-type': 'application/json' }).end(JSON.stringify(body));
+    }
   });
   const listening = await listen(server, 'forwarding', endpoint);
   const stopFollowing = tls.renewed?.listen(() => server.setSecureContext(context()));

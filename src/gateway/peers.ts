@@ -1,3 +1,4 @@
+import type { Readable } from 'node:stream';
 import { buildConnector, Pool } from 'undici';
 import { z } from 'zod';
 import type { Office } from '../raft-view/office.js';
@@ -114,6 +115,16 @@ export class Peers implements Running {
       clearTimeout(timer);
       signal.removeEventListener('abort', abort);
     }
+  }
+
+  /** An answer that streams, and may be silent for any time once it has begun. */
+  async open(dc: string, path: string, question: object, timeoutMs: number): Promise<Readable> {
+    const pool = this.poolOf(dc);
+    if (!pool) throw new Error(`there is no DC ${dc}`);
+    const request = { path, body: JSON.stringify(question), headersTimeout: timeoutMs, bodyTimeout: 0 };
+    const { statusCode, body } = await pool.request({ method: 'POST', ...request });
+    if (statusCode === 200) return body;
+    throw new Error(`DC ${dc} says: ${refusalSchema.safeParse(await body.json()).data?.cause ?? `status ${statusCode}`}`);
   }
 
   ownHealth(): Health {
