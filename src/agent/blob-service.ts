@@ -1,11 +1,11 @@
-import { BufferStreams } from '../jetstream/buffer-streams.js';
-import { parseDuration } from '../resources/quantity.js';
 import type { Registry } from 'prom-client';
 import { BlobStore } from '../jetstream/blob-store.js';
+import { BufferStreams } from '../jetstream/buffer-streams.js';
 import { Nats } from '../jetstream/connection.js';
 import { countCopies } from '../jetstream/copies.js';
 import type { AgentConfig } from '../resources/config.js';
 import { messageOf } from '../resources/errors.js';
+import { parseDuration } from '../resources/quantity.js';
 import type { Endpoint } from '../runtime/listen.js';
 import type { Log } from '../runtime/log.js';
 import { gauge } from '../runtime/metrics.js';

@@ -63,11 +63,12 @@ export async function startControl(options: ControlOptions): Promise<Control> {
     },
   };
   const { stop } = await serveRpc('the node service', endpoint, tls, (server) => {
- server.addService(
+    server.addService(
       { session: sessionMethod, supplies: suppliesMethod, archive: archiveMethod },
-      { session, ...supplyHandlers(view, pki.keyring, options.blobs) },);
-for (const add of options.nodeServices ?? []) add(server);
-});
+      { session, ...supplyHandlers(view, pki.keyring, options.blobs) },
+    );
+    for (const add of options.nodeServices ?? []) add(server);
+  });
   return {
     stop,
     write: (request, signal) =>

@@ -1,6 +1,6 @@
-import { pipeline, Readable } from 'node:stream';
 import type { IncomingMessage } from 'node:http';
 import { createServer } from 'node:https';
+import { pipeline, Readable } from 'node:stream';
 import { json } from 'node:stream/consumers';
 import { z } from 'zod';
 import type { WriteRequest } from '../control/commands.js';

@@ -124,7 +124,9 @@ export class Peers implements Running {
     const request = { path, body: JSON.stringify(question), headersTimeout: timeoutMs, bodyTimeout: 0 };
     const { statusCode, body } = await pool.request({ method: 'POST', ...request });
     if (statusCode === 200) return body;
-    throw new Error(`DC ${dc} says: ${refusalSchema.safeParse(await body.json()).data?.cause ?? `status ${statusCode}`}`);
+    throw new Error(
+      `DC ${dc} says: ${refusalSchema.safeParse(await body.json()).data?.cause ?? `status ${statusCode}`}`,
+    );
   }
 
   ownHealth(): Health {

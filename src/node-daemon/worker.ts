@@ -52,7 +52,11 @@ export function startWorker({ transport, tls, slots, replicas, log }: WorkerOpti
       if (isWanted()) wantedAt = performance.now();
       // An appliance that was down may be missing from the list.
       if (link.nearer && !names.includes(link.nearer))
-        names.push(...(await transport.discovery.targets().catch(() => [])).map(({ name }) => name).filter((name) => name === link.nearer));
+        names.push(
+          ...(await transport.discovery.targets().catch(() => []))
+            .map(({ name }) => name)
+            .filter((name) => name === link.nearer),
+        );
     }
     preferred = link.nearer ?? (link.failure === undefined ? target.name : undefined);
     link.retire();

@@ -127,7 +127,8 @@ export class Attempts {
       const first = typeof ending === 'object' && 'result' in ending ? ending.result[0] : undefined;
       if (first === undefined || record?.ended?.result?.[0] !== first) await attempt.result?.discard();
     } catch (error) {
-      if (!means.signal.aborted) means.log.warn({ id: entry.id, cause: messageOf(error) }, 'cannot settle a stored call');
+      if (!means.signal.aborted)
+        means.log.warn({ id: entry.id, cause: messageOf(error) }, 'cannot settle a stored call');
     } finally {
       this.close(attempt);
     }

@@ -1,12 +1,12 @@
 import { Counter, type Registry } from 'prom-client';
-import { type CallRecord, type Entry, type Found } from '../jetstream/call-store.js';
+import type { CallRecord, Entry, Found } from '../jetstream/call-store.js';
 import { chargeOf, PayloadWriter } from '../jetstream/payloads.js';
 import { codeOf, WeftError } from '../resources/errors.js';
 import type { Invocation } from '../resources/invocation.js';
 import { parseSize } from '../resources/quantity.js';
 import { pause } from '../runtime/waiting.js';
 import type { BufferLimits } from './buffer-limits.js';
-import { isCollectable, judge, queueDc, released, VOID_AFTER_MS, type Verdict } from './call-rules.js';
+import { isCollectable, judge, queueDc, released, type Verdict, VOID_AFTER_MS } from './call-rules.js';
 import type { StoredMeans } from './stored-means.js';
 
 /** `delivered` and `abandoned` leave nothing to collect. */

@@ -135,7 +135,8 @@ export class Dispatcher {
       }
       const claimed = await this.#claim(found, attempt);
       this.#claiming.delete(entry.seq);
-      if (claimed) await attempts.run(attempt, claimed, (token, signal) => this.#send(entry, opening, token, signal, unreserve));
+      if (claimed)
+        await attempts.run(attempt, claimed, (token, signal) => this.#send(entry, opening, token, signal, unreserve));
     } catch (error) {
       log.debug({ id: entry.id, cause: messageOf(error) }, 'cannot claim a stored call');
     } finally {

@@ -103,7 +103,8 @@ export class StoredCallers implements StoredPath {
         asked = true;
         try {
           const outcome = await this.#await(record, current, waitMs, signal);
-          if (outcome === 'gone') throw new WeftError('cancelled', 'the call was called off, or its result has expired');
+          if (outcome === 'gone')
+            throw new WeftError('cancelled', 'the call was called off, or its result has expired');
           // If it is the relay that broke, the agent at its other end cannot call the next attempt off.
           if (!keep) outcome?.body.once('error', () => this.#cancel(entry, false));
           return outcome;

@@ -1,6 +1,6 @@
 import type { Server } from '@grpc/grpc-js';
 import type { Registry } from 'prom-client';
-import { BufferStreams } from '../jetstream/buffer-streams.js';
+import type { BufferStreams } from '../jetstream/buffer-streams.js';
 import { CallStore } from '../jetstream/call-store.js';
 import { Notices } from '../jetstream/notices.js';
 import type { Demand } from '../resources/invocation.js';

@@ -113,7 +113,9 @@ export class Sweeper {
     const lost = [...calls].filter(([token]) => !held.has(token));
     const cause = `the appliance of DC ${dc} was lost while it ran the call`;
     for (let at = 0; at < lost.length; at += MOST_AT_ONCE)
-      await Promise.all(lost.slice(at, at + MOST_AT_ONCE).map(([token, entry]) => this.ledger.release(entry, token, cause)));
+      await Promise.all(
+        lost.slice(at, at + MOST_AT_ONCE).map(([token, entry]) => this.ledger.release(entry, token, cause)),
+      );
   }
 
   /** In doubt, all are. */

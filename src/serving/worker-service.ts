@@ -131,7 +131,9 @@ export class WorkerService {
   #hasBacklog(host: string): boolean {
     const pools = new Set(this.depths.queues().map(({ queue }) => queue.pool));
     if (pools.size === 0) return false;
-    return this.means.view.find('microvms', 'host', host).some(({ row }) => pools.has(row.internal.replica?.pool ?? ''));
+    return this.means.view
+      .find('microvms', 'host', host)
+      .some(({ row }) => pools.has(row.internal.replica?.pool ?? ''));
   }
 
   /** The appliance that the host should rather pull from. */

@@ -1,10 +1,11 @@
 // The agent's end of one host's WorkerService streams. Nothing that the host says is believed beyond its own replicas.
 
+import { endToEnd } from '../rpc/proxy-wire.js';
 import { type ServerDuplexStream, status } from '@grpc/grpc-js';
 import { WeftError } from '../resources/errors.js';
 import { writeAll } from '../rpc/streams.js';
 import {
-  type Invitation,
+  type AnswerHead, type Invitation,
   type RunInput,
   type RunOutput,
   WORKER_HEARTBEAT_MS,
@@ -13,7 +14,7 @@ import {
 } from '../rpc/worker-contract.js';
 import { Notifier } from '../runtime/waiting.js';
 import type { Reply } from './attempts.js';
-import { endToEnd } from './stored-headers.js';
+
 
 export type PullCall = ServerDuplexStream<WorkerOffers, WorkerNews>;
 export type RunCall = ServerDuplexStream<RunOutput, RunInput>;
@@ -35,6 +36,16 @@ export interface SessionOptions {
   news(): Pick<WorkerNews, 'backlog' | 'nearer'>;
   /** Called when a slot may have come free, or the session has ended. */
   onChange(): void;
+}
+
+/** An answer's headers without those of its hop, and the length that its body must have, if they settle that. */
+function framingOf({ status, headers }: AnswerHead, method: string): { headers: string[]; length: number | undefined } {
+  const announced = headers.filter((_, index) => index % 2 === 1 && headers[index - 1] === 'content-length').join();
+  const length = /^\d{1,15}$/.test(announced) ? Number(announced) : undefined;
+  return {
+    headers: length === undefined ? endToEnd(headers, 'content-length') : endToEnd(headers),
+    length: method === 'HEAD' || status === 204 || status === 304 ? 0 : length,
+  };
 }
 
 export class WorkerSession {
@@ -141,7 +152,7 @@ export class WorkerSession {
     };
     const { head } = await next();
     if (!head) throw lost('it sent no status');
-    const { headers, length } = endToEnd(head, method);
+    const { headers, length } = framingOf(head, method);
     async function* body(): AsyncGenerator<Uint8Array> {
       let bytes = 0;
       for (let output = await next(); !output.end; output = await next()) {
