@@ -1,4 +1,4 @@
-import { describe, expect, test, vi } from 'vitest';
+import { describe, test, vi } from 'vitest';
 import { Notifier, pause } from '../src/runtime/waiting.js';
 import { startAppliance } from './support/appliance.js';
 import { suiteScope } from './support/scope.js';
@@ -18,7 +18,6 @@ const { client, call } = appliance;
 await client.flavors.put('gpu', { spec: { vcpu: 1, ram: '128Mi', gpu: 1, gpuType: 'nvidia-h200' } });
 const oneGpu = { gpus: [{ type: 'nvidia-h200', address: '0000:1b:00.0', numaNode: 0 }] };
 
-const until = (read) => expect.poll(read);
 /** Long enough for a few steps of the controller, to show that it does nothing. */
 const settle = () => pause(1200);
 
@@ -31,7 +30,7 @@ const behaviours = {
 };
 
 /** A project with hosts of its own, one for each of `azs`, and the function `fn`. */
-async function site(project, { azs = ['a'], inventory = {}, quota = undefined } = {}) {
+async function site(expect, project, { azs = ['a'], inventory = {}, quota = undefined } = {}) {
   await client.projects.put(project, { spec: { quota } });
   const path = `/projects/${project}/functions/fn`;
   const loads = new Map();
@@ -76,7 +75,7 @@ async function site(project, { azs = ['a'], inventory = {}, quota = undefined } 
     running: () => self.assignments().filter(({ instance }) => !instance.stop),
     names: () => self.running().map(nameOf).sort(),
     commands: () => self.running().map(({ instance }) => instance.launch.command.join(' ')),
-    ready: (count) => until(self.status).toMatchObject({ ready: count, replicas: count }),
+    ready: (count) => expect.poll(self.status).toMatchObject({ ready: count, replicas: count }),
     queue(calls, dc = azs[0]) {
       demands.set(`${self.pool} ${dc}`, { pool: self.pool, dc, calls });
       backlog.changed.notify();
@@ -107,8 +106,8 @@ async function site(project, { azs = ['a'], inventory = {}, quota = undefined } 
 const LONG_IDLE = { idleMs: 3_600_000 };
 
 describe.concurrent('a pool', () => {
-  test('refuses what could never run, and starts nothing for a first version at zero', async () => {
-    const fn = await site('admit');
+  test('refuses what could never run, and starts nothing for a first version at zero', async ({ expect }) => {
+    const fn = await site(expect, 'admit');
     const refusals = [
       [{ flavor: 'huge' }, 'spec.flavor'],
       [{ image: 'nothing' }, 'spec.image'],
@@ -127,8 +126,10 @@ describe.concurrent('a pool', () => {
     expect(fn.seen.size).toBe(0);
   });
 
-  test('starts a replica for a call, keeps it through an answer longer than the idle time, and idles out', async () => {
-    const fn = await site('idle');
+  test('starts a replica for a call, keeps it through an answer longer than the idle time, and idles out', async ({
+    expect,
+  }) => {
+    const fn = await site(expect, 'idle');
     await fn.deploy({ scale: { idle: '1s', max: 3 } });
     fn.queue(1);
     await fn.ready(1);
@@ -142,12 +143,12 @@ describe.concurrent('a pool', () => {
     await settle();
     expect(await fn.get()).toMatchObject({ revision, status: { phase: 'Ready' } });
     fn.setLoad(name, { idleMs: 1000 });
-    await until(fn.vms).toEqual([]);
+    await expect.poll(fn.vms).toEqual([]);
     expect(await fn.status()).toMatchObject({ phase: 'Idle', ready: 0, replicas: 0 });
   });
 
-  test('serves a call that arrives as the last replica stops', async () => {
-    const fn = await site('race');
+  test('serves a call that arrives as the last replica stops', async ({ expect }) => {
+    const fn = await site(expect, 'race');
     await fn.deploy();
     fn.queue(1);
     await fn.ready(1);
@@ -155,27 +156,31 @@ describe.concurrent('a pool', () => {
     fn.hosts[0].holds = () => true;
     fn.queue(0);
     fn.setLoad(first, LONG_IDLE);
-    await until(fn.names).toEqual([]);
+    await expect.poll(fn.names).toEqual([]);
     fn.queue(1);
     await fn.ready(1);
     expect((await fn.vms()).map(({ status }) => status.phase).sort()).toEqual(['Running', 'Stopping']);
   });
 
-  test('meets a burst in one commit, within max and the quota, and says what holds it back', async () => {
-    const fn = await site('burst', { quota: { vcpu: 6 } });
+  test('meets a burst in one commit, within max and the quota, and says what holds it back', async ({ expect }) => {
+    const fn = await site(expect, 'burst', { quota: { vcpu: 6 } });
     await fn.deploy({ command: ['boot'], scale: { max: 5, concurrency: 4 } });
     const watch = await call.watch('/projects/burst/microvms?watch=true');
     fn.queue(200);
-    await until(() => watch.events.length).toBeGreaterThanOrEqual(5);
+    await expect.poll(() => watch.events.length).toBeGreaterThanOrEqual(5);
     watch.close();
     expect(new Set(watch.events.slice(0, 5).map(({ id }) => Number.parseInt(id, 10))).size).toBe(1);
     expect(await fn.status()).toMatchObject({ phase: 'Starting', replicas: 5 });
     await fn.deploy({ command: ['boot'], scale: { max: 50, concurrency: 4 } });
-    await until(fn.status).toMatchObject({ replicas: 6, reason: expect.stringContaining('quota of project burst') });
+    await expect
+      .poll(fn.status)
+      .toMatchObject({ replicas: 6, reason: expect.stringContaining('quota of project burst') });
   });
 
-  test('grows with the load that hosts report, and shrinks idle replicas first while busy ones drain', async () => {
-    const fn = await site('shrink');
+  test('grows with the load that hosts report, and shrinks idle replicas first while busy ones drain', async ({
+    expect,
+  }) => {
+    const fn = await site(expect, 'shrink');
     await fn.deploy({ scale: { min: 1, max: 3, concurrency: 2 } });
     await fn.ready(1);
     fn.setLoad(fn.names()[0], { inFlight: 2 });
@@ -191,29 +196,31 @@ describe.concurrent('a pool', () => {
       fn.setLoad(name, { inFlight });
     await settle();
     await fn.deploy({ scale: { max: 2, concurrency: 2 } });
-    await until(fn.names).toEqual([busiest, busy]);
+    await expect.poll(fn.names).toEqual([busiest, busy]);
     await fn.deploy({ scale: { max: 1, concurrency: 2 } });
-    await until(fn.names).toEqual([busiest]);
-    await until(async () => (await fn.vms()).map(({ status }) => status.phase)).toEqual(['Running', 'Stopping']);
+    await expect.poll(fn.names).toEqual([busiest]);
+    await expect.poll(async () => (await fn.vms()).map(({ status }) => status.phase)).toEqual(['Running', 'Stopping']);
     fn.setLoad(busy, {});
-    await until(fn.vms).toHaveLength(1);
+    await expect.poll(fn.vms).toHaveLength(1);
   });
 
-  test('switches at once, and restarts nothing, for a change that leaves the guest alone', async () => {
-    const fn = await site('switch');
+  test('switches at once, and restarts nothing, for a change that leaves the guest alone', async ({ expect }) => {
+    const fn = await site(expect, 'switch');
     await fn.deploy({ env: { A: '1', B: '2' }, scale: { min: 1 } });
     await fn.ready(1);
     const { status } = await fn.deploy({ env: { B: '2', A: '1' }, path: '/run', scale: { min: 1, concurrency: 7 } });
     expect(status.versions).toMatchObject([{ id: status.version, number: 2, state: 'Serving' }, { state: 'Retired' }]);
-    await until(fn.running).toMatchObject([{ serving: { version: status.version, concurrency: 7, path: '/run' } }]);
+    await expect
+      .poll(fn.running)
+      .toMatchObject([{ serving: { version: status.version, concurrency: 7, path: '/run' } }]);
     expect(fn.seen.size).toBe(1);
     for (let count = 8; count < 20; count++)
       await fn.deploy({ env: { A: '1', B: '2' }, scale: { concurrency: count } });
     expect(await fn.versions()).toHaveLength(10);
   });
 
-  test('rolls a version out with no gap and at most one replica over max, and rolls it back', async () => {
-    const fn = await site('roll');
+  test('rolls a version out with no gap and at most one replica over max, and rolls it back', async ({ expect }) => {
+    const fn = await site(expect, 'roll');
     const scale = { min: 3, max: 3 };
     await fn.deploy({ scale });
     expect((await call('POST', `${fn.path}/rollback`, { body: {} })).status).toBe(409);
@@ -226,43 +233,45 @@ describe.concurrent('a pool', () => {
       obey();
     };
     await fn.deploy({ scale, command: ['serve', 'two'] });
-    await until(fn.commands).toEqual(Array(3).fill('serve two'));
+    await expect.poll(fn.commands).toEqual(Array(3).fill('serve two'));
     expect(await fn.versions()).toEqual(['2 Serving', '1 Retired']);
     expect((await call('POST', `${fn.path}/rollback`, { body: { to: 9 } })).status).toBe(422);
     const { body } = await call('POST', `${fn.path}/rollback`, { body: {} });
     expect(body).toMatchObject({ generation: 3, spec: { command: ['serve'] } });
-    await until(fn.commands).toEqual(Array(3).fill('serve'));
+    await expect.poll(fn.commands).toEqual(Array(3).fill('serve'));
     expect([Math.min(...sizes), Math.max(...sizes)]).toEqual([3, 4]);
   });
 
-  test('gives up a version that keeps exiting, keeps its last lines, and serves the old one from zero', async () => {
-    const fn = await site('crash');
+  test('gives up a version that keeps exiting, keeps its last lines, and serves the old one from zero', async ({
+    expect,
+  }) => {
+    const fn = await site(expect, 'crash');
     const { status } = await fn.deploy();
     await fn.deploy({ command: ['crash'] });
-    await until(fn.versions).toEqual(['2 Failed', '1 Serving']);
+    await expect.poll(fn.versions).toEqual(['2 Failed', '1 Serving']);
     expect(await fn.status()).toMatchObject({
       version: status.version,
       reason: 'version 2 failed: the command exited with code 3; its last output: "no such file: model.bin"',
     });
-    await until(fn.vms).toEqual([]);
+    await expect.poll(fn.vms).toEqual([]);
     expect(fn.seen.size).toBe(3);
     expect((await call('GET', `${fn.path}/logs`)).text).toMatch(/^fn-\w+ starting\nfn-\w+ no such file: model.bin\n/);
     fn.queue(1);
-    await until(fn.commands).toEqual(['serve']);
+    await expect.poll(fn.commands).toEqual(['serve']);
     const { body } = await call('POST', `${fn.path}/rollback`, { body: {} });
     expect(body.status).toMatchObject({ versions: [{ state: 'Serving' }, { state: 'Failed' }, { state: 'Retired' }] });
     expect(body.status.reason).toBeUndefined();
   });
 
-  test('counts the start time only while the replica runs', async () => {
-    const fn = await site('slow');
+  test('counts the start time only while the replica runs', async ({ expect }) => {
+    const fn = await site(expect, 'slow');
     await fn.deploy();
     await fn.deploy({ command: ['boot'], health: { startTime: '1s' } });
-    await until(fn.names).toHaveLength(1);
+    await expect.poll(fn.names).toHaveLength(1);
     await pause(2000);
     expect(await fn.versions()).toEqual(['2 RollingOut', '1 Serving']);
     fn.setState(fn.names()[0], behaviours.hang);
-    await until(fn.status).toMatchObject({
+    await expect.poll(fn.status).toMatchObject({
       replicas: 0,
       reason: 'version 2 failed: it did not get healthy within 1 s',
     });
@@ -272,38 +281,38 @@ describe.concurrent('a pool', () => {
     ['card', { inventory: oneGpu }, 'gpu'],
     ['quota', { quota: { microvms: 1 } }, 'tiny'],
   ])
-    test(`lends its only ${limit} to a new version, and takes it back if that fails`, async () => {
-      const fn = await site(`only-${limit}`, options);
+    test(`lends its only ${limit} to a new version, and takes it back if that fails`, async ({ expect }) => {
+      const fn = await site(expect, `only-${limit}`, options);
       const spec = { flavor, scale: { min: 1 } };
       await fn.deploy(spec);
       await fn.ready(1);
       await fn.deploy({ ...spec, command: ['crash'] });
-      await until(fn.versions).toEqual(['2 Failed', '1 Serving']);
-      await until(fn.commands).toEqual(['serve']);
+      await expect.poll(fn.versions).toEqual(['2 Failed', '1 Serving']);
+      await expect.poll(fn.commands).toEqual(['serve']);
       expect(fn.seen.size).toBe(5);
       await fn.deploy({ ...spec, command: ['serve', 'three'] });
-      await until(fn.versions).toEqual(['3 Serving', '2 Failed', '1 Retired']);
+      await expect.poll(fn.versions).toEqual(['3 Serving', '2 Failed', '1 Retired']);
     });
 
-  test('keeps an old replica whose going would not make room for the new version', async () => {
-    const fn = await site('no-help', { inventory: oneGpu });
+  test('keeps an old replica whose going would not make room for the new version', async ({ expect }) => {
+    const fn = await site(expect, 'no-help', { inventory: oneGpu });
     await client.microvms('no-help').put('hog', {
       spec: { image: 'busybox', flavor: 'gpu', command: ['serve'], hostSelector: { project: 'no-help' } },
     });
     await fn.deploy({ scale: { min: 1 } });
     await fn.ready(1);
     await fn.deploy({ flavor: 'gpu', scale: { min: 1 } });
-    await until(fn.status).toMatchObject({ reason: expect.stringContaining('no free nvidia-h200') });
+    await expect.poll(fn.status).toMatchObject({ reason: expect.stringContaining('no free nvidia-h200') });
     await settle();
     expect(await fn.status()).toMatchObject({ ready: 1 });
     await call('DELETE', '/projects/no-help/microvms/hog');
-    await until(fn.versions).toEqual(['2 Serving', '1 Retired']);
+    await expect.poll(fn.versions).toEqual(['2 Serving', '1 Retired']);
   });
 
-  test('backs off from a first version that never works, and lets the next take over at once', async () => {
-    const fn = await site('never');
+  test('backs off from a first version that never works, and lets the next take over at once', async ({ expect }) => {
+    const fn = await site(expect, 'never');
     await fn.deploy({ command: ['crash'], scale: { min: 1 } });
-    await until(() => fn.seen.size).toBeGreaterThanOrEqual(3);
+    await expect.poll(() => fn.seen.size).toBeGreaterThanOrEqual(3);
     expect(await fn.status()).toMatchObject({ phase: 'Failing', reason: expect.stringContaining('model.bin') });
     await settle();
     expect(fn.seen.size).toBeLessThan(8);
@@ -312,12 +321,12 @@ describe.concurrent('a pool', () => {
     expect((await fn.status()).reason).toBeUndefined();
   });
 
-  test('replaces a replica that crashes or stays unhealthy, but not while it has a call', async () => {
-    const fn = await site('heal');
+  test('replaces a replica that crashes or stays unhealthy, but not while it has a call', async ({ expect }) => {
+    const fn = await site(expect, 'heal');
     await fn.deploy({ scale: { min: 1 }, health: { startTime: '2s' } });
     await fn.ready(1);
     fn.setState(fn.names()[0], behaviours.crash);
-    await until(() => fn.seen.size).toBe(2);
+    await expect.poll(() => fn.seen.size).toBe(2);
     await fn.ready(1);
     const [second] = fn.names();
     fn.setLoad(second, { inFlight: 1 });
@@ -325,79 +334,87 @@ describe.concurrent('a pool', () => {
     await pause(2700);
     expect(fn.names()).toEqual([second]);
     fn.setLoad(second, {});
-    await until(() => fn.seen.size).toBe(3);
+    await expect.poll(() => fn.seen.size).toBe(3);
   });
 
-  test('spreads min over its AZs, follows the calls, and takes another AZ when one is full', async () => {
-    const fn = await site('zones', { azs: ['x', 'y', 'z'], inventory: { vcpu: 2 } });
+  test('spreads min over its AZs, follows the calls, and takes another AZ when one is full', async ({ expect }) => {
+    const fn = await site(expect, 'zones', { azs: ['x', 'y', 'z'], inventory: { vcpu: 2 } });
     const counts = () => fn.hosts.map(({ assignments }) => assignments.filter(({ remove }) => !remove).length);
     await fn.deploy({ azs: ['x', 'y'], scale: { min: 2, max: 9 } });
-    await until(counts).toEqual([1, 1, 0]);
+    await expect.poll(counts).toEqual([1, 1, 0]);
     fn.queue(3, 'y');
-    await until(counts).toEqual([1, 2, 0]);
+    await expect.poll(counts).toEqual([1, 2, 0]);
     fn.queue(9, 'y');
-    await until(fn.status).toMatchObject({ ready: 4, replicas: 5, reason: expect.stringContaining('waits for room') });
+    await expect
+      .poll(fn.status)
+      .toMatchObject({ ready: 4, replicas: 5, reason: expect.stringContaining('waits for room') });
     expect(counts()).toEqual([2, 2, 0]);
     fn.queue(0, 'y');
     await fn.deploy({ azs: ['z'], scale: { min: 1, max: 9 } });
-    await until(counts).toEqual([0, 0, 1]);
+    await expect.poll(counts).toEqual([0, 0, 1]);
   });
 
   for (const [name, quota] of [
     ['free', undefined],
     ['tight', { vcpu: 1 }],
   ])
-    test(`replaces a replica on a silent host, and drains the surplus on its return (${name} quota)`, async () => {
-      const fn = await site(`silent-${name}`, { azs: ['a', 'a'], quota });
+    test(`replaces a replica on a silent host, and drains the surplus on its return (${name} quota)`, async ({
+      expect,
+    }) => {
+      const fn = await site(expect, `silent-${name}`, { azs: ['a', 'a'], quota });
       await fn.deploy({ scale: { min: 1 } });
       await fn.ready(1);
       const lost = fn.hosts.findIndex(({ assignments }) => assignments.length > 0);
       fn.hosts[lost].stop();
-      await until(() => fn.hosts[1 - lost].assignments).toHaveLength(1);
+      await expect.poll(() => fn.hosts[1 - lost].assignments).toHaveLength(1);
       await fn.ready(1);
       fn.reconnect(lost);
-      await until(() => fn.hosts[lost].revision).toBeGreaterThan(0);
-      await until(() => fn.hosts[lost].assignments).toEqual([]);
-      await until(fn.vms).toMatchObject([{ status: { host: `silent-${name}-${1 - lost}` } }]);
+      await expect.poll(() => fn.hosts[lost].revision).toBeGreaterThan(0);
+      await expect.poll(() => fn.hosts[lost].assignments).toEqual([]);
+      await expect.poll(fn.vms).toMatchObject([{ status: { host: `silent-${name}-${1 - lost}` } }]);
     });
 
-  test('leaves a draining host, also with nowhere to go, and a host that is removed', async () => {
-    const fn = await site('drain', { azs: ['a', 'a', 'a'] });
+  test('leaves a draining host, also with nowhere to go, and a host that is removed', async ({ expect }) => {
+    const fn = await site(expect, 'drain', { azs: ['a', 'a', 'a'] });
     const hostOf = async () => (await fn.vms()).map(({ status }) => status.host);
     await fn.deploy({ scale: { min: 1 } });
     await fn.ready(1);
     const [first] = await hostOf();
     expect((await call('POST', `/hosts/${first}/drain`, { body: {} })).status).toBe(200);
-    await until(hostOf).not.toContain(first);
+    await expect.poll(hostOf).not.toContain(first);
     const [second] = await hostOf();
     expect((await call('DELETE', `/hosts/${second}?force=true`)).status).toBe(204);
-    await until(hostOf).not.toContain(second);
+    await expect.poll(hostOf).not.toContain(second);
     await fn.ready(1);
     const [third] = await hostOf();
     await call('POST', `/hosts/${third}/drain`, { body: {} });
-    await until(async () => (await call('GET', `/hosts/${third}/drain`)).body).toMatchObject({
-      moving: [],
-      blocking: [],
-    });
+    await expect
+      .poll(async () => (await call('GET', `/hosts/${third}/drain`)).body)
+      .toMatchObject({
+        moving: [],
+        blocking: [],
+      });
     expect((await fn.status()).reason).toContain('cordoned');
   });
 
-  test('drains its replicas when deleted, and is not the pool of a later function of that name', async () => {
-    const fn = await site('gone');
+  test('drains its replicas when deleted, and is not the pool of a later function of that name', async ({ expect }) => {
+    const fn = await site(expect, 'gone');
     const { status } = await fn.deploy({ scale: { min: 1 } });
     await fn.ready(1);
     const [name] = fn.names();
     fn.setLoad(name, { inFlight: 1 });
     expect((await call('DELETE', fn.path)).status).toBe(204);
     expect((await fn.deploy()).status.id).not.toBe(status.id);
-    await until(fn.assignments).toMatchObject([{ remove: true, serving: { drainMs: 900_000 } }]);
+    await expect.poll(fn.assignments).toMatchObject([{ remove: true, serving: { drainMs: 900_000 } }]);
     expect(await fn.status()).toMatchObject({ replicas: 0 });
     fn.setLoad(name, {});
-    await until(fn.vms).toEqual([]);
+    await expect.poll(fn.vms).toEqual([]);
   });
 
-  test('has hosts keep its snapshot until a secret or the spec changes, and returns to those hosts', async () => {
-    const fn = await site('snap', { azs: ['a', 'a'] });
+  test('has hosts keep its snapshot until a secret or the spec changes, and returns to those hosts', async ({
+    expect,
+  }) => {
+    const fn = await site(expect, 'snap', { azs: ['a', 'a'] });
     const putSecret = (value) => call('PUT', '/projects/snap/secrets/s', { body: { spec: { data: { k: value } } } });
     const spec = { snapshot: true, secrets: [{ name: 's', key: 'k', env: 'K' }] };
     const [, host] = fn.hosts;
@@ -409,40 +426,40 @@ describe.concurrent('a pool', () => {
     const key = host.assignments[0].instance.launch.serve.snapshot;
     fn.queue(0);
     fn.setLoad(fn.names()[0], LONG_IDLE);
-    await until(fn.vms).toEqual([]);
+    await expect.poll(fn.vms).toEqual([]);
     await call('POST', '/hosts/snap-0/uncordon', { body: {} });
     await fn.deploy({ ...spec, scale: { max: 2 } });
     fn.queue(1);
-    await until(() => host.assignments).toMatchObject([{ instance: { launch: { serve: { snapshot: key } } } }]);
+    await expect.poll(() => host.assignments).toMatchObject([{ instance: { launch: { serve: { snapshot: key } } } }]);
     expect(fn.hosts.map(({ snapshots }) => snapshots)).toEqual([[], [key]]);
     await putSecret('two');
-    await until(() => host.snapshots).not.toContain(key);
+    await expect.poll(() => host.snapshots).not.toContain(key);
     const [second] = host.snapshots;
     await fn.deploy({ ...spec, env: { A: 'b' } });
-    await until(() => host.snapshots).not.toContain(second);
+    await expect.poll(() => host.snapshots).not.toContain(second);
     expect(host.snapshots).toHaveLength(1);
     await call('DELETE', fn.path);
-    await until(() => host.snapshots).toEqual([]);
+    await expect.poll(() => host.snapshots).toEqual([]);
   });
 });
 
-test('a new leader adopts replicas, stops none that it has not heard of, and idles them out', async () => {
-  const fn = await site('adopt');
+test('a new leader adopts replicas, stops none that it has not heard of, and idles them out', async ({ expect }) => {
+  const fn = await site(expect, 'adopt');
   await fn.deploy({ scale: { idle: '1s' } });
   fn.queue(1);
   await fn.ready(1);
   fn.reportsLoad = false;
-  await until(() => fn.hosts[0].answers).toBeGreaterThan(fn.hosts[0].answers);
+  await expect.poll(() => fn.hosts[0].answers).toBeGreaterThan(fn.hosts[0].answers);
   demands.clear();
   const { revision, assignments } = fn.hosts[0];
   const names = fn.names();
   await appliance.stop();
   await appliance.start();
   fn.reconnect(0, { held: { revision, assignments } });
-  await until(fn.names).toEqual(names);
+  await expect.poll(fn.names).toEqual(names);
   await pause(1600);
   expect(fn.names()).toEqual(names);
   Object.assign(fn, { reportsLoad: true, load: LONG_IDLE });
-  await until(fn.vms).toEqual([]);
+  await expect.poll(fn.vms).toEqual([]);
   expect(fn.seen.size).toBe(1);
 });
