@@ -1,8 +1,12 @@
+import { Metadata } from '@grpc/grpc-js';
 import { describe, test, vi } from 'vitest';
-import { Notifier, pause } from '../src/runtime/waiting.js';
+import { logsMethod } from '../src/rpc/contract.js';
+import { serveRpc } from '../src/rpc/transport.js';
+import { randomId } from '../src/runtime/secrets.js';
+import { Notifier, pause, pollUntil } from '../src/runtime/waiting.js';
 import { startAppliance } from './support/appliance.js';
-import { suiteScope } from './support/scope.js';
-import { addHost, connectHost } from './support/scripted-host.js';
+import { freshAddress, suiteScope } from './support/scope.js';
+import { addHost, connectHost, joinHost } from './support/scripted-host.js';
 
 // The tests say how many calls wait. All else is a real appliance.
 const demands = new Map();
@@ -13,13 +17,15 @@ vi.mock('../src/control/control.js', async (original) => {
 });
 
 const scope = suiteScope();
+// Its tests mostly wait.
+vi.setConfig({ maxConcurrency: 10 });
 const appliance = await startAppliance(scope, { hostTimeout: '3s', etcd: { heartbeat: '50ms', election: '500ms' } });
 const { client, call } = appliance;
 await client.flavors.put('gpu', { spec: { vcpu: 1, ram: '128Mi', gpu: 1, gpuType: 'nvidia-h200' } });
 const oneGpu = { gpus: [{ type: 'nvidia-h200', address: '0000:1b:00.0', numaNode: 0 }] };
 
-/** Long enough for a few steps of the controller, to show that it does nothing. */
-const settle = () => pause(1200);
+/** Long enough for the controller to look again, to show that it does nothing. */
+const settle = () => pause(1500);
 
 /** What a replica does is its command. */
 const behaviours = {
@@ -263,6 +269,61 @@ describe.concurrent('a pool', () => {
     expect(body.status.reason).toBeUndefined();
   });
 
+  test('merges the consoles of its replicas, follows new ones, and quotes one that never got healthy', async ({
+    expect,
+  }) => {
+    const address = freshAddress();
+    const fn = await site(expect, 'logs', { inventory: { address } });
+    const [host] = fn.hosts;
+    const logs = async (stream) => {
+      const { uid, follow, tail } = stream.request;
+      const [command] = host.assignments.find((each) => each.uid === uid).instance.launch.command;
+      stream.sendMetadata(new Metadata());
+      for (const text of [...(tail === 1 ? [] : ['first\r\n']), 'now I ', `${command}\n`])
+        stream.write({ data: Buffer.from(text) });
+      await pollUntil(() => !follow || !fn.running().some((each) => each.uid === uid), 60_000, scope.signal);
+      stream.end();
+    };
+    const tls = { ca: appliance.ca, ...host.credential };
+    scope.add(
+      await serveRpc('logs', { address, port: 7446 }, tls, (server) =>
+        server.addService({ logs: logsMethod }, { logs }),
+      ),
+    );
+    const linesOf = (text) => text.split('\n').filter(Boolean).sort();
+    const read = async (query) => linesOf((await call('GET', `${fn.path}/logs${query}`)).text);
+    await fn.deploy();
+    expect(await read('')).toEqual([]);
+    const following = call('GET', `${fn.path}/logs?follow=true`);
+    await fn.deploy({ scale: { min: 2 } });
+    await fn.ready(2);
+    const names = fn.names();
+    const all = names.flatMap((name) => [`${name} first`, `${name} now I serve`]);
+    expect(await read('')).toEqual(all);
+    expect(await read(`?tail=1&replica=${names[1]}`)).toEqual([all[3]]);
+    expect((await call('GET', `${fn.path}/logs?replica=other`)).status).toBe(404);
+    await fn.deploy({ command: ['hang'], health: { startTime: '1s' } });
+    await expect.poll(fn.status).toMatchObject({
+      reason: 'version 3 failed: it did not get healthy within 1 s; its last output: "now I hang"',
+    });
+    await call('DELETE', fn.path);
+    const followed = linesOf((await following).text);
+    expect(followed).toEqual(expect.arrayContaining(all));
+    expect(followed.filter((line) => /hang|failed/.test(line))).toHaveLength(2);
+  });
+
+  test('has a host remove a replica from before the cluster, which is no stray', async ({ expect }) => {
+    const fn = await site(expect, 'orphan');
+    await fn.deploy({ scale: { min: 1 } });
+    await fn.ready(1);
+    const [{ instance, ...rest }] = fn.running();
+    const held = { ...rest, uid: randomId(), instance: { ...instance, id: randomId() } };
+    const credential = await joinHost(appliance, 'orphan-new');
+    const host = connectHost(scope, appliance, credential, {}, { held: { revision: 1, assignments: [held] } });
+    host.obedient = false;
+    await expect.poll(() => host.assignments).toMatchObject([{ uid: held.uid, remove: true }]);
+  });
+
   test('counts the start time only while the replica runs', async ({ expect }) => {
     const fn = await site(expect, 'slow');
     await fn.deploy();
@@ -331,7 +392,7 @@ describe.concurrent('a pool', () => {
     const [second] = fn.names();
     fn.setLoad(second, { inFlight: 1 });
     fn.setState(second, behaviours.hang);
-    await pause(2700);
+    await pause(3300);
     expect(fn.names()).toEqual([second]);
     fn.setLoad(second, {});
     await expect.poll(() => fn.seen.size).toBe(3);

@@ -1,6 +1,7 @@
 // A function's record: its versions, and the pool that runs them.
 
 import { randomUUID } from 'node:crypto';
+import { isDeepStrictEqual } from 'node:util';
 import { requestOf } from '../placement/model.js';
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
@@ -87,7 +88,10 @@ function showing(row: StoredFunction, pool: StoredPool, status: PoolStatus): Sto
 export function showOnFunction(draft: Draft, pool: StoredPool, status: PoolStatus): void {
   const id = recordId({ project: pool.project, name: pool.owner.name });
   const row = draft.get('functions', id)?.row;
-  if (row?.internal.uid === pool.owner.uid) draft.put('functions', id, showing(row, pool, status));
+  if (row?.internal.uid !== pool.owner.uid) return;
+  const shown = showing(row, pool, status);
+  // Most steps change nothing, and a put would copy every version's spec to find that out.
+  if (!isDeepStrictEqual(shown.status, { reason: undefined, ...row.status })) draft.put('functions', id, shown);
 }
 
 /** The newest, the one that serves and the one that a rollback would take are always kept. */

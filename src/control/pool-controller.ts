@@ -19,7 +19,9 @@ import { isRestoring } from './restore.js';
 import { whyUnsettled } from './settling.js';
 
 /** For what only time brings about. All that makes a pool grow wakes it. */
-const TICK_MS = 500;
+const TICK_MS = 1000;
+/** Long enough for the step that uses them to be committed. */
+const KEEP_WORDS_MS = 10_000;
 
 /** Writes a pool's state into the status of the record that owns it. */
 export type ShowPool = (draft: Draft, pool: StoredPool, status: PoolStatus) => void;
@@ -45,7 +47,7 @@ export class PoolController {
   ) {
     const { view, backlog } = options;
     const { signal } = term;
-    this.#loop = startLoop(() => this.#pass(), { everyMs: TICK_MS, signal, onError: (error) => this.#warn(error) });
+    this.#loop = startLoop(() => this.#pass(), { everyMs: TICK_MS / 2, signal, onError: (error) => this.#warn(error) });
     const listeners = [view.changed.listen((commit) => this.#react(commit)), backlog.changed.listen(this.#loop.wake)];
     signal.addEventListener('abort', () => {
       for (const stop of listeners) stop();
@@ -108,7 +110,7 @@ export class PoolController {
     const { view } = this.options;
     if (isRestoring(view) || whyUnsettled(view)) return;
     this.#readBacklog();
-    if (performance.now() - this.#tickedAt >= TICK_MS / 2) {
+    if (performance.now() - this.#tickedAt >= TICK_MS) {
       this.#tickedAt = performance.now();
       for (const id of this.#clocks.keys()) this.#due.add(id);
     }
@@ -175,7 +177,7 @@ export class PoolController {
     void lastLinesOf(this.options, vm, this.term.signal).then((lines) => {
       words.lines = lines;
       this.#wake(pool);
-      setTimeout(() => this.#lastWords.delete(uid), 10 * TICK_MS).unref();
+      setTimeout(() => this.#lastWords.delete(uid), KEEP_WORDS_MS).unref();
     });
     return undefined;
   }

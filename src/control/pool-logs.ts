@@ -5,8 +5,9 @@ import { PassThrough } from 'node:stream';
 import type { View } from '../raft-view/view.js';
 import { codeOf, messageOf } from '../resources/errors.js';
 import type { StoredMicroVm } from '../resources/stored.js';
+import type { StoredPool } from '../resources/stored-pool.js';
 import type { AgentPki } from '../runtime/pki.js';
-import { pause } from '../runtime/waiting.js';
+import { Notifier, pause } from '../runtime/waiting.js';
 import { openLogs } from './host-calls.js';
 import { replicasOf } from './replicas.js';
 
@@ -24,7 +25,7 @@ export interface PoolLogsQuery {
 /** A guest need never end a line. */
 const LONGEST_LINE = 16 * 1024;
 /** Each takes a connection to its host. */
-const MOST_AT_ONCE = 32;
+const MOST_AT_ONCE = 64;
 const LAST_LINES = { count: 20, length: 500, waitMs: 3000 };
 const RETRY_MS = 1000;
 
@@ -68,84 +69,141 @@ export async function lastLinesOf(means: Means, vm: StoredMicroVm, signal: Abort
   return last.map((line) => line.slice(0, length));
 }
 
-/** Each line begins with its replica's name. With `follow` it ends only when the pool, or the one replica, is gone. */
-export function openPoolLogs(
-  means: Means,
-  id: string,
-  query: PoolLogsQuery,
-  signal: AbortSignal,
-): AsyncIterable<string> {
-  const { view } = means;
-  const output = new PassThrough({ encoding: 'utf8' }).setMaxListeners(2 * MOST_AT_ONCE + 10);
-  const isWanted = (name: string): boolean => query.replica === undefined || name === query.replica;
-  const send = async (name: string, lines: readonly string[]): Promise<void> => {
-    if (lines.length > 0 && !output.write(lines.map((line) => `${name} ${line}\n`).join('')))
-      await once(output, 'drain', { signal });
-  };
-  const present = (): StoredMicroVm[] => replicasOf(view, id).filter(({ name }) => isWanted(name));
-  const atFirst = new Set(present().flatMap(({ name, internal }) => (internal.claim ? [name] : [])));
-  /** By replica. `heard` is whether any of its lines was sent. */
-  const readers = new Map<string, { state: 'reading' | 'done' | 'failed'; heard: boolean; retryAt: number }>();
-  let failureShown: string | undefined;
-  let turn = 0;
+interface Reader {
+  state: 'reading' | 'done' | 'failed';
+  lastLine: string | undefined;
+  retryAt: number;
+}
 
-  const read = async (vm: StoredMicroVm): Promise<void> => {
-    const { name } = vm;
-    const earlier = readers.get(name);
-    const reader = { state: 'reading' as 'reading' | 'done' | 'failed', heard: earlier?.heard ?? false, retryAt: 0 };
-    readers.set(name, reader);
-    const tail = reader.heard ? 0 : atFirst.has(name) ? query.tail : undefined;
+/** The consoles of one pool, merged for one caller. */
+class PoolLogs {
+  readonly output = new PassThrough({ encoding: 'utf8' }).setMaxListeners(0).on('error', () => {});
+  /** By replica. */
+  readonly #readers = new Map<string, Reader>();
+  /** `tail` is for these. Those that start later are shown from their first line. */
+  readonly #atFirst: Set<string>;
+  readonly #news = new Notifier();
+  #failureShown: string | undefined;
+  #limitShown = false;
+
+  constructor(
+    private readonly means: Means,
+    private readonly pool: string,
+    private readonly query: PoolLogsQuery,
+    private readonly signal: AbortSignal,
+  ) {
+    const placed = this.#replicas().flatMap(({ name, internal }) => (internal.claim ? [name] : []));
+    this.#atFirst = new Set([...placed, this.#failure()?.replica ?? '']);
+  }
+
+  async run(): Promise<void> {
+    const { means, query, signal } = this;
+    let isStale = true;
+    this.#news.listen(() => {
+      isStale = true;
+    });
+    const stopListening = means.view.changed.listen(() => this.#news.notify());
     try {
-      await within(signal, async (own) => {
-        for await (const lines of linesOf(await openLogs(means, vm, { follow: query.follow, tail }, own.signal))) {
-          reader.heard ||= lines.length > 0;
-          await send(name, lines);
+      while (!signal.aborted) {
+        isStale = false;
+        await this.#showFailure();
+        const busy = await this.#startReaders();
+        const more = query.replica ? this.#replicas().length > 0 : means.view.get('pools', this.pool);
+        if (!busy && !(query.follow && more)) return;
+        await this.#news.until(() => isStale, RETRY_MS, signal);
+      }
+    } finally {
+      stopListening();
+      this.output.end();
+    }
+  }
+
+  #replicas(): StoredMicroVm[] {
+    return replicasOf(this.means.view, this.pool).filter(({ name }) => name === (this.query.replica ?? name));
+  }
+
+  #failure(): StoredPool['lastFailure'] {
+    const failure = this.means.view.get('pools', this.pool)?.row.lastFailure;
+    return failure?.replica === (this.query.replica ?? failure?.replica) ? failure : undefined;
+  }
+
+  async #send(name: string, lines: readonly string[]): Promise<void> {
+    if (lines.length > 0 && !this.output.write(lines.map((line) => `${name} ${line}\n`).join('')))
+      await once(this.output, 'drain', { signal: this.signal });
+  }
+
+  /** Its host may have removed it before all was read, so the lines that are missing come from the pool's row. */
+  async #showFailure(): Promise<void> {
+    const failure = this.#failure();
+    if (!failure || failure.replica === this.#failureShown) return;
+    const { replica, console, reason } = failure;
+    const { state, lastLine } = this.#readers.get(replica) ?? {};
+    if (state === 'reading') return;
+    this.#failureShown = replica;
+    this.#readers.set(replica, { state: 'done', lastLine, retryAt: 0 });
+    const unread = console.findLastIndex((line) => line === lastLine?.slice(0, LAST_LINES.length)) + 1;
+    const tail = (this.#atFirst.has(replica) ? this.query.tail : undefined) ?? console.length;
+    await this.#send(replica, [...console.slice(Math.max(unread, console.length - tail)), `[weft] failed: ${reason}`]);
+  }
+
+  /** Returns whether any is at work. */
+  async #startReaders(): Promise<boolean> {
+    const { follow } = this.query;
+    const vms = this.#replicas();
+    const names = new Set([...vms.map(({ name }) => name), this.#failure()?.replica]);
+    for (const [name, { state }] of this.#readers)
+      if (state !== 'reading' && !names.has(name)) this.#readers.delete(name);
+    const reading = [...this.#readers.values()].filter(({ state }) => state === 'reading').length;
+    const due = vms.filter(({ name, status, internal }) => {
+      const reader = this.#readers.get(name);
+      if (reader) return follow && reader.state === 'failed' && reader.retryAt <= performance.now();
+      // Until then its host has no console to follow.
+      return internal.claim !== undefined && !(follow && status.phase === 'Starting');
+    });
+    for (const vm of due.splice(0, MOST_AT_ONCE - reading)) void this.#read(vm);
+    if (follow && due[0] && !this.#limitShown) {
+      this.#limitShown = true;
+      await this.#send(due[0].name, [
+        `[weft] not followed: the limit is ${MOST_AT_ONCE} replicas, so ask for it by name`,
+      ]);
+    }
+    return [...this.#readers.values()].some(({ state }) => state === 'reading');
+  }
+
+  async #read(vm: StoredMicroVm): Promise<void> {
+    const { name } = vm;
+    const { follow, tail: asked } = this.query;
+    const earlier = this.#readers.get(name);
+    const reader: Reader = { state: 'reading', lastLine: earlier?.lastLine, retryAt: 0 };
+    this.#readers.set(name, reader);
+    const tail = reader.lastLine !== undefined ? 0 : this.#atFirst.has(name) ? asked : undefined;
+    try {
+      await within(this.signal, async ({ signal }) => {
+        for await (const lines of linesOf(await openLogs(this.means, vm, { follow, tail }, signal))) {
+          reader.lastLine = lines.at(-1) ?? reader.lastLine;
+          await this.#send(name, lines);
         }
       });
       reader.state = 'done';
     } catch (error) {
       if (!earlier && codeOf(error) === 'host_unreachable')
-        await send(name, [`[weft] ${messageOf(error)}`]).catch(() => {});
+        await this.#send(name, [`[weft] ${messageOf(error)}`]).catch(() => {});
       reader.retryAt = performance.now() + RETRY_MS;
       reader.state = 'failed';
     }
-    turn++;
-  };
+    this.#news.notify();
+  }
+}
 
-  const showFailure = async (): Promise<void> => {
-    const failure = view.get('pools', id)?.row.lastFailure;
-    if (!failure || failure.replica === failureShown || !isWanted(failure.replica)) return;
-    const reader = readers.get(failure.replica);
-    if (reader?.state === 'reading') return;
-    failureShown = failure.replica;
-    const lines = reader?.heard ? [] : failure.console;
-    const tail = readers.size === 0 ? (query.tail ?? lines.length) : lines.length;
-    if (!reader) readers.set(failure.replica, { state: 'done', heard: true, retryAt: 0 });
-    await send(failure.replica, [...lines.slice(Math.max(0, lines.length - tail)), `[weft] failed: ${failure.reason}`]);
-  };
-
-  const run = async (): Promise<void> => {
-    while (!signal.aborted) {
-      const seen = [turn, view.revision].join();
-      await showFailure();
-      const vms = present();
-      const names = new Set([...vms.map(({ name }) => name), view.get('pools', id)?.row.lastFailure?.replica]);
-      for (const [name, { state }] of readers) if (state !== 'reading' && !names.has(name)) readers.delete(name);
-      const reading = [...readers.values()].filter(({ state }) => state === 'reading').length;
-      const due = vms.filter(({ name, status, internal }) => {
-        const reader = readers.get(name);
-        if (reader) return query.follow && reader.state === 'failed' && reader.retryAt <= performance.now();
-        // Until then its host has no console to follow.
-        return internal.claim !== undefined && !(query.follow && status.phase === 'Starting');
-      });
-      for (const vm of due.slice(0, MOST_AT_ONCE - reading)) void read(vm);
-      const moreToCome = query.follow && (vms.length > 0 || (!query.replica && view.get('pools', id)));
-      if (reading + due.length === 0 && !moreToCome) return;
-      await view.changed.until(() => [turn, view.revision].join() !== seen, query.follow ? RETRY_MS : 20, signal);
-    }
-  };
-  void run()
-    .catch(() => {})
-    .finally(() => output.end());
-  return output;
+/** Each line begins with its replica's name. With `follow` it ends only when the pool, or the one replica, is gone. */
+export function openPoolLogs(
+  means: Means,
+  pool: string,
+  query: PoolLogsQuery,
+  signal: AbortSignal,
+): AsyncIterable<string> {
+  const logs = new PoolLogs(means, pool, query, signal);
+  // It fails only when the caller has left.
+  logs.run().catch(() => {});
+  return logs.output;
 }

@@ -37,6 +37,8 @@ export interface PoolPlan {
   prove: boolean;
   /** How many of the current version to start. */
   start: number;
+  /** Whether it would start more, if replicas that drain did not count against `max`. */
+  held: boolean;
   /** Those that may be stopped if the first replica to come has no room, in order. */
   yielding: string[];
 }
@@ -131,18 +133,22 @@ export function planPool(facts: PoolFacts): PoolPlan {
 
   const counted = replicas.filter((each) => (isLive(each) && !stop.has(each)) || callsOf(each) > 0);
   const replacing = counted.some(({ version, leaving }) => version !== 'current' || leaving);
-  const room = scale.max + (proving || replacing ? 1 : 0) - counted.length;
-  const prove = proving && provers.length === 0 && room > 0;
+  // A long call that reached the last replica as it was stopped must not keep out all others.
+  const room = scale.max + (proving || replacing || kept.length === 0 ? 1 : 0) - counted.length;
+  const unproved = proving && provers.length === 0;
   const coming = kept.filter((replica) => !isHealthy(replica));
-  const start = coming.some(({ state }) => state === 'pending')
+  const wished = coming.some(({ state }) => state === 'pending')
     ? 0
-    : Math.min(want - kept.length, room - (proving && provers.length === 0 ? 1 : 0), mayStart - coming.length);
+    : Math.min(want - kept.length, mayStart - coming.length);
+  const allowed = room - Number(unproved);
+  const draining = counted.some((each) => !isLive(each) || stop.has(each));
   const yielding = proving ? [...needed, ...kept] : [...needed];
   return {
     want,
     stop: namesOf([...stop]),
-    prove,
-    start: Math.max(0, start),
+    prove: unproved && room > 0,
+    start: Math.max(0, Math.min(wished, allowed)),
+    held: draining && allowed < Math.max(0, wished) && (unproved || wished > 0),
     yielding: namesOf(yielding.toSorted((a, b) => worthOf(a) - worthOf(b))),
   };
 }
@@ -173,9 +179,9 @@ export function rankAzs(azs: readonly AzFacts[], min: number, concurrency: numbe
 /** Replicas that were started together and fail together count once. */
 export function afterFailure(before: Failures | undefined, reason: string, startedAt: number, now: number): Failures {
   if (!before || (before.recovered && now - before.at > FORGIVEN_MS)) return { count: 1, at: now, reason };
-  return startedAt < before.at
-    ? { count: before.count, at: before.at, reason }
-    : { count: before.count + 1, at: now, reason };
+  if (startedAt < before.at) return { count: before.count, at: before.at, reason };
+  // A replica that did get healthy may have been killed by a call, which must not keep the others waiting for long.
+  return { count: (before.recovered ? Math.min(before.count, 2) : before.count) + 1, at: now, reason };
 }
 
 /** A first failure is made good at once. After more, the pool waits, and then tries with one replica. */

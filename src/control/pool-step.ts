@@ -110,7 +110,9 @@ function judge(draft: Draft, id: string, before: StoredPool, { overdue, now }: O
   const { current, next } = pool;
   if (next && healthy.some((vm) => runs(vm, next)))
     return { ...pool, current: { ...next, proven: true, failures: undefined }, next: undefined };
-  return healthy.some((vm) => runs(vm, current)) ? { ...pool, current: { ...current, proven: true } } : pool;
+  return !current.proven && healthy.some((vm) => runs(vm, current))
+    ? { ...pool, current: { ...current, proven: true } }
+    : pool;
 }
 
 /** Hands replicas over to the version that has their guest. */
@@ -182,10 +184,22 @@ function startWithinQuota(draft: Draft, start: Start): Started {
   }
 }
 
-/** Starts what the plan asks for. Returns why it could not, if so. */
+/** Stops what keeps `start` from being placed. Returns whether room is now on its way to being free. */
+function giveWay(draft: Draft, start: Start, plan: PoolPlan): boolean {
+  const vms = replicasOf(draft, start.id);
+  const inState = (...states: ReplicaFacts['state'][]): Vm[] => vms.filter((vm) => states.includes(stateOf(draft, vm)));
+  // What is starting frees the room of the replica that it replaces, with no gap.
+  if (inState('booting', 'unhealthy').some((vm) => runs(vm, start.version))) return false;
+  const yielding = plan.yielding.flatMap((name) => draft.get('microvms', `${start.pool.project}/${name}`)?.row ?? []);
+  const stopping = inState('stopping').filter((vm) => !isOnSilentHost(draft, vm));
+  const going = whoMakesRoom(draft, start, inState('pending'), [...stopping, ...yielding]);
+  removeReplicas(draft, [...going, ...yielding.filter((vm) => isOnDrainingHost(draft, vm))]);
+  return going.length > 0;
+}
+
+/** Starts what the plan asks for, the next version first. Returns why it could not, if so. */
 function grow(draft: Draft, id: string, pool: StoredPool, plan: PoolPlan, observed: Observed): string | undefined {
   const { current, next } = pool;
-  const waiting = replicasOf(draft, id).filter((vm) => stateOf(draft, vm) === 'pending');
   const startSome = (version: PoolVersion, count: number): string | undefined => {
     for (let done = 0; done < count && !isFull(draft); done++) {
       const started = startWithinQuota(draft, startOf(draft, id, pool, version, observed));
@@ -194,28 +208,16 @@ function grow(draft: Draft, id: string, pool: StoredPool, plan: PoolPlan, observ
     return undefined;
   };
   const first = next ?? current;
-  const obstacle = startSome(first, next ? Number(plan.prove) : plan.start) ?? (waiting[0] && whyWaiting(waiting[0]));
-  const vms = replicasOf(draft, id);
-  const yielding = plan.yielding.flatMap((name) => draft.get('microvms', `${pool.project}/${name}`)?.row ?? []);
-  const stuck =
-    obstacle !== undefined || (current.failures && !current.failures.recovered && current.failures.count > 1);
-  if (stuck)
-    removeReplicas(
-      draft,
-      yielding.filter((vm) => isOnDrainingHost(draft, vm)),
-    );
-  // What is stopping frees its room soon, and what is starting frees that of the replica that it replaces.
-  const inMotion = (vm: Vm): boolean =>
-    stateOf(draft, vm) === 'stopping'
-      ? !isOnSilentHost(draft, vm)
-      : runs(vm, first) && ['booting', 'unhealthy'].includes(stateOf(draft, vm));
-  if (obstacle === undefined) return next && startSome(current, plan.start);
-  if (replicasOf(draft, id).some(inMotion)) return obstacle;
-  const pending = vms.filter((vm) => stateOf(draft, vm) === 'pending');
-  const going = whoMakesRoom(draft, startOf(draft, id, pool, first, observed), pending, yielding);
-  removeReplicas(draft, going);
-  if (next && going.length === 0) startSome(current, plan.start);
-  return obstacle;
+  const waiting = replicasOf(draft, id).find((vm) => stateOf(draft, vm) === 'pending');
+  const obstacle = startSome(first, next ? Number(plan.prove) : plan.start) ?? (waiting && whyWaiting(waiting));
+  const backingOff = !next && mayStartAfter(current.failures, observed.now) === 0;
+  const stuck = (obstacle !== undefined || backingOff) && (next !== undefined || plan.yielding.length > 0);
+  const freeing = stuck && giveWay(draft, startOf(draft, id, pool, first, observed), plan);
+  // The current version would take the room that is being freed for the next.
+  const other = next && !freeing ? startSome(current, plan.start) : undefined;
+  return (
+    obstacle ?? other ?? (plan.held ? 'to stay within max, it waits for replicas to finish their calls' : undefined)
+  );
 }
 
 function withHosts(pool: StoredPool, vms: readonly Vm[]): StoredPool {
@@ -235,7 +237,7 @@ function statusOf(
   const failing = current.failures?.recovered ? undefined : current.failures;
   const failure = next?.failures ?? failing;
   const reason = obstacle ?? (failure && `a replica failed: ${failure.reason}`);
-  const blocked = failing || (obstacle && replicas === 0);
+  const blocked = (failing && (failing.count > 1 || !current.proven)) || (obstacle && replicas === 0);
   return {
     phase: ready > 0 ? 'Ready' : blocked ? 'Failing' : replicas > 0 ? 'Starting' : 'Idle',
     ready,
@@ -267,9 +269,13 @@ export function stepPool(
     replicasOf(draft, id).some(
       (vm) => runs(vm, current) && stateOf(draft, vm) === 'healthy' && Date.parse(vm.status.createdAt) >= at,
     );
-  if (current.failures && (healthy.length >= Math.max(1, plan.want) || cameUp(current.failures.at)))
+  if (
+    current.failures &&
+    !current.failures.recovered &&
+    (healthy.length >= Math.max(1, plan.want) || cameUp(current.failures.at))
+  )
     pool = { ...pool, current: { ...current, failures: { ...current.failures, recovered: true } } };
   pool = withHosts(pool, replicasOf(draft, id));
-  draft.put('pools', id, pool);
+  if (pool !== before) draft.put('pools', id, pool);
   return { pool, status: statusOf(pool, facts, obstacle) };
 }
