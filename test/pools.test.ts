@@ -19,7 +19,7 @@ vi.mock('../src/control/control.js', async (original) => {
 const scope = suiteScope();
 // Its tests mostly wait.
 vi.setConfig({ maxConcurrency: 10 });
-const appliance = await startAppliance(scope, { hostTimeout: '3s', etcd: { heartbeat: '50ms', election: '500ms' } });
+const appliance = await startAppliance(scope, { hostTimeout: '5s', etcd: { heartbeat: '50ms', election: '500ms' } });
 const { client, call } = appliance;
 await client.flavors.put('gpu', { spec: { vcpu: 1, ram: '128Mi', gpu: 1, gpuType: 'nvidia-h200' } });
 const oneGpu = { gpus: [{ type: 'nvidia-h200', address: '0000:1b:00.0', numaNode: 0 }] };
@@ -445,8 +445,8 @@ describe.concurrent('a pool', () => {
     await expect.poll(hostOf).not.toContain(first);
     const [second] = await hostOf();
     expect((await call('DELETE', `/hosts/${second}?force=true`)).status).toBe(204);
-    await expect.poll(hostOf).not.toContain(second);
-    await fn.ready(1);
+    await expect.poll(hostOf).toEqual([expect.not.stringMatching(second)]);
+ await fn.ready(1);
     const [third] = await hostOf();
     await call('POST', `/hosts/${third}/drain`, { body: {} });
     await expect

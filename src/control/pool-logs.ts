@@ -26,7 +26,7 @@ export interface PoolLogsQuery {
 const LONGEST_LINE = 16 * 1024;
 /** Each takes a connection to its host. */
 const MOST_AT_ONCE = 64;
-const LAST_LINES = { count: 20, length: 500, waitMs: 3000 };
+const LAST_LINES = { count: 20, length: 300, waitMs: 5000 };
 const RETRY_MS = 1000;
 
 async function* linesOf(chunks: AsyncIterable<Uint8Array> | Uint8Array[]): AsyncGenerator<string[]> {
@@ -57,16 +57,21 @@ async function within(signal: AbortSignal, work: (own: AbortController) => Promi
   }
 }
 
+/** As a host puts a line into the report of a guest that has failed. */
+function asReported(line: string): string {
+  return line.trimEnd().slice(0, LAST_LINES.length).replace(/[\p{Cc}\p{Cs}]/gu, ' ');
+}
+
 /** What it got in a short time: nothing, if the host does not answer. */
 export async function lastLinesOf(means: Means, vm: StoredMicroVm, signal: AbortSignal): Promise<string[]> {
-  const { count, length, waitMs } = LAST_LINES;
+  const { count, waitMs } = LAST_LINES;
   let last: string[] = [];
   await within(signal, async (own) => {
     void pause(waitMs * means.view.slowness, own.signal).then(() => own.abort());
     for await (const lines of linesOf(await openLogs(means, vm, { follow: false, tail: count }, own.signal)))
       last = [...last, ...lines].slice(-count);
   }).catch(() => {});
-  return last.map((line) => line.slice(0, length));
+  return last.map(asReported);
 }
 
 interface Reader {
@@ -141,7 +146,7 @@ class PoolLogs {
     if (state === 'reading') return;
     this.#failureShown = replica;
     this.#readers.set(replica, { state: 'done', lastLine, retryAt: 0 });
-    const unread = console.findLastIndex((line) => line === lastLine?.slice(0, LAST_LINES.length)) + 1;
+    const unread = lastLine === undefined ? 0 : console.lastIndexOf(asReported(lastLine)) + 1;
     const tail = (this.#atFirst.has(replica) ? this.query.tail : undefined) ?? console.length;
     await this.#send(replica, [...console.slice(Math.max(unread, console.length - tail)), `[weft] failed: ${reason}`]);
   }
@@ -180,7 +185,8 @@ class PoolLogs {
     try {
       await within(this.signal, async ({ signal }) => {
         for await (const lines of linesOf(await openLogs(this.means, vm, { follow, tail }, signal))) {
-          reader.lastLine = lines.at(-1) ?? reader.lastLine;
+          // A report has neither empty lines nor the kernel's goodbye.
+reader.lastLine = lines.findLast((line) => line.trim() !== '' && !line.includes('] reboot: ')) ?? reader.lastLine;
           await this.#send(name, lines);
         }
       });

@@ -3,7 +3,7 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
-import { quote } from '../resources/errors.js';
+
 import type { Demand } from '../resources/invocation.js';
 import { recordId, type StoredMicroVm } from '../resources/stored.js';
 import type { PoolVersion, StoredPool } from '../resources/stored-pool.js';
@@ -81,7 +81,7 @@ function exitOf({ internal, status }: Vm): Failure | undefined {
 
 function afterFailureOf(pool: StoredPool, vm: Vm, failure: Failure, now: number): StoredPool {
   const line = failure.console.findLast((each) => each.trim() !== '');
-  const reason = line ? `${failure.reason}; its last output: ${quote(line.trim())}` : failure.reason;
+  const reason = line ? `${failure.reason}; its last output: ${JSON.stringify(line.trim())}` : failure.reason;
   const blamed = (version: PoolVersion): PoolVersion => ({
     ...version,
     failures: afterFailure(version.failures, reason, Date.parse(vm.status.createdAt), now),
