@@ -7,6 +7,9 @@
 //   share FD PATH    the same, for a file or folder that PROGRAM opens again as /proc/self/fd/FD
 //   listen FD PATH   a listening unix socket
 //   tap FD NAME      a tap that exists
+//   point FD PATH    a way to connect to the unix socket PATH, as /proc/self/fd/FD
+//   memory FD BYTES  a file in memory, which keeps that size
+//   fill FD PATH     copy the sparse file PATH into that one
 //   user FIRST       PROGRAM runs as user and group FIRST plus its process id, which no other live process has
 //   group GID        and in this group too
 //   offline          a network namespace with nothing in it
@@ -37,6 +40,9 @@
 
 // From the kernel's headers, which do not come with the C library.
 #define TUNSETIFF 0x400454ca
+#define ALLOW_SEALING 2
+#define ADD_SEALS 1033
+#define FIXED_SIZE (0x2 /* F_SEAL_SHRINK */ | 0x4 /* F_SEAL_GROW */)
 #define TAP_FLAGS (0x0002 /* IFF_TAP */ | 0x1000 /* IFF_NO_PI */ | 0x4000 /* IFF_VNET_HDR */)
 
 static uid_t user;
@@ -70,6 +76,26 @@ static int open_shared(const char *path) {
   while (must(sendfile(copy, fd, NULL, 1 << 30), "copy", path) > 0) continue;
   close(fd);
   return copy;
+}
+
+static int open_memory(const char *bytes) {
+  int fd = must(syscall(SYS_memfd_create, "weft-ram", ALLOW_SEALING), "make", "the guest's memory");
+  must(ftruncate(fd, atoll(bytes)), "size", "the guest's memory");
+  must(fcntl(fd, ADD_SEALS, FIXED_SIZE), "seal", "the guest's memory");
+  return fd;
+}
+
+// QEMU opens the file behind a guest's RAM for writing even to map it privately, so it never gets a snapshot's own.
+static void fill(int memory, const char *path) {
+  int fd = open_file(path, O_RDONLY);
+  off_t at = 0;
+  while ((at = lseek(fd, at, SEEK_DATA)) >= 0) {
+    off_t end = must(lseek(fd, at, SEEK_HOLE), "copy", path);
+    must(lseek(memory, at, SEEK_SET), "copy", path);
+    while (at < end && must(sendfile(memory, fd, &at, end - at), "copy", path) > 0) continue;
+  }
+  if (errno != ENXIO) must(-1, "copy", path);
+  close(fd);
 }
 
 static int open_socket(const char *path) {
@@ -169,6 +195,9 @@ static int take_step(char **word) {
     if (!strcmp(step, "append")) return place(open_file(word[2], O_WRONLY | O_APPEND | O_CREAT), word[1]), 3;
     if (!strcmp(step, "share")) return place(open_shared(word[2]), word[1]), 3;
     if (!strcmp(step, "listen")) return place(open_socket(word[2]), word[1]), 3;
+    if (!strcmp(step, "point")) return place(open_file(word[2], O_PATH), word[1]), 3;
+    if (!strcmp(step, "memory")) return place(open_memory(word[2]), word[1]), 3;
+    if (!strcmp(step, "fill")) return fill(atoi(word[1]), word[2]), 3;
     if (!strcmp(step, "tap")) return place(open_tap(word[2]), word[1]), 3;
   }
   errno = EINVAL;

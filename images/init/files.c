@@ -26,11 +26,15 @@ bool write_file(const char *path, const char *text, mode_t mode) {
   return whole;
 }
 
+// The paths of the first files that were placed, which are those that a resumed guest gets anew.
+static const char *placed[8];
+
 // The text stays in memory, and is mounted over `path`. So it is new at each boot, and a secret never reaches a disk.
 bool place_file(const char *path, const char *text, mode_t mode, const Account *owner) {
   static int count;
   char source[64];
   struct stat found;
+  if (count < 8) placed[count] = path;
   sprintf(source, "/run/weft/.files/%d", count++);
   mkdir("/run/weft/.files", 0700);
   if (stat(path, &found)) {
@@ -41,6 +45,15 @@ bool place_file(const char *path, const char *text, mode_t mode, const Account *
   }
   bool written = write_file(source, text, mode) && !(owner && chown(source, owner->uid, owner->gid));
   return (written && mount(source, path, NULL, MS_BIND, NULL) == 0) || fail("cannot put a file at %s", path);
+}
+
+// Not through `path`: a secret or a volume may have been mounted over it.
+bool rewrite_file(const char *path, const char *text) {
+  char source[64];
+  int index = 0;
+  while (index < 8 && !(placed[index] && is(placed[index], path))) index++;
+  sprintf(source, "/run/weft/.files/%d", index);
+  return (index < 8 && write_file(source, text, 0644)) || fail("cannot write %s", path);
 }
 
 // Two folders change places, so a reader sees all of one revision. The old one stays whole until the next change.

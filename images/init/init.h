@@ -72,10 +72,12 @@ void freeze_disks(void);
 bool make_folders(const char *path);
 bool write_file(const char *path, const char *text, mode_t mode);
 bool place_file(const char *path, const char *text, mode_t mode, const Account *owner);
+bool rewrite_file(const char *path, const char *text);
 bool swap_config(Message *message);
 
 // network.c
 bool start_network(const char *address, int prefix_length, const char *gateway);
+bool move_network(const char *address, int prefix_length, const char *gateway, const char *mac, int port);
 bool listens(int port);
 int connect_to(int port);
 
@@ -86,6 +88,9 @@ bool read_program_field(Program *program, const char *tag, Message *message);
 const char *find_account(const char *user, Account *account);
 pid_t spawn(const Program *program, const int stdio[3], bool terminal, bool *started);
 int exit_code(int status);
+
+// resume.c
+bool resume(Message *message);
 
 // sessions.c
 #define MOST_SESSIONS 128

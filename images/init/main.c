@@ -120,6 +120,11 @@ static void handle(Message *message) {
     else send_text("configured", 0, "%s", strncpy(config_revision, revision, sizeof config_revision - 1));
   } else if (is(verb, "run")) {
     if (is(state, "waiting") && !command_pid && !stopping) run(message);
+  } else if (is(verb, "resume")) {
+    *config_revision = 0;
+    close_sessions();
+    if (resume(message)) send_text("resumed", 0, "");
+    else say("failed");
   } else if (is(verb, "stop")) {
     stopping = true;
     if (command_pid <= 0) command_code = 128 + SIGTERM;

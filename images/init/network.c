@@ -1,6 +1,7 @@
 #include "init.h"
 #include <arpa/inet.h>
 #include <net/if.h>
+#include <net/if_arp.h>
 #include <net/route.h>
 #include <sys/time.h>
 
@@ -33,6 +34,20 @@ bool start_network(const char *address, int prefix_length, const char *gateway) 
   write_file("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0", 0);
   write_file("/proc/sys/net/ipv4/ping_group_range", "0 2147483647", 0);
   return true;
+}
+
+// For a resumed guest, whose command must still be reached on `port`. Setting the MAC also empties the ARP table.
+bool move_network(const char *address, int prefix_length, const char *gateway, const char *mac, int port) {
+  int control = socket(AF_INET, SOCK_DGRAM, 0);
+  struct ifreq link = {0};
+  strcpy(link.ifr_name, "eth0");
+  link.ifr_hwaddr.sa_family = ARPHRD_ETHER;
+  for (int index = 0; index < 6; index++) link.ifr_hwaddr.sa_data[index] = strtoul(mac + 3 * index, NULL, 16);
+  if (ioctl(control, SIOCSIFHWADDR, &link)) return fail("cannot set the MAC");
+  close(control);
+  if (inet_addr(address) == own_address) return true;
+  if (!start_network(address, prefix_length, gateway)) return false;
+  return listens(port) || (errno = 0, fail("the command listens on port %d only at the address that it had before", port));
 }
 
 static bool listed(const char *table, int port) {

@@ -29,6 +29,11 @@ export class DesiredCopy {
     return this.#applied?.assignments;
   }
 
+  /** The keys of the snapshots that `applied` goes with. */
+  get snapshots(): string[] {
+    return this.#applied?.snapshots ?? [];
+  }
+
   /** Perhaps not on disk yet. */
   get latest(): Assignment[] {
     return this.#received?.assignments ?? [];

@@ -3,7 +3,6 @@ import { availableParallelism } from 'node:os';
 import { join } from 'node:path';
 import { messageOf } from '../resources/errors.js';
 import {
-  type Assignment,
   type DesiredState,
   type GuestReport,
   type GuestState,
@@ -12,40 +11,30 @@ import {
   type Instance,
 } from '../resources/guest.js';
 import type { ImageSource } from '../resources/image-source.js';
-import type { Log } from '../runtime/log.js';
-import { isAlive } from '../runtime/processes.js';
 import type { Running } from '../runtime/teardown.js';
 import { type Loop, Notifier, startLoop } from '../runtime/waiting.js';
-import type { Fields } from '../vmm/channel.js';
-import { endedByItself } from '../vmm/console-log.js';
 import { Guest } from '../vmm/guest.js';
-import {
-  type GuestRecord,
-  guestsFolder,
-  listGuestUids,
-  readGuestRecord,
-  writeGuestRecord,
-} from '../vmm/guest-record.js';
-import { launchGuest, type Machine, releaseGuest } from '../vmm/launch.js';
+import { guestsFolder, listGuestUids, readGuestRecord } from '../vmm/guest-record.js';
+import { releaseGuest } from '../vmm/launch.js';
 import { DesiredCopy } from './desired-copy.js';
+import { heldState } from './held.js';
 import { Leases } from './leases.js';
+import { takeOver } from './left-behind.js';
 import { dueToBoot, type Holding, type HostAction, planHost, reportOn } from './plan.js';
 import { Preparations, type Sources } from './preparations.js';
 import type { ReplicaGate, ReplicaSource, RunningReplica } from './replica-source.js';
 import { type Restart, restartAfter } from './restarts.js';
+import { type SnapshotOptions, SnapshotStarts, type Started } from './snapshot-starts.js';
 import { TaskWatch } from './task-watch.js';
 
-export interface GuestsOptions {
-  machine: Machine;
+export interface GuestsOptions extends SnapshotOptions {
   sources: Sources;
-  bootTimeoutMs: number;
-  log: Log;
 }
 
 interface Slot {
   guest?: Guest;
   /** The instance that is being launched. */
-  launching?: { instance: string; restarts: number | undefined };
+  launching?: { instance: string; restarts: number | undefined; resuming: boolean };
   /** A launch or a removal that is under way. */
   work?: Promise<void>;
 }
@@ -55,7 +44,8 @@ export class Guests implements Running, ReplicaSource {
   /** Fires when `report` may have changed. */
   readonly changed = new Notifier();
   readonly #slots = new Map<string, Slot>();
-  readonly #stopping = new AbortController();
+  readonly #stopping: AbortController;
+  readonly #snapshots: SnapshotStarts;
   readonly #leases = new Leases();
   readonly #desired: DesiredCopy;
   /** Of guests that have ended. `at` is on the clock of `performance.now`. */
@@ -65,31 +55,27 @@ export class Guests implements Running, ReplicaSource {
   #gate: ReplicaGate | undefined;
   readonly #tasks = new WeakMap<Guest, TaskWatch>();
 
-  private constructor(private readonly options: GuestsOptions) {
+  private constructor(
+    private readonly options: GuestsOptions,
+    snapshots: SnapshotStarts,
+    stopping: AbortController,
+  ) {
+    this.#snapshots = snapshots;
+    this.#stopping = stopping;
     this.#desired = new DesiredCopy(options.machine.dir, options.log);
     this.#preparations = new Preparations(options.sources, () => this.#loop?.wake());
   }
 
   /** Adopts the guests that are running, and carries on from the desired state on disk. */
   static async open(options: GuestsOptions): Promise<Guests> {
-    const guests = new Guests(options);
+    const stopping = new AbortController();
+    const guests = new Guests(options, await SnapshotStarts.open(options, stopping.signal), stopping);
     await guests.#desired.load();
     const uids = await listGuestUids(options.machine.dir);
     const records = await Promise.all(uids.map((uid) => readGuestRecord(guests.folderOf(uid))));
     for (const [index, uid] of uids.entries()) {
-      const record = records[index];
-      // One that vanished without a word went down with its host. It is launched again if it is still wanted.
-      const known =
-        record &&
-        (record.outcome ||
-          (record.process && isAlive(record.process)) ||
-          (await endedByItself(guests.folderOf(uid), record.consoleOffset)));
-      if (!known) await releaseGuest(guests.folderOf(uid), options.machine);
-      if (!known && record?.launch.task) {
-        record.outcome = { phase: 'failed', reason: 'its host went down while it ran' };
-        await writeGuestRecord(guests.folderOf(uid), record);
-      }
-      guests.#slots.set(uid, record && (known || record.outcome) ? { guest: guests.#follow(uid, record, true) } : {});
+      const record = await takeOver(guests.folderOf(uid), records[index], options.machine);
+      guests.#slots.set(uid, record ? { guest: guests.#follow(uid, { record }, true) } : {});
     }
     const onError = (error: unknown): void => options.log.error({ err: error }, 'cannot apply the desired state');
     guests.#loop = startLoop(() => guests.#reconcile(), { everyMs: 5000, signal: guests.#stopping.signal, onError });
@@ -119,15 +105,17 @@ export class Guests implements Running, ReplicaSource {
 
   holdings(): Holding[] {
     return [...this.#slots].map(([uid, { guest, launching }]): Holding => {
-      if (launching)
-        return { uid, instance: launching.instance, state: { phase: 'booting', restarts: launching.restarts } };
+      if (launching) {
+        const { instance, restarts, resuming } = launching;
+        return { uid, instance, resuming, state: { phase: 'booting', restarts } };
+      }
       const state = guest?.state && { ...this.#shown(guest, guest.state), restarts: guest.record.restarts?.count };
       const restart = guest && this.#restarts.get(guest);
       return {
         uid,
         instance: guest?.instance,
         state,
-        kernelUp: guest?.link.state !== undefined,
+        kernelUp: guest?.link.state !== undefined || guest?.record.snapshot === 'resumed',
         restart: restart && { delayMs: restart.delayMs, due: restart.at <= performance.now() },
       };
     });
@@ -140,23 +128,9 @@ export class Guests implements Running, ReplicaSource {
     });
   }
 
-  /** What a cluster that does not know this host's guests needs, to take them over. */
   held(): HeldState {
-    const { revision, latest } = this.#desired;
-    const lastOn = (uid: string): Instance | undefined => {
-      const record = this.#slots.get(uid)?.guest?.record;
-      return record && { id: record.instance, launch: record.launch, stop: false };
-    };
-    // Without a copy the guests' own records must do. They lack the length of a lease, so a leased guest counts as a disk.
-    const fromRecords = (): Assignment[] =>
-      [...this.#slots].map(([uid, { guest }]) => {
-        const runs = guest && !guest.record.outcome && !guest.record.watchdog;
-        return { uid, remove: false, instance: runs ? lastOn(uid) : undefined };
-      });
-    const assignments = (revision > 0 ? latest : fromRecords())
-      .filter(({ uid, remove }) => !remove || this.#slots.has(uid))
-      .map((each) => (each.instance ? each : { ...each, lastInstance: lastOn(each.uid) }));
-    return { revision, assignments };
+    const records = new Map([...this.#slots].map(([uid, { guest }]) => [uid, guest?.record]));
+    return heldState(this.#desired.revision, this.#desired.latest, records);
   }
 
   find(uid: string, instance: string): Guest | undefined {
@@ -175,7 +149,12 @@ export class Guests implements Running, ReplicaSource {
     });
   }
 
-  async beforeFirstCall(_instance: string): Promise<void> {}
+  async beforeFirstCall(instance: string): Promise<void> {
+    const guest = [...this.#slots.values()].find((slot) => slot.guest?.instance === instance)?.guest;
+    if (!guest) return;
+    this.#snapshots.noteHealthy(guest);
+    await this.#snapshots.take(guest);
+  }
 
   setGate(gate: ReplicaGate): void {
     this.#gate = gate;
@@ -202,6 +181,7 @@ export class Guests implements Running, ReplicaSource {
     await this.#loop?.done;
     this.#preparations.keep([]);
     await Promise.all([...this.#slots.values()].map(({ work }) => work));
+    await this.#snapshots.stop();
     for (const { guest } of this.#slots.values()) guest?.detach();
   }
 
@@ -215,12 +195,17 @@ export class Guests implements Running, ReplicaSource {
     await this.#desired.catchUp();
     const assignments = this.#desired.applied;
     if (!assignments) return;
+    this.#snapshots.keep(this.#desired.snapshots);
+    for (const { guest } of this.#slots.values())
+      if (guest?.record.snapshot === 'resumed' && this.#gate?.healthOf(guest.instance)?.ready)
+        this.#snapshots.noteHealthy(guest);
     // Emulated boots that share a core would all miss their deadline together.
     const mostBooting = availableParallelism() * (this.options.machine.accelerator.kind === 'kvm' ? 4 : 1);
     this.#preparations.keep(dueToBoot(assignments, this.holdings()).map(({ instance }) => instance));
     const mayBoot = (instance: Instance): boolean =>
       this.#preparations.resultOf(instance.id) !== undefined && this.#leases.allows(instance);
-    for (const action of planHost(assignments, this.holdings(), mostBooting, mayBoot)) this.#begin(action);
+    const resumes = ({ launch }: Instance): boolean => this.#snapshots.resumes(launch);
+    for (const action of planHost(assignments, this.holdings(), mostBooting, mayBoot, resumes)) this.#begin(action);
     for (const { uid, instance, config } of assignments)
       if (instance && config) this.find(uid, instance.id)?.link.configure(config);
     this.changed.notify();
@@ -251,15 +236,17 @@ export class Guests implements Running, ReplicaSource {
     const materials = this.#preparations.resultOf(instance.id);
     if (!materials) return;
     const restarts = slot.guest?.instance === instance.id ? this.#restarts.get(slot.guest)?.restarts : undefined;
-    slot.launching = { instance: instance.id, restarts: restarts?.count };
+    slot.launching = {
+      instance: instance.id,
+      restarts: restarts?.count,
+      resuming: this.#snapshots.resumes(instance.launch),
+    };
     this.options.log.info({ uid, instance: instance.id, name: instance.launch.hostname }, 'launching a guest');
     const leaseEndsAt = (): number => this.#leases.endOf(instance.id);
-    const { record, setup } = await launchGuest(
-      this.folderOf(uid),
-      { instance, materials, restarts, leaseEndsAt },
-      this.options.machine,
-    );
-    slot.guest = this.#follow(uid, record, false, setup);
+    const started = await this.#snapshots.launch(this.folderOf(uid), { instance, materials, restarts, leaseEndsAt });
+    // Its snapshot is gone now, so it boots when its turn comes.
+    if (!started) return;
+    slot.guest = this.#follow(uid, started, false);
     // The next boot fetches its secrets anew.
     this.#preparations.forget(instance.id);
     const { config } = this.#desired.applied?.find((each) => each.uid === uid) ?? {};
@@ -274,7 +261,7 @@ export class Guests implements Running, ReplicaSource {
     this.options.log.info({ uid }, 'removed a guest');
   }
 
-  #follow(uid: string, record: GuestRecord, adopted: boolean, setup?: Fields): Guest {
+  #follow(uid: string, { record, setup, channel }: Started, adopted: boolean): Guest {
     // Pinning and clearing the RAM of a guest with GPUs takes minutes.
     const bootTimeoutMs = this.options.bootTimeoutMs * (record.launch.gpus.length > 0 ? 10 : 1);
     const release = (): Promise<void> => releaseGuest(this.folderOf(uid), this.options.machine);
@@ -284,7 +271,10 @@ export class Guests implements Running, ReplicaSource {
     // In the same step as the end shows, or that would be reported, and the claim lost.
     const onEnd = (end: GuestState): void => {
       log.info({ phase: end.phase, reason: end.reason }, 'a guest ended');
-      const restart = restartAfter(record.launch.restart, end, guest.ranForMs, record.restarts);
+      const { serve, task } = record.launch;
+      const hadItsChance = end.phase !== 'stopped' || guest.ranForMs > 2 * (serve?.healthTimeoutMs ?? 0);
+      this.#snapshots.noteEnd(guest, hadItsChance).catch(onError);
+      const restart = restartAfter(task ? 'never' : record.launch.restart, end, guest.ranForMs, record.restarts);
       if (!restart) return;
       this.#restarts.set(guest, { ...restart, at: performance.now() + restart.delayMs });
       setTimeout(onChange, restart.delayMs + 5).unref();
@@ -293,12 +283,13 @@ export class Guests implements Running, ReplicaSource {
     const guest = new Guest(this.folderOf(uid), record, {
       adopted,
       setup,
+      channel,
       bootTimeoutMs,
       release,
       onError,
       onChange,
       onEnd,
-      afterCommand: async () => this.#tasks.get(guest)?.collect(),
+      ...(record.launch.task && { afterCommand: async () => this.#tasks.get(guest)?.collect() }),
     });
     if (record.launch.task)
       this.#tasks.set(

@@ -9,6 +9,8 @@ export interface Holding {
   state?: GuestState | undefined;
   /** From then on its boot is in its tenant's hands, and holds up no other. */
   kernelUp?: boolean;
+  /** Whether it is being restored from a snapshot. */
+  resuming?: boolean;
   /** Set if it has ended, and its restart policy boots it again. */
   restart?: { delayMs: number; due: boolean } | undefined;
 }
@@ -53,12 +55,14 @@ function inTurns<Due extends { instance: Instance }>(
     .map(({ each }) => each);
 }
 
-/** What this host must do now to match `assignments`. At most `mostBooting` guests boot at a time, and each only once `mayBoot`. */
+/** What this host must do now to match `assignments`. At most `mostBooting` guests boot at a time, and each only once `mayBoot`.
+ * As many again may be restored, which is too quick to wait behind a boot. */
 export function planHost(
   assignments: readonly Assignment[],
   holdings: readonly Holding[],
   mostBooting: number,
   mayBoot: (instance: Instance) => boolean,
+  resumes: (instance: Instance) => boolean = () => false,
 ): HostAction[] {
   const wanted = new Map(assignments.map((assignment) => [assignment.uid, assignment]));
   const actions: HostAction[] = [];
@@ -75,9 +79,12 @@ export function planHost(
   }
   // The cluster has no claim for a guest that it does not know, and may have promised its RAM and ports to another.
   if (strangers) return actions;
-  let room = mostBooting - holdings.filter(({ state, kernelUp }) => state?.phase === 'booting' && !kernelUp).length;
+  const starting = holdings.filter(({ state, kernelUp }) => state?.phase === 'booting' && !kernelUp);
+  const resuming = starting.filter((each) => each.resuming).length;
+  const room = { boot: mostBooting - starting.length + resuming, resume: mostBooting - resuming };
   for (const due of inTurns(dueToBoot(assignments, holdings), holdings, wanted))
-    if (mayBoot(due.instance) && room-- > 0) actions.push({ act: 'launch', ...due });
+    if (mayBoot(due.instance) && room[resumes(due.instance) ? 'resume' : 'boot']-- > 0)
+      actions.push({ act: 'launch', ...due });
   return actions;
 }
 

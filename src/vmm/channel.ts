@@ -1,9 +1,9 @@
 // The host's half of the protocol with images/init/. A guest may outlive the release that booted it, so each line
 // starts with a version. Stream 0 is the guest itself, and every other is a session.
 //
-//   host to guest   0: hello | run STEP... | config REVISION KEY VALUE... | stop | poweroff
+//   host to guest   0: hello | run STEP... | resume STEP... | config REVISION KEY VALUE... | stop | poweroff
 //                   N: exec FIELD... | connect PORT | in BYTES | eof | resize ROWS COLUMNS | credit COUNT | close
-//   guest to host   0: waiting | running | ready | exited CODE | failed REASON | configured REVISION
+//   guest to host   0: waiting | running | ready | exited CODE | failed REASON | configured REVISION | resumed
 //                   N: opened | refused REASON | out BYTES | err BYTES | eof | credit COUNT | exit CODE
 import { connectLines } from './line-socket.js';
 import { guestFiles } from './qemu-args.js';
@@ -17,7 +17,12 @@ export interface GuestMessage {
   payload: string;
 }
 
+/** Says whether it wanted the message. */
+type Listener = (message: GuestMessage) => boolean;
+
 export interface Channel {
+  /** Asks the init for its state. From now on `hear` gets the messages. */
+  greet(hear: Listener): void;
   send(verb: string, stream?: number, payload?: Fields | Uint8Array): void;
   close(): void;
   closed: Promise<void>;
@@ -55,13 +60,24 @@ function decode(line: string): GuestMessage | undefined {
   return payload.length === Number(length) ? { verb, stream: Number(stream), payload } : undefined;
 }
 
-/** Connects to the init of the guest in `dir`, and asks for its state. `hear` says whether it wanted the message. */
-export async function connectChannel(dir: string, hear: (message: GuestMessage) => boolean): Promise<Channel> {
+/** Connects to the init of the guest in `dir`, and says nothing yet. */
+export async function openChannel(dir: string, first: Listener = () => false): Promise<Channel> {
+  let listener = first;
   const socket = await connectLines(dir, guestFiles.channel, (line) => {
     const message = decode(line);
-    return message !== undefined && hear(message);
+    return message !== undefined && listener(message);
   });
   const send: Channel['send'] = (verb, stream = 0, payload = []) => socket.send(encode(verb, stream, payload));
-  send('hello');
-  return { ...socket, send };
+  const greet = (hear: Listener): void => {
+    listener = hear;
+    send('hello');
+  };
+  return { ...socket, send, greet };
+}
+
+/** Connects to the init of the guest in `dir`, and asks for its state. */
+export async function connectChannel(dir: string, hear: Listener): Promise<Channel> {
+  const channel = await openChannel(dir, hear);
+  channel.greet(hear);
+  return channel;
 }

@@ -1,4 +1,4 @@
-import { join } from 'node:path';
+import { dirname, join } from 'node:path';
 import { messageOf, WeftError } from '../resources/errors.js';
 import type { ConfinementConfig } from '../resources/isolation.js';
 import { parseSize } from '../resources/quantity.js';
@@ -9,7 +9,14 @@ import type { BootFiles } from './boot-files.js';
 import { limitsFor } from './cgroup-plan.js';
 import { Cgroups } from './cgroups.js';
 import { type Cell, type Jail, jailedCommand, prepareJailer, vfioNodes } from './jailer.js';
-import { type GuestPlan, memlockCommand, qemuArgs, qemuCommand, translationCacheBytes } from './qemu-args.js';
+import {
+  type GuestPlan,
+  memlockCommand,
+  qemuArgs,
+  qemuCommand,
+  snapshotSteps,
+  translationCacheBytes,
+} from './qemu-args.js';
 import type { VmmTools } from './tools.js';
 
 export interface ConfinementOptions {
@@ -30,11 +37,11 @@ function acceleratorNodes({ kind }: Accelerator): string[] {
 
 /** The strongest jail in which QEMU really starts. */
 async function findJail(
-  { nodeDir, config, tools, accelerator }: ConfinementOptions,
+  { config, tools, accelerator }: ConfinementOptions,
+  jailer: string,
   problems: string[],
 ): Promise<Jail | undefined> {
-  const dir = join(nodeDir, 'jailer');
-  const jailer = await prepareJailer(dir, tools.cc);
+  const dir = dirname(jailer);
   const cell: Cell = { dir, devices: acceleratorNodes(accelerator), folders: [], offline: true };
   // It ends by itself, but only after it has set up the accelerator, which shows that its user may open /dev/kvm.
   const trial = `-nodefaults -display none -machine none -accel ${accelerator.kind} -dump-vmstate /dev/null`.split(' ');
@@ -54,32 +61,39 @@ async function findJail(
 export class Confinement {
   private constructor(
     private readonly options: ConfinementOptions,
+    private readonly jailer: string,
     private readonly jail?: Jail,
     private readonly cgroups?: Cgroups,
   ) {}
 
   static async open(options: ConfinementOptions): Promise<Confinement> {
-    if (!isRoot()) return new Confinement(options);
+    const jailer = await prepareJailer(join(options.nodeDir, 'jailer'), options.tools.cc);
+    if (!isRoot()) return new Confinement(options, jailer);
     const { cgroups, problems } = await Cgroups.open(options.config.cgroup);
-    const jail = await findJail(options, problems);
+    const jail = await findJail(options, jailer, problems);
     if (problems.length > 0 && options.config.required) {
       const advice = 'set confinement.required to false to run them with what there is';
       throw new WeftError('environment', `guests cannot be confined here: ${problems.join('; ')}: ${advice}`);
     }
     for (const problem of problems) options.log.warn({ problem }, 'guests are not fully confined');
-    return new Confinement(options, jail, cgroups);
+    return new Confinement(options, jailer, jail, cgroups);
   }
 
   /** The same limits, for a QEMU that keeps the daemon's user. */
   withoutJail(): Confinement {
-    return new Confinement(this.options, undefined, this.cgroups);
+    return new Confinement(this.options, this.jailer, undefined, this.cgroups);
   }
 
   /** To be run in `dir`. */
   command(dir: string, plan: GuestPlan, boot: BootFiles): string[] {
     const { tools, accelerator } = this.options;
     const { link, devices } = plan;
-    if (!this.jail) return qemuCommand(tools.qemu, plan, boot, accelerator);
+    const steps = snapshotSteps(plan);
+    if (!this.jail)
+      return [
+        ...(steps.length > 0 ? [this.jailer, ...steps, '--'] : []),
+        ...qemuCommand(tools.qemu, plan, boot, accelerator),
+      ];
     const functions = devices?.cards
       .flat()
       .map((each) => ('host' in each ? `/sys/bus/pci/devices/${each.host}` : each.sysfsdev));
@@ -91,7 +105,7 @@ export class Confinement {
     };
     return [
       ...memlockCommand(plan),
-      ...jailedCommand(this.jail, cell, (files) => qemuArgs(plan, boot, accelerator, files)),
+      ...jailedCommand(this.jail, cell, (files) => qemuArgs(plan, boot, accelerator, files), steps),
     ];
   }
 

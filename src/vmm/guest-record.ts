@@ -14,6 +14,8 @@ const guestRecordSchema = z.object({
   watchdog: processIdSchema.optional(),
   /** Where this host reaches a replica's port. */
   reach: z.object({ address: z.string(), port: z.int() }).optional(),
+  /** Its part in a snapshot. One that is still `resuming` has never counted as running. */
+  snapshot: z.enum(['source', 'resuming', 'resumed']).optional(),
   /** Where this instance's output starts in the console log. */
   consoleOffset: z.int(),
   /** Present once the restart policy has booted it again. `inARow` counts the short lives since the last long one. */

@@ -1,4 +1,5 @@
 // What a guest's init is told to do. It all travels over the channel, so none of it is in a process's arguments.
+import { randomBytes } from 'node:crypto';
 import { WeftError } from '../resources/errors.js';
 import { type Launch, taskFolders } from '../resources/guest.js';
 import type { ImageConfig } from '../resources/image-source.js';
@@ -7,6 +8,8 @@ import type { Link } from './guest-network.js';
 
 const DEFAULT_PATH = '/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin';
 const DRIVER = '/run/weft/driver';
+/** What QEMU gives a guest whose link names none. */
+const QEMU_MAC = '52:54:00:12:34:56';
 
 /** What one boot takes beside its `Launch`. */
 export interface Materials {
@@ -48,10 +51,18 @@ function deviceAfterScratch(index: number): string {
   return `/dev/vd${'cdefghijk'[index]}`;
 }
 
+function nameFiles(hostname: string, link: Link): Fields {
+  const hosts = `127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n${link.address} ${hostname}\n`;
+  return [
+    ...['file', '/etc/hostname', `${hostname}\n`],
+    ...['file', '/etc/hosts', hosts],
+    ...['file', '/etc/resolv.conf', link.nameservers.map((address) => `nameserver ${address}\n`).join('')],
+  ];
+}
+
 export function setupSteps(launch: Launch, materials: Materials, link: Link): Fields {
   const { hostname, volumes, shmBytes } = launch;
   const { imageConfig, secrets } = materials;
-  const hosts = `127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n${link.address} ${hostname}\n`;
   const mounts = volumes
     .map(({ path, readOnly }, index) => ({
       path,
@@ -64,9 +75,7 @@ export function setupSteps(launch: Launch, materials: Materials, link: Link): Fi
     ...['workdir', launch.workdir ?? (imageConfig.workdir || '/')],
     ...['hostname', hostname],
     ...['network', link.address, link.prefixLength, link.gateway],
-    ...['file', '/etc/hostname', `${hostname}\n`],
-    ...['file', '/etc/hosts', hosts],
-    ...['file', '/etc/resolv.conf', link.nameservers.map((address) => `nameserver ${address}\n`).join('')],
+    ...nameFiles(hostname, link),
     ...(shmBytes ? ['shm', `size=${shmBytes}`] : []),
     ...(launch.driver ? ['driver', deviceAfterScratch(volumes.length)] : []),
     ...mounts.flatMap(({ step }) => step),
@@ -76,5 +85,16 @@ export function setupSteps(launch: Launch, materials: Materials, link: Link): Fi
     ...(launch.serve ? ['port', launch.serve.port] : []),
     ...environmentOf(launch, materials).flatMap((pair) => ['env', pair]),
     ...commandOf(launch, imageConfig).flatMap((arg) => ['arg', arg]),
+  ];
+}
+
+/** What sets a clone apart from the guest whose snapshot it is. It holds the time, so send it at once. */
+export function resumeSteps({ hostname, serve }: Launch, link: Link): Fields {
+  return [
+    ...['entropy', randomBytes(32).toString('hex')],
+    ...['clock', Date.now()],
+    ...['hostname', hostname],
+    ...nameFiles(hostname, link),
+    ...['network', link.address, link.prefixLength, link.gateway, link.mac ?? QEMU_MAC, serve?.port ?? 0],
   ];
 }

@@ -1,9 +1,11 @@
+import { WeftError } from '../resources/errors.js';
 import type { GuestState } from '../resources/guest.js';
 import { parseDuration } from '../resources/quantity.js';
+import type { OpenSession } from '../resources/session.js';
 import { DEFAULT_STOP_GRACE } from '../resources/template.js';
 import { endProcess, isAlive, type ProcessId } from '../runtime/processes.js';
 import { Notifier, pause, pollUntil, startLoop } from '../runtime/waiting.js';
-import type { Fields, InitState } from './channel.js';
+import type { Channel, Fields, InitState } from './channel.js';
 import { consoleTail, trimConsole } from './console-log.js';
 import { type GuestRecord, writeGuestRecord } from './guest-record.js';
 import { InitLink } from './init-link.js';
@@ -15,6 +17,7 @@ import { ENDED_BY_ITSELF, extendLease, uptimeMs } from './watchdog.js';
 const POWEROFF_TIMEOUT_MS = 30_000;
 const KILLED = 128 + 9;
 const HEALTH_EVERY_MS = 5000;
+const RECONNECT_TIMEOUT_MS = 30_000;
 
 export interface GuestOptions {
   bootTimeoutMs: number;
@@ -22,11 +25,13 @@ export interface GuestOptions {
   adopted: boolean;
   /** For the init of a guest that was just launched. */
   setup?: Fields | undefined;
+  /** The connection to the init of a guest that was just resumed. */
+  channel?: Channel | undefined;
   /** Called when the process is gone, and before that is shown. */
   release(): Promise<void>;
   onChange(): void;
   onEnd?(end: GuestState): void;
-  /** Called between the end of the command and the power-off, while sessions can still be opened. */
+  /** Called between the end of the command and the power-off, while `link` can still open sessions. */
   afterCommand?(): Promise<void>;
   onError(error: unknown): void;
 }
@@ -38,6 +43,7 @@ export class Guest {
   readonly done: Promise<void>;
   readonly #changed = new Notifier();
   readonly #watching = new AbortController();
+  readonly #since = performance.now();
   readonly link: InitLink;
   private readonly options: Omit<GuestOptions, 'setup'>;
 
@@ -46,6 +52,8 @@ export class Guest {
   #gone = false;
   #ranAt: number | undefined;
   #stopWanted = false;
+  /** Counts up as a pause begins and as it ends. */
+  #pauses = 0;
   #leaseEndsAt = Number.POSITIVE_INFINITY;
   #ended: GuestState | undefined;
 
@@ -71,7 +79,12 @@ export class Guest {
     if (this.#ended) return this.#ended;
     if (this.#trouble) return { phase: 'unresponsive', reason: this.#trouble };
     if (this.#ranAt)
-      return { phase: 'running', ready: this.#init?.say === 'ready', configRevision: this.link.configRevision };
+      return {
+        phase: 'running',
+        ready: this.#init?.say === 'ready',
+        configRevision: this.link.configRevision,
+        ...(this.record.snapshot === 'resumed' && { resumed: true }),
+      };
     return this.#init || !this.options.adopted ? { phase: 'booting' } : undefined;
   }
 
@@ -81,6 +94,23 @@ export class Guest {
 
   get ranForMs(): number {
     return performance.now() - (this.#ranAt ?? performance.now());
+  }
+
+  /** For users, who get no session once the command is over. */
+  readonly openSession: OpenSession = (request, inputs, signal) =>
+    this.commandRuns
+      ? this.link.openSession(request, inputs, signal)
+      : Promise.reject(new WeftError('conflict', 'the microVM is not running'));
+
+  /** For `work` that pauses a snapshot's source. The guest runs on afterwards, or else at its next health check. */
+  async whilePaused(work: () => Promise<void>): Promise<void> {
+    this.#pauses++;
+    try {
+      await work();
+    } finally {
+      await queryRunState(this.dir, this.#watching.signal, true);
+      this.#pauses++;
+    }
   }
 
   /** SIGTERM to the command, a grace time, then power off. Asking again can shorten that time. */
@@ -110,11 +140,13 @@ export class Guest {
     const { process } = this.record;
     const { signal } = this.#watching;
     if (process) {
-      this.link.keep(process, signal).then(() => {
+      this.link.keep(process, signal, this.options.channel).then(() => {
         this.#gone = !signal.aborted;
         this.#changed.notify();
       }, this.options.onError);
-      void pause(HEALTH_EVERY_MS, signal).then(() =>
+      // The daemon before may have died while it had the guest paused.
+      const maybePaused = this.options.adopted && this.record.snapshot === 'source';
+      void pause(maybePaused ? 0 : HEALTH_EVERY_MS, signal).then(() =>
         startLoop(() => this.#checkHealth(), { everyMs: HEALTH_EVERY_MS, signal, onError: this.options.onError }),
       );
     }
@@ -124,7 +156,7 @@ export class Guest {
     if (outcome.phase !== 'stopped' && !this.record.outcome) {
       await writeGuestRecord(this.dir, { ...this.record, outcome }).catch(this.options.onError);
     }
-    if (process && isAlive(process)) await this.options.afterCommand?.().catch(this.options.onError);
+    if (process && isAlive(process)) await this.#afterCommand().catch(this.options.onError);
     if (signal.aborted) return;
     if (process) await this.#powerOff(process);
     if (signal.aborted) return;
@@ -133,6 +165,15 @@ export class Guest {
     this.#ended = outcome;
     this.options.onEnd?.(outcome);
     this.#changed.notify();
+  }
+
+  async #afterCommand(): Promise<void> {
+    const { afterCommand, adopted } = this.options;
+    if (!afterCommand) return;
+    const { signal } = this.#watching;
+    // One that was adopted with its outcome on record has not been connected to yet.
+    if (adopted) await this.#changed.until(() => this.#gone || this.#init !== undefined, RECONNECT_TIMEOUT_MS, signal);
+    if (!signal.aborted) await afterCommand();
   }
 
   async #awaitOutcome(): Promise<GuestState> {
@@ -208,13 +249,18 @@ export class Guest {
 
   async #checkHealth(): Promise<void> {
     const { signal } = this.#watching;
-    const runState = await queryRunState(this.dir, signal);
-    const { process } = this.record;
-    if (signal.aborted || !process || !isAlive(process)) return;
+    const pauses = this.#pauses;
+    if (pauses % 2 === 1) return;
+    const { process, snapshot } = this.record;
+    // Never across the start of a pause: a guest that ran on in the middle would tear its snapshot.
+    const unpause = snapshot === 'source' && (this.options.adopted || pauses > 0);
+    const runState = await queryRunState(this.dir, signal, unpause);
+    if (signal.aborted || pauses !== this.#pauses || !process || !isAlive(process)) return;
     let trouble: string | undefined;
     if (runState === undefined) trouble = 'QEMU is alive, but its monitor does not answer';
     else if (runState !== 'running') trouble = `QEMU is in the state "${runState}"`;
-    else if (this.options.adopted && !this.#init) trouble = "the guest's init does not answer";
+    else if (this.options.adopted && !this.#init && performance.now() - this.#since >= HEALTH_EVERY_MS / 2)
+      trouble = "the guest's init does not answer";
     if (trouble !== this.#trouble) {
       this.#trouble = trouble;
       this.#changed.notify();

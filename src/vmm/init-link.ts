@@ -31,11 +31,13 @@ export class InitLink {
     private readonly onChange: () => void,
   ) {}
 
-  /** Returns when the process is gone, or `signal` aborts. */
-  async keep(process: ProcessId, signal: AbortSignal): Promise<void> {
+  /** Returns when the process is gone, or `signal` aborts. It starts with `open`, since an init that has lost its connection is slow to see the next. */
+  async keep(process: ProcessId, signal: AbortSignal, open?: Channel): Promise<void> {
+    const hear = (message: GuestMessage): boolean => this.#hear(message);
+    open?.greet(hear);
     signal.addEventListener('abort', () => this.#channel?.close());
     for (let attempt = 0; !signal.aborted && isAlive(process); attempt++) {
-      this.#channel = await connectChannel(this.dir, (message) => this.#hear(message)).catch(() => undefined);
+      this.#channel = attempt === 0 && open ? open : await connectChannel(this.dir, hear).catch(() => undefined);
       this.#sessions = this.#channel && new Sessions(this.#channel);
       if (signal.aborted) this.#channel?.close();
       if (this.state) this.#sendConfig();
@@ -56,6 +58,7 @@ export class InitLink {
     if (this.state) this.#sendConfig();
   }
 
+  /** Also once the command has exited, for as long as the guest is up. Users go through `Guest.openSession`. */
   readonly openSession: OpenSession = (request, inputs, signal) => {
     if (this.#sessions && ['running', 'ready', 'exited'].includes(this.state?.say ?? ''))
       return this.#sessions.open(request, inputs, signal);

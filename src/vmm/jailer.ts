@@ -44,15 +44,20 @@ export interface Cell {
   offline: boolean;
 }
 
-/** The command that runs QEMU, with the arguments that `argsFor` gives, in `cell`. */
-export function jailedCommand(jail: Jail, cell: Cell, argsFor: (files: Handover) => string[]): string[] {
+/** The command that runs QEMU, with the arguments that `argsFor` gives, in `cell`. `first` are more steps, taken outside it. */
+export function jailedCommand(
+  jail: Jail,
+  cell: Cell,
+  argsFor: (files: Handover) => string[],
+  first: readonly string[] = [],
+): string[] {
   const files = new ByDescriptor();
   const args = argsFor(files);
   // QEMU's libraries and firmware lie beside its folder, perhaps below one that only root may enter.
   const qemu = realpathSync(jail.qemu);
   const home = dirname(dirname(qemu));
   const start = (steps: readonly string[], program: string): string[] => [
-    ...[jail.jailer, ...files.steps, 'user', String(jail.firstUid), ...steps],
+    ...[jail.jailer, ...first, ...files.steps, 'user', String(jail.firstUid), ...steps],
     ...['--', program, ...args],
   ];
   if (!jail.namespaces) {

@@ -1,7 +1,8 @@
 import { mkdir, rm } from 'node:fs/promises';
-import { join } from 'node:path';
+import { dirname, join } from 'node:path';
 import { messageOf, WeftError } from '../resources/errors.js';
 import type { Instance } from '../resources/guest.js';
+import { syncPath } from '../runtime/files.js';
 import { checkPort } from '../runtime/port-check.js';
 import { spawnRecorded } from '../runtime/processes.js';
 import type { Accelerator } from './accelerator.js';
@@ -10,15 +11,15 @@ import { removeCgroups } from './cgroups.js';
 import type { Fields } from './channel.js';
 import type { Confinement } from './confinement.js';
 import { consoleSize } from './console-log.js';
-import type { GuestNetwork } from './guest-network.js';
+import type { GuestNetwork, Link } from './guest-network.js';
 import { type GuestRecord, readGuestRecord, writeGuestRecord } from './guest-record.js';
 import { commandOf, type Materials, setupSteps } from './guest-setup.js';
 import type { Passthrough } from './passthrough.js';
-import { guestFiles } from './qemu-args.js';
+import { guestFiles, type SnapshotRole } from './qemu-args.js';
 import type { VmmTools } from './tools.js';
 import { prepareVolumes, withUsedVolumes } from './volumes.js';
 import { uptimeMs, watchdogCommand } from './watchdog.js';
-import { prepareDisk } from './writable-disk.js';
+import { copySparse, prepareDisk } from './writable-disk.js';
 
 /** What all guests of one host share. */
 export interface Machine {
@@ -41,6 +42,14 @@ export interface Boot {
   restarts: GuestRecord['restarts'];
   /** Read for an instance that needs a lease. It is on the clock of `uptimeMs`. */
   leaseEndsAt(): number;
+  snapshot?: SnapshotRole | undefined;
+}
+
+export interface Launched {
+  record: GuestRecord;
+  /** These two are there if QEMU was started. `setup` is for its init. */
+  setup?: Fields;
+  link?: Link;
 }
 
 /** Gives back what the guest in `dir` held of the host. Its process must be gone. */
@@ -49,15 +58,16 @@ export async function releaseGuest(dir: string, { passthrough, network }: Machin
   for (const result of results) if (result.status === 'rejected') throw result.reason;
 }
 
-/** Starts QEMU in `dir`, and records it there. If that cannot be done, the record says why. `setup` is for its init. */
+/** Starts QEMU in `dir`, and records it there. If that cannot be done, the record says why. */
 export async function launchGuest(
   dir: string,
-  { instance: { id: instance, launch: wanted, leaseMs }, materials, restarts, leaseEndsAt }: Boot,
+  { instance: { id: instance, launch: wanted, leaseMs }, materials, restarts, leaseEndsAt, snapshot }: Boot,
   machine: Machine,
-): Promise<{ record: GuestRecord; setup?: Fields }> {
+): Promise<Launched> {
   const { tools, boot, passthrough, network, confinement, address } = machine;
   const launch = withUsedVolumes(wanted, await readGuestRecord(dir));
   const record: GuestRecord = { instance, launch, restarts, consoleOffset: await consoleSize(dir) };
+  if (snapshot) record.snapshot = snapshot.as === 'source' ? 'source' : 'resuming';
   let launchedUntil: number | undefined;
   try {
     if (materials instanceof Error) throw materials;
@@ -73,14 +83,20 @@ export async function launchGuest(
       });
     }
     await mkdir(dir, { recursive: true, mode: 0o700 });
-    await prepareDisk(join(dir, guestFiles.scratch), launch.scratchBytes, tools);
+    // Its record is all that keeps a task from running twice, so the way to that must outlast a power cut too.
+    if (launch.task) await Promise.all([syncPath(dirname(dir)), syncPath(machine.dir)]);
+    const scratch = join(dir, guestFiles.scratch);
+    // A used disk holds callers' data, which must not get into a snapshot. A failed restore's is of no use to a boot.
+    if (launch.serve?.snapshot) await rm(scratch, { force: true });
+    if (snapshot?.as === 'clone') await copySparse(snapshot.of.scratch, scratch);
+    else await prepareDisk(scratch, launch.scratchBytes, tools);
     const volumeDisks = materials.volumeDisks ?? (await prepareVolumes(machine.dir, launch, tools));
     const logFile = join(dir, guestFiles.qemuLog);
     await rm(logFile, { force: true });
     const devices = launch.gpus.length > 0 ? await passthrough.attach(dir, launch.gpus) : undefined;
     const link = await network.attach(dir, launch);
     record.reach = link.reach;
-    const plan = { instance, launch, link, rootDisk, volumeDisks, driverDisk, devices };
+    const plan = { instance, launch, link, rootDisk, volumeDisks, driverDisk, devices, snapshot };
     launchedUntil = leaseMs === undefined ? undefined : leaseEndsAt();
     const child = await spawnRecorded({
       keeper: launchedUntil === undefined ? undefined : watchdogCommand(launchedUntil),
@@ -95,7 +111,7 @@ export async function launchGuest(
       },
     });
     child.unref();
-    return { record, setup: setupSteps(launch, materials, link) };
+    return { record, link, setup: setupSteps(launch, materials, link) };
   } catch (error) {
     // The lease ran out first. That is no fault of the guest's, so the leader starts another instance.
     if (launchedUntil !== undefined && launchedUntil <= uptimeMs())

@@ -14,7 +14,21 @@ export const guestFiles = {
   qemuLog: 'qemu.log',
   monitor: 'qmp.sock',
   channel: 'channel.sock',
+  state: 'state.sock',
 };
+
+/** Where QEMU has the RAM and the device state of a guest that leaves a snapshot, or starts from one. */
+export const snapshotDescriptors = { ram: 18, state: 19 };
+
+/** The files of one snapshot. */
+export type SnapshotFiles = Record<'ram' | 'state' | 'scratch', string>;
+
+/** A guest boots so that a snapshot can be taken of it, or starts from one. */
+export type SnapshotRole = { as: 'source' } | { as: 'clone'; of: SnapshotFiles };
+
+export function ramMebibytes({ ramBytes }: Launch): number {
+  return Math.ceil(ramBytes / MiB);
+}
 
 /** What a guest gets of the host's PCI devices. */
 export interface Devices {
@@ -91,11 +105,32 @@ export interface GuestPlan {
   volumeDisks: string[];
   driverDisk?: string | undefined;
   devices?: Devices | undefined;
+  snapshot?: SnapshotRole | undefined;
+}
+
+/** What the jailer must do for a guest with a part in a snapshot. */
+export function snapshotSteps({ launch, snapshot }: GuestPlan): string[] {
+  if (!snapshot) return [];
+  const { ram, state } = snapshotDescriptors;
+  const rest =
+    snapshot.as === 'source'
+      ? ['point', state, guestFiles.state]
+      : ['fill', ram, snapshot.of.ram, 'read', state, snapshot.of.state];
+  return ['memory', ram, ramMebibytes(launch) * MiB, ...rest].map(String);
+}
+
+function snapshotArgs(launch: Launch, { as }: SnapshotRole): string[] {
+  const file = `/proc/self/fd/${snapshotDescriptors.ram}`;
+  return [
+    ...['-object', `memory-backend-file,id=ram,size=${ramMebibytes(launch)}M,mem-path=${file},share=on`],
+    ...['-machine', 'memory-backend=ram'],
+    ...(as === 'clone' ? ['-incoming', 'defer'] : []),
+  ];
 }
 
 /** Of what a tenant chose, only numbers get here. The command and environment travel over the channel. */
 export function qemuArgs(
-  { instance, launch, link, rootDisk, volumeDisks, driverDisk, devices }: GuestPlan,
+  { instance, launch, link, rootDisk, volumeDisks, driverDisk, devices, snapshot }: GuestPlan,
   boot: BootFiles,
   accelerator: Accelerator,
   files: Handover = byPath,
@@ -116,7 +151,8 @@ export function qemuArgs(
       ramBytes: launch.ramBytes,
     }),
     ...['-initrd', files.image(boot.initrd)],
-    ...['-smp', String(launch.vcpu), '-m', `${Math.ceil(launch.ramBytes / MiB)}M`],
+    ...['-smp', String(launch.vcpu), '-m', `${ramMebibytes(launch)}M`],
+    ...(snapshot ? snapshotArgs(launch, snapshot) : []),
     ...['-chardev', `file,id=console,${files.log(guestFiles.console)},append=on`, '-serial', 'chardev:console'],
     ...[
       '-chardev',

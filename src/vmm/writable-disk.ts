@@ -6,6 +6,7 @@ import { runProgram } from '../runtime/processes.js';
 import type { VmmTools } from './tools.js';
 
 const BLOCK_BYTES = 4096;
+const COPY_TIMEOUT_MS = 600_000;
 
 /** Makes the sparse ext4 disk at `path`, or grows the one that is there. It never shrinks.
  * The guest grows the file system: the host never reads one that a tenant has written.
@@ -40,4 +41,10 @@ export async function prepareDisk(path: string, bytes: number, tools: VmmTools):
   await syncPath(fresh);
   await rename(fresh, path);
   await syncPath(dirname(path));
+}
+
+/** Leaves holes for zeros, and shares blocks where the file system can. Only its owner may read the copy. */
+export async function copySparse(from: string, to: string, signal?: AbortSignal): Promise<void> {
+  await writeFile(to, '', { mode: 0o600 });
+  await runProgram(['cp', '--sparse=always', '--reflink=auto', from, to], { signal, timeoutMs: COPY_TIMEOUT_MS });
 }
