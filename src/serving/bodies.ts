@@ -101,8 +101,8 @@ export class Bodies {
         silence.refresh();
         size += chunk.length;
         if (size > this.mostBytes) finish(this.#tooLarge());
-else chunks.push(chunk);
-if (size <= SMALL_BODY_BYTES || size > this.mostBytes || admitted) return;
+        else chunks.push(chunk);
+        if (size <= SMALL_BODY_BYTES || size > this.mostBytes || admitted) return;
         stream.pause();
         admitted = makeRoom();
         admitted.then(() => stream.resume(), finish);
