@@ -41,6 +41,11 @@ function patienceMs({ ramBytes }: Launch): number {
   return 15_000 + (ramBytes / (50 * MiB)) * 1000;
 }
 
+/** One that was told to stop would hand that on to its clones. */
+function isSound({ commandRuns, stopWanted }: Guest): boolean {
+  return commandRuns && !stopWanted;
+}
+
 /** Launches guests, from a snapshot where there is one, and takes the snapshots. */
 export class SnapshotStarts {
   /** The guests of which a snapshot may yet be taken. */
@@ -109,7 +114,7 @@ export class SnapshotStarts {
     if (!source) return;
     this.#sources.delete(guest.record);
     const { key, socket } = source;
-    if (!this.#isWanted(key) || this.store.has(key) || this.#taking.has(key) || !guest.commandRuns)
+    if (!this.#isWanted(key) || this.store.has(key) || this.#taking.has(key) || !isSound(guest))
       return socket.close();
     const log = this.options.log.child({ snapshot: key, instance: guest.instance });
     const began = performance.now();
@@ -188,7 +193,8 @@ export class SnapshotStarts {
       const files = filesOf(into);
       // Closed first, so that a save that hangs fails, and QEMU lets the guest run.
       await guest.whilePaused(() => saveGuest(dir, record, socket, files, giveUp.signal).finally(() => socket.close()));
-      return into;
+      if (!isSound(guest)) throw new WeftError('conflict', 'the guest was stopping');
+return into;
     } catch (error) {
       await socket.close();
       if (into) await this.store.abandon(into);

@@ -92,7 +92,11 @@ export class Guest {
     return !this.#gone && !this.#ended && (this.#init?.say === 'running' || this.#init?.say === 'ready');
   }
 
-  get ranForMs(): number {
+  get stopWanted(): boolean {
+return this.#stopWanted;
+}
+
+get ranForMs(): number {
     return performance.now() - (this.#ranAt ?? performance.now());
   }
 
