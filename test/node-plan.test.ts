@@ -74,13 +74,20 @@ describe('a host', () => {
   });
 
   it('restores guests in turns of their own, beside those that boot', () => {
-const assignments = [...'abcde'].map((uid) => want(uid, uid));
-const launched = (holdings) => planHost(assignments, holdings, 1, () => true, ({ id }) => id > 'b').map(({ uid }) => uid);
-expect(launched([have('a', 'a', 'booting')])).toEqual(['c']);
-expect(launched([{ ...have('c', 'c', 'booting'), resuming: true }])).toEqual(['a']);
-});
+    const assignments = [...'abcde'].map((uid) => want(uid, uid));
+    const launched = (holdings) =>
+      planHost(
+        assignments,
+        holdings,
+        1,
+        () => true,
+        ({ id }) => id > 'b',
+      ).map(({ uid }) => uid);
+    expect(launched([have('a', 'a', 'booting')])).toEqual(['c']);
+    expect(launched([{ ...have('c', 'c', 'booting'), resuming: true }])).toEqual(['a']);
+  });
 
-it('ignores a desired state older than one that it has applied, even after a restart', async () => {
+  it('ignores a desired state older than one that it has applied, even after a restart', async () => {
     const scope = testScope();
     const options = {
       machine: { dir: tempDir(scope), accelerator: { kind: 'tcg' } },

@@ -114,8 +114,7 @@ export class SnapshotStarts {
     if (!source) return;
     this.#sources.delete(guest.record);
     const { key, socket } = source;
-    if (!this.#isWanted(key) || this.store.has(key) || this.#taking.has(key) || !isSound(guest))
-      return socket.close();
+    if (!this.#isWanted(key) || this.store.has(key) || this.#taking.has(key) || !isSound(guest)) return socket.close();
     const log = this.options.log.child({ snapshot: key, instance: guest.instance });
     const began = performance.now();
     const saved = this.#save(guest, source);
@@ -194,7 +193,7 @@ export class SnapshotStarts {
       // Closed first, so that a save that hangs fails, and QEMU lets the guest run.
       await guest.whilePaused(() => saveGuest(dir, record, socket, files, giveUp.signal).finally(() => socket.close()));
       if (!isSound(guest)) throw new WeftError('conflict', 'the guest was stopping');
-return into;
+      return into;
     } catch (error) {
       await socket.close();
       if (into) await this.store.abandon(into);

@@ -93,10 +93,10 @@ export class Guest {
   }
 
   get stopWanted(): boolean {
-return this.#stopWanted;
-}
+    return this.#stopWanted;
+  }
 
-get ranForMs(): number {
+  get ranForMs(): number {
     return performance.now() - (this.#ranAt ?? performance.now());
   }
 
