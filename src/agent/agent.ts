@@ -1,3 +1,4 @@
+import { startRequestPath } from './request-path.js';
 import { freemem } from 'node:os';
 import type { Registry } from 'prom-client';
 import { startControl } from '../control/control.js';
@@ -78,7 +79,7 @@ export function startAgent(
     const { pki } = teardown.add(await openAgentPki(config, log));
     await disk.save();
     const metrics = createRegistry();
-    const { blobs, serve, copies } = teardown.add(
+    const { blobs, buffer, serve, copies } = teardown.add(
       await startBlobService({ program: tools.nats, config, disk, tls: pki.tls, log, metrics }),
     );
 
@@ -139,7 +140,8 @@ export function startAgent(
         metrics,
       }),
     );
-    const control = teardown.add(
+    const requests = teardown.add(startRequestPath({ config, pki, view, peers, buffer, log, metrics }));
+const control = teardown.add(
       await startControl({
         address,
         config,
@@ -147,14 +149,17 @@ export function startAgent(
         office,
         view,
         blobs,
-        backlog: { changed: new Notifier(), read: () => [] },
+        backlog: requests.backlog,
+nodeServices: [requests.addWorkerService],
         log,
         leaderElsewhere: () => peers.leader,
       }),
     );
-    const calls = teardown.add(new OpenCalls([ports.gateway, ports.peer]));
+    // Before the node port closes, so that the stored calls that run here are given back.
+teardown.add(requests);
+const calls = teardown.add(new OpenCalls([ports.gateway, ports.peer]));
     const sponsor = sponsorHandlers({ config, etcd: admin, view, peers, standing: () => membership.standing(), log });
-    teardown.add(await servePeers({ address, port: ports.peer }, pki.tls, peers, control.write, sponsor));
+    teardown.add(await servePeers({ address, port: ports.peer }, pki.tls, peers, control.write, { ...sponsor, ...requests.peerHandlers }));
     const write = createWritePath(dc, view, peers, control.write);
     teardown.add(
       await startGateway(
@@ -165,8 +170,9 @@ export function startAgent(
           view,
           write,
           blobs,
-          tools,
-          cluster: () => ({ ...peers.describe(), blobCopies: copies() }),
+tools,
+paths: requests.paths,
+cluster: () => ({ ...peers.describe(), blobCopies: copies() }),
         },
         addresses,
         log,
