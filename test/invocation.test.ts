@@ -42,7 +42,8 @@ async function deployServer(name, server, spec = {}) {
   return (await appliance.client.functions('acme').put(name, { spec: whole })).status;
 }
 const deploy = (name, handler, spec?) => deployServer(name, () => handler, spec);
-const warm = (expect, name) => expect.poll(async () => (await appliance.client.functions('acme').get(name)).status.ready).toBe(1);
+const warm = (expect, name) =>
+  expect.poll(async () => (await appliance.client.functions('acme').get(name)).status.ready).toBe(1);
 
 const call = (method, path, options?) => appliance.call(method, path, { token: key, ...options });
 const open = (path, { headers, ...options } = {}) =>
@@ -58,7 +59,14 @@ async function describeCall(incoming, outgoing) {
 describe.concurrent('passthrough', () => {
   it("passes a call on, cold and warm, without the caller's credentials or forgeries", async ({ expect }) => {
     const { id, version } = await deploy('mirror', describeCall);
-    const headers = { cookie: 'a=b', 'nvcf-sub': 'root', nvcf_sub: 'root', 'weft-instance': 'x', 'x-forwarded-for': '1.1.1.1', 'x-own': 'kept' };
+    const headers = {
+      cookie: 'a=b',
+      'nvcf-sub': 'root',
+      nvcf_sub: 'root',
+      'weft-instance': 'x',
+      'x-forwarded-for': '1.1.1.1',
+      'x-own': 'kept',
+    };
     for (const method of ['PUT', 'DELETE']) {
       const answer = await call(method, '/fn/acme/mirror/a%2Fb//c?q=1&q=%20', { raw: 'hello', headers });
       expect(answer.body).toMatchObject({ method, url: '/a%2Fb//c?q=1&q=%20', body: 'hello' });
@@ -87,7 +95,11 @@ describe.concurrent('passthrough', () => {
     await deploy('hostile', (_, outgoing) => outgoing.writeHead(503, hostile).end('<script>steal()</script>'));
     const { status, headers } = await call('GET', '/fn/acme/hostile/');
     expect(status).toBe(503);
-    expect(headers).toMatchObject({ 'content-security-policy': "sandbox; default-src 'none'", 'x-content-type-options': 'nosniff', 'x-own': 'kept' });
+    expect(headers).toMatchObject({
+      'content-security-policy': "sandbox; default-src 'none'",
+      'x-content-type-options': 'nosniff',
+      'x-own': 'kept',
+    });
     for (const name of ['set-cookie', 'clear-site-data', 'weft-error']) expect(headers).not.toHaveProperty(name);
   });
 
@@ -106,7 +118,10 @@ describe.concurrent('passthrough', () => {
   it('sends events as they come, cold and warm, and frees the only slot when the caller leaves', async ({ expect }) => {
     let ended = 0;
     const events = (_, outgoing) => {
-      outgoing.on('close', () => ended++).writeHead(200, { 'content-type': 'text/event-stream' }).write('data: 1\n\n');
+      outgoing
+        .on('close', () => ended++)
+        .writeHead(200, { 'content-type': 'text/event-stream' })
+        .write('data: 1\n\n');
     };
     const { id } = await deploy('events', events, { scale: { concurrency: 1 } });
     const paths = ['/fn/acme/events/', '/fn/acme/events/', `/v2/nvcf/pexec/functions/${id}`];
@@ -119,9 +134,14 @@ describe.concurrent('passthrough', () => {
     }
   });
 
-  it('stores a body that is larger than a NATS message, and streams one that is too large to store', async ({ expect }) => {
+  it('stores a body that is larger than a NATS message, and streams one that is too large to store', async ({
+    expect,
+  }) => {
     const back = async (incoming, outgoing) => outgoing.end(await buffer(incoming));
-    for (const [name, mebibytes] of [['large', 3], ['larger', 5]]) {
+    for (const [name, mebibytes] of [
+      ['large', 3],
+      ['larger', 5],
+    ]) {
       await deploy(name, back);
       const body = randomBytes(mebibytes * 2 ** 20);
       const answer = await open(`/fn/acme/${name}/`, { method: 'POST', body });
@@ -150,7 +170,10 @@ describe.concurrent('passthrough', () => {
       return server;
     });
     const connect = (token) =>
-      new WebSocket(`${appliance.origin.replace('https', 'wss')}/fn/acme/socket/room?n=1`, ['chat'], { ca: appliance.ca, headers: { authorization: `Bearer ${token}` } });
+      new WebSocket(`${appliance.origin.replace('https', 'wss')}/fn/acme/socket/room?n=1`, ['chat'], {
+        ca: appliance.ca,
+        headers: { authorization: `Bearer ${token}` },
+      });
     const socket = connect(await newKey('socket'));
     expect(JSON.parse((await once(socket, 'message'))[0])).toEqual({ url: '/room?n=1', authorization: 'none' });
     expect(socket.protocol).toBe('chat');
@@ -186,7 +209,8 @@ describe.concurrent('passthrough', () => {
     await deploy('limited', describeCall, { rateLimit: '3-H', callerRateLimit: '2-H' });
     const second = await newKey('second');
     const answers = [];
-    for (const token of [key, key, key, second, second]) answers.push(await call('GET', '/fn/acme/limited/', { token }));
+    for (const token of [key, key, key, second, second])
+      answers.push(await call('GET', '/fn/acme/limited/', { token }));
     expect(answers.map(({ status }) => status)).toEqual([200, 200, 429, 200, 429]);
     expect(answers[4].body.code).toBe('rate_limited');
     expect(Number(answers[4].headers['retry-after'])).toBeGreaterThan(3000);
@@ -206,19 +230,25 @@ describe.concurrent('passthrough', () => {
     };
     await deployServer('burst', server, { scale: { max: 3, concurrency: 2 } });
     const paths = Array.from({ length: 60 }, (_, n) => `/${n}`);
-    expect(await Promise.all(paths.map(async (path) => (await call('GET', `/fn/acme/burst${path}`)).text))).toEqual(paths);
+    expect(await Promise.all(paths.map(async (path) => (await call('GET', `/fn/acme/burst${path}`)).text))).toEqual(
+      paths,
+    );
     expect(most.size).toBeLessThanOrEqual(3);
     expect(Math.max(...most.values())).toBeLessThanOrEqual(2);
   });
 
   it('fails no call while a new version rolls out, and then refuses the old one by name', async ({ expect }) => {
-    const server = ({ launch }) => (_, outgoing) => outgoing.end(launch.command[0]);
+    const server =
+      ({ launch }) =>
+      (_, outgoing) =>
+        outgoing.end(launch.command[0]);
     const { id, version } = await deployServer('rolling', server, { command: ['one'] });
     const pinned = () => call('POST', `/v2/nvcf/pexec/functions/${id}/versions/${version}`);
     expect((await pinned()).text).toBe('one');
     const seen = [];
     const keepCalling = async () => {
-      while (seen.length < 20 || seen.slice(-20).some((said) => said === 'one')) seen.push((await call('GET', '/fn/acme/rolling/')).text);
+      while (seen.length < 20 || seen.slice(-20).some((said) => said === 'one'))
+        seen.push((await call('GET', '/fn/acme/rolling/')).text);
     };
     await Promise.all([keepCalling(), keepCalling(), deployServer('rolling', server, { command: ['two'] })]);
     expect(seen.filter((said) => said !== 'one' && said !== 'two')).toEqual([]);
@@ -230,27 +260,46 @@ describe.concurrent("NVIDIA Cloud Functions' routes", () => {
   it('deliver to the path, raw or wrapped', async ({ expect }) => {
     const { id } = await deploy('nvcf', describeCall, { path: '/run' });
     const raw = await call('POST', `/v2/nvcf/pexec/functions/${id}`, { raw: 'as it is' });
-    expect(raw).toMatchObject({ status: 200, headers: { 'nvcf-status': 'fulfilled' }, body: { method: 'POST', url: '/run', body: 'as it is' } });
+    expect(raw).toMatchObject({
+      status: 200,
+      headers: { 'nvcf-status': 'fulfilled' },
+      body: { method: 'POST', url: '/run', body: 'as it is' },
+    });
     const wrapped = await call('POST', `/v2/nvcf/exec/functions/${id}`, { body: { requestBody: { n: 1 } } });
-    expect(wrapped.body).toMatchObject({ reqId: wrapped.headers['nvcf-reqid'], status: 'fulfilled', response: { url: '/run', body: '{"n":1}' } });
+    expect(wrapped.body).toMatchObject({
+      reqId: wrapped.headers['nvcf-reqid'],
+      status: 'fulfilled',
+      response: { url: '/run', body: '{"n":1}' },
+    });
   });
 
   it('answer 202 at the poll time, cold and warm, and keep the result for the project alone', async ({ expect }) => {
     const held = [];
-    const { id } = await deploy('slow', (incoming, outgoing) => held.push({ id: incoming.headers['nvcf-reqid'], outgoing }));
+    const { id } = await deploy('slow', (incoming, outgoing) =>
+      held.push({ id: incoming.headers['nvcf-reqid'], outgoing }),
+    );
     const stranger = await newKey('collector', {}, 'other');
     const narrow = await newKey('narrow-collector', { functions: ['mirror'] });
     const now = { 'nvcf-poll-seconds': '0' };
     for (const [round, seconds] of ['0', '1'].entries()) {
-      const accepted = await call('POST', `/v2/nvcf/pexec/functions/${id}`, { headers: { 'nvcf-poll-seconds': seconds } });
+      const accepted = await call('POST', `/v2/nvcf/pexec/functions/${id}`, {
+        headers: { 'nvcf-poll-seconds': seconds },
+      });
       expect(accepted).toMatchObject({ status: 202, headers: { 'nvcf-status': 'in-progress' } });
       const reqId = accepted.headers['nvcf-reqid'];
       await expect.poll(() => held[round]?.id).toBe(reqId);
-      expect(await call('GET', `/v2/nvcf/exec/status/${reqId}`, { headers: now })).toMatchObject({ status: 202, body: { reqId, status: 'in-progress' } });
+      expect(await call('GET', `/v2/nvcf/exec/status/${reqId}`, { headers: now })).toMatchObject({
+        status: 202,
+        body: { reqId, status: 'in-progress' },
+      });
       held[round].outgoing.end('12345678901234567890');
-      expect(await call('GET', `/v2/nvcf/pexec/status/${reqId}`)).toMatchObject({ status: 200, text: '12345678901234567890' });
+      expect(await call('GET', `/v2/nvcf/pexec/status/${reqId}`)).toMatchObject({
+        status: 200,
+        text: '12345678901234567890',
+      });
       expect((await call('GET', `/v2/nvcf/exec/status/${reqId}`)).text).toContain('"response":12345678901234567890}');
-      for (const token of [stranger, narrow]) expect((await call('GET', `/v2/nvcf/pexec/status/${reqId}`, { token })).status).toBe(404);
+      for (const token of [stranger, narrow])
+        expect((await call('GET', `/v2/nvcf/pexec/status/${reqId}`, { token })).status).toBe(404);
       await warm(expect, 'slow');
     }
     expect(held).toHaveLength(2);
@@ -288,7 +337,10 @@ describe.concurrent("NVIDIA Cloud Functions' routes", () => {
       ['GET', `pexec/status/${randomUUID()}`, {}, 404, /no stored call/],
     ];
     for (const [method, path, options, status, detail] of cases)
-      expect((await call(method, `/v2/nvcf/${path}`, options)).body).toMatchObject({ status, detail: expect.stringMatching(detail) });
+      expect((await call(method, `/v2/nvcf/${path}`, options)).body).toMatchObject({
+        status,
+        detail: expect.stringMatching(detail),
+      });
     expect((await appliance.client.functions('acme').get('strict')).status.replicas).toBe(0);
   });
 });
@@ -302,7 +354,8 @@ describe('gRPC', () => {
       'grpc.enable_http_proxy': 0,
     });
     scope.defer(() => client.close());
-    const metadata = (more?) => Metadata.fromHttp2Headers({ authorization: `Bearer ${key}`, 'function-id': id, 'x-own': 'kept', ...more });
+    const metadata = (more?) =>
+      Metadata.fromHttp2Headers({ authorization: `Bearer ${key}`, 'function-id': id, 'x-own': 'kept', ...more });
     const unary = async (text, more?) => {
       let answer;
       const started = client.once({ text }, metadata(more), (_, message) => {
@@ -326,7 +379,11 @@ describe('gRPC', () => {
     expect(await once(chat, 'data')).toEqual([{ text: 'ONE' }]);
     chat.cancel();
     await expect.poll(() => calls.at(-1).over).toBe(true);
-    expect(await client.spell({ text: 'abc' }, metadata()).toArray()).toEqual([{ text: 'a' }, { text: 'b' }, { text: 'c' }]);
+    expect(await client.spell({ text: 'abc' }, metadata()).toArray()).toEqual([
+      { text: 'a' },
+      { text: 'b' },
+      { text: 'c' },
+    ]);
     expect((await call('GET', '/fn/acme/grpc/')).body.detail).toMatch(/protocol grpc/);
   });
 });

@@ -268,9 +268,16 @@ describe('routing', () => {
     const { replicas, instance, load } = await site.replica(guest, { concurrency: 2 });
     const served = { a: 0, b: 0, c: 0, buffer: 0 };
     const done = () => Object.values(served).every((count) => count >= 15);
+    // As the worker does: it offers a slot, and takes one only later, when a call has come.
+    let invited = false;
+    const offers = setInterval(() => {
+      invited ||= replicas.open()[0].free > 0;
+    }, 5);
+    site.scope.defer(() => clearInterval(offers));
     replicas.changed.listen(async () => {
-      const slot = !done() && replicas.take(instance, 'buffer');
+      const slot = invited && !done() && replicas.take(instance, 'buffer');
       if (!slot) return;
+      invited = false;
       await text(await slot.send(site.call(), Readable.from(['x']), 1, site.signal));
       served.buffer++;
       slot.release();

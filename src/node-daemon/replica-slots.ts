@@ -25,7 +25,7 @@ export interface Slot {
 export interface ReplicaSlots {
   /** Fires when `open` may have changed. */
   readonly changed: Notifier;
-  /** The replicas that are healthy and not about to stop. */
+  /** The replicas that are healthy and not about to stop. `free` may count a slot that can be taken only as its call ends. */
   open(): { instance: string; serve: Serve; serving: Serving; free: number }[];
   /** Undefined if it is full, or takes no calls. */
   take(instance: string, source: 'gateway' | 'buffer'): Slot | undefined;

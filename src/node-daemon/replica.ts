@@ -129,6 +129,11 @@ export class Replica {
     return this.open ? Math.max(0, this.listed.serving.concurrency - this.#slots.size) : 0;
   }
 
+  /** While gateways stand in line no slot is ever free, so the buffer is offered the next one when it is its turn. */
+  get freeForBuffer(): number {
+    return this.#line.size > 0 && this.#lastTaker === 'gateway' ? 1 : this.free;
+  }
+
   get load(): ReplicaLoad {
     const inFlight = this.#slots.size;
     const stored = [...this.#slots].filter(({ source }) => source === 'buffer').length;
@@ -164,6 +169,7 @@ export class Replica {
     };
     const timer = setTimeout(() => finish(undefined), holdMs);
     if (this.#line.size < MOST_IN_LINE) this.#line.add(finish);
+    this.options.onSlots();
     return leave;
   }
 

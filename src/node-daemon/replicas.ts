@@ -49,7 +49,7 @@ export class Replicas implements ReplicaSlots, Running {
     });
     gauge(metrics, 'weft_node_slots_used', 'Calls that replicas are running', () => this.#inFlight());
     gauge(metrics, 'weft_node_slots_free', 'Further calls that replicas could take', () =>
-      this.open().reduce((sum, { free }) => sum + free, 0),
+      [...this.#replicas.values()].reduce((sum, { free }) => sum + free, 0),
     );
     this.#stopListening = source.changed.listen(() => this.#follow());
     this.#follow();
@@ -69,7 +69,7 @@ export class Replicas implements ReplicaSlots, Running {
   open(): ReturnType<ReplicaSlots['open']> {
     return [...this.#replicas.values()]
       .filter(({ open }) => open && !this.#closed)
-      .map(({ listed: { instance, serve, serving }, free }) => ({ instance, serve, serving, free }));
+      .map(({ listed: { instance, serve, serving }, freeForBuffer: free }) => ({ instance, serve, serving, free }));
   }
 
   take(instance: string, source: CallSource): ReplicaSlot | undefined {

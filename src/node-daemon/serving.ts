@@ -4,6 +4,7 @@ import type { MutualTls } from '../runtime/pki.js';
 import { assemble, type Running } from '../runtime/teardown.js';
 import { serveProxy } from './proxy.js';
 import { Replicas, type ReplicasOptions } from './replicas.js';
+import { startWorker } from './worker.js';
 
 export interface ServingOptions extends ReplicasOptions {
   /** Of the proxy. */
@@ -16,7 +17,9 @@ export interface ServingOptions extends ReplicasOptions {
 export function startServing(options: ServingOptions): Promise<Running & { replicas: Replicas }> {
   return assemble(async (teardown) => {
     const replicas = teardown.add(new Replicas(options));
-    teardown.add(await serveProxy(options.endpoint, options.tls, replicas));
+    const { endpoint, tls, transport, source, log } = options;
+    teardown.add(await serveProxy(endpoint, tls, replicas));
+    teardown.add(startWorker({ transport, tls, slots: replicas, replicas: source, log }));
     return { replicas };
   });
 }

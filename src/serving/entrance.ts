@@ -157,7 +157,7 @@ export class Entrance {
     const { rateLimit, callerRateLimit } = row.internal.versions.find(({ id }) => id === current.version)?.spec ?? {};
     if (!rateLimit && !callerRateLimit) return;
     const id = `${project}/${row.status.id}`;
-const waitMs = this.#limits.take([
+    const waitMs = this.#limits.take([
       ...(rateLimit ? [{ key: id, rate: rateLimit }] : []),
       ...(callerRateLimit ? [{ key: `${id}/${caller.name}`, rate: callerRateLimit }] : []),
     ]);

@@ -1,11 +1,12 @@
 // The agent's end of one host's WorkerService streams. Nothing that the host says is believed beyond its own replicas.
 
-import { endToEnd } from '../rpc/proxy-wire.js';
 import { type ServerDuplexStream, status } from '@grpc/grpc-js';
 import { WeftError } from '../resources/errors.js';
+import { endToEnd } from '../rpc/proxy-wire.js';
 import { writeAll } from '../rpc/streams.js';
 import {
-  type AnswerHead, type Invitation,
+  type AnswerHead,
+  type Invitation,
   type RunInput,
   type RunOutput,
   WORKER_HEARTBEAT_MS,
@@ -14,7 +15,6 @@ import {
 } from '../rpc/worker-contract.js';
 import { Notifier } from '../runtime/waiting.js';
 import type { Reply } from './attempts.js';
-
 
 export type PullCall = ServerDuplexStream<WorkerOffers, WorkerNews>;
 export type RunCall = ServerDuplexStream<RunOutput, RunInput>;

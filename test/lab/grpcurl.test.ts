@@ -14,7 +14,9 @@ it('grpcurl calls a function at zero, unary and streaming, and understands a ref
   const appliance = await startAppliance(scope);
   const { client, address, dir, ca } = appliance;
   await addServingHost(scope, appliance, 'host-a', () => grpcEcho());
-  const { status } = await client.functions('acme').put('echo', { spec: { image: 'busybox', flavor: 'tiny', port: 50051, protocol: 'grpc' } });
+  const { status } = await client
+    .functions('acme')
+    .put('echo', { spec: { image: 'busybox', flavor: 'tiny', port: 50051, protocol: 'grpc' } });
   const { key } = (await client.apiKeys('acme').put('app', { spec: {} })).status;
   writeFileSync(join(dir, 'ca.pem'), ca);
   const grpcurl = (method, data, token = key) =>

@@ -118,6 +118,47 @@ describe('a bridge', () => {
     expect(await world.call(ROUTER, 8000)).toBe('');
   });
 
+  it("lets only its host's root reach a replica's port, and no guest reach the proxy", async () => {
+    const { hosts } = site.client;
+    const functions = site.client.functions('acme');
+    const command = [
+      'sh',
+      '-c',
+      'mkdir /w; echo hello >/w/index.html; httpd -p 80 -h /w; exec nc -ll -p 81 -e echo hello',
+    ];
+    const leases = () => readFileSync(join(host.nodeDir, 'firewall.nft'), 'utf8');
+    await hosts.put(host.name, { spec: { az: 'a' } });
+    await functions.put('served', {
+      spec: { image: 'busybox', flavor: 'tiny', command, port: 80, health: { path: '/' }, scale: { min: 1 } },
+    });
+    await expect.poll(async () => (await functions.get('served')).status.ready).toBe(1);
+    await hosts.put(host.name, { spec: { az: 'a', cordoned: true } });
+    const [, address] = /([\d.]+) \. 80 } jump to_replica/.exec(leases());
+    const connects = (place, to, port, prefix = '') =>
+      place.sh(`${prefix} nc -w 1 ${to} ${port} -e true >/dev/null 2>&1 && echo yes || echo no`);
+    const { busybox } = site.tools;
+    const asNobody = (to, port) =>
+      machine.sh(
+        `setpriv --reuid 65534 timeout 2 bash -c ': </dev/tcp/${to}/${port}' 2>/dev/null && echo yes || echo no`,
+      );
+    const ways = {
+      root: connects(machine, address, 80, busybox),
+      rootToAnotherPort: connects(machine, address, 81, busybox),
+      nobody: asNobody(address, 80),
+      nobodyToProxy: asNobody(HOST, 7447),
+      outside: connects(world, address, 80, busybox),
+      rival: connects(rival, address, 80),
+      guestToProxy: connects(web, HOST, 7447),
+    };
+    const open = await Promise.all(
+      Object.entries(ways).map(async ([way, said]) => ((await said) === 'yes\n' ? way : [])),
+    );
+    expect(open.flat()).toEqual(['root', 'nobodyToProxy']);
+    expect(await web.call(address, 81)).toEqual(HELLO);
+    await functions.delete('served');
+    await expect.poll(leases).not.toContain('jump to_replica');
+  });
+
   it("drops frames with another's address or MAC, and IPv6", async () => {
     const ping = `ping -c 1 -W 1 ${PUBLIC}`;
     const fate = async (match, script) => {

@@ -1,16 +1,15 @@
 // The DNS snippets of the docs, unchanged, in a network namespace that has their addresses and no way out.
-import { fromConda } from '../support/programs.js';
-import { existsSync, readFileSync, writeFileSync } from 'node:fs';
+
+import { readFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { beforeAll, expect, it } from 'vitest';
-import { packageFile, userFolder } from '../../src/runtime/files.js';
+import { packageFile } from '../../src/runtime/files.js';
 import { loadOrCreateClusterKeys, writeAgentPki } from '../../src/runtime/pki.js';
 import { runProgram } from '../../src/runtime/processes.js';
-import { findOnPath } from '../../src/toolchain/cache.js';
 import { provide } from '../../src/toolchain/tools.js';
 import { launch, WEFT } from '../support/cli.js';
 import { eventually } from '../support/eventually.js';
-import { debian, programs } from '../support/programs.js';
+import { debian, fromConda, programs } from '../support/programs.js';
 import { suiteScope, tempDir, testScope } from '../support/scope.js';
 
 const ZONE = 'weft.corp.example';

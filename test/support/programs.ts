@@ -17,7 +17,7 @@ export function debian(name, packageName, path) {
 }
 
 const testTools = {
-curl: debian('curl', 'curl', 'usr/bin/curl'),
+  curl: debian('curl', 'curl', 'usr/bin/curl'),
   dig: debian('dig', 'bind9-dnsutils', 'usr/bin/dig'),
   kdig: debian('kdig', 'knot-dnsutils', 'usr/bin/kdig'),
   unbound: debian('unbound', 'unbound', 'usr/sbin/unbound'),

@@ -1,6 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { Registry } from 'prom-client';
-import { startServing } from '../../src/node-daemon/serving.js';
+import { serveProxy } from '../../src/node-daemon/proxy.js';
+import { Replicas } from '../../src/node-daemon/replicas.js';
 import { View } from '../../src/raft-view/view.js';
 import { hostCertificateName } from '../../src/resources/names.js';
 import { createAuthority, createKey, issueCertificate, keyHashOf } from '../../src/runtime/certificates.js';
@@ -41,9 +42,8 @@ export function warmSite(scope, pki, { protocol = 'http', azs } = {}) {
     tls.renewed = new Notifier();
     const guests = scope.add(Object.assign(new ServerGuests(() => guest), source));
     const endpoint = { address: guests.address, port: 7447 };
-    const host = scope.add(
-      await startServing({ source: guests, endpoint, tls, log: quietLog, metrics: new Registry(), checkEveryMs }),
-    );
+    const replicas = scope.add(new Replicas({ source: guests, log: quietLog, metrics: new Registry(), checkEveryMs }));
+    const proxy = scope.add(await serveProxy(endpoint, tls, replicas));
     const serving = { version, concurrency: 1, path: '/own', timeoutMs: 60_000, drainMs: 60_000, ...settings };
     const launch = { volumes: [], serve: { pool, port: 80, protocol, healthTimeoutMs: 5000, ...serve } };
     const claim = { host: name, instance: { id: instance, stop: false, launch } };
@@ -64,14 +64,15 @@ export function warmSite(scope, pki, { protocol = 'http', azs } = {}) {
       internal: { goal: 'run', claim, replica: { pool, serving } },
     });
     return {
-      ...host,
+      replicas,
+      stop: proxy.stop,
       instance,
       endpoint,
       tls,
       guests,
       health,
       listHost,
-      load: () => host.replicas.loads()[0],
+      load: () => replicas.loads()[0],
       /** Tells the host alone. */
       drain: () => assign(true),
       unroute: () => put('microvms', name, undefined),
