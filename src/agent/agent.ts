@@ -1,4 +1,3 @@
-import { startRequestPath } from './request-path.js';
 import { freemem } from 'node:os';
 import type { Registry } from 'prom-client';
 import { startControl } from '../control/control.js';
@@ -21,7 +20,7 @@ import { lockFolder } from '../runtime/file-lock.js';
 import type { Log } from '../runtime/log.js';
 import { census, createRegistry, gauge, serveMetrics } from '../runtime/metrics.js';
 import { assemble, type Running } from '../runtime/teardown.js';
-import { Notifier, pause } from '../runtime/waiting.js';
+import { pause } from '../runtime/waiting.js';
 import { addressToReach, listenAddresses } from './addresses.js';
 import { startBlobService } from './blob-service.js';
 import { Disk } from './disk.js';
@@ -30,6 +29,7 @@ import { clearWayForEtcd } from './etcd-member.js';
 import { Membership } from './membership.js';
 import { OpenCalls } from './open-calls.js';
 import { openAgentPki } from './own-certificate.js';
+import { startRequestPath } from './request-path.js';
 import { sponsorHandlers } from './sponsor.js';
 
 export interface Agent extends Running {
@@ -141,7 +141,7 @@ export function startAgent(
       }),
     );
     const requests = teardown.add(startRequestPath({ config, pki, view, peers, buffer, log, metrics }));
-const control = teardown.add(
+    const control = teardown.add(
       await startControl({
         address,
         config,
@@ -150,16 +150,21 @@ const control = teardown.add(
         view,
         blobs,
         backlog: requests.backlog,
-nodeServices: [requests.addWorkerService],
+        nodeServices: [requests.addWorkerService],
         log,
         leaderElsewhere: () => peers.leader,
       }),
     );
     // Before the node port closes, so that the stored calls that run here are given back.
-teardown.add(requests);
-const calls = teardown.add(new OpenCalls([ports.gateway, ports.peer]));
+    teardown.add(requests);
+    const calls = teardown.add(new OpenCalls([ports.gateway, ports.peer]));
     const sponsor = sponsorHandlers({ config, etcd: admin, view, peers, standing: () => membership.standing(), log });
-    teardown.add(await servePeers({ address, port: ports.peer }, pki.tls, peers, control.write, { ...sponsor, ...requests.peerHandlers }));
+    teardown.add(
+      await servePeers({ address, port: ports.peer }, pki.tls, peers, control.write, {
+        ...sponsor,
+        ...requests.peerHandlers,
+      }),
+    );
     const write = createWritePath(dc, view, peers, control.write);
     teardown.add(
       await startGateway(
@@ -170,9 +175,9 @@ const calls = teardown.add(new OpenCalls([ports.gateway, ports.peer]));
           view,
           write,
           blobs,
-tools,
-paths: requests.paths,
-cluster: () => ({ ...peers.describe(), blobCopies: copies() }),
+          tools,
+          paths: requests.paths,
+          cluster: () => ({ ...peers.describe(), blobCopies: copies() }),
         },
         addresses,
         log,

@@ -30,9 +30,7 @@ export function templateUses(state: State, project?: string): TemplateUse[] {
       })),
     ),
     ...tasks.flatMap(({ id, row }) =>
-      isFinished(row)
-        ? []
-        : [{ user: `task ${id}`, spec: row.spec, source: row.internal.source, live: true }],
+      isFinished(row) ? [] : [{ user: `task ${id}`, spec: row.spec, source: row.internal.source, live: true }],
     ),
   ];
 }
