@@ -446,7 +446,7 @@ describe.concurrent('a pool', () => {
     const [second] = await hostOf();
     expect((await call('DELETE', `/hosts/${second}?force=true`)).status).toBe(204);
     await expect.poll(hostOf).toEqual([expect.not.stringMatching(second)]);
- await fn.ready(1);
+    await fn.ready(1);
     const [third] = await hostOf();
     await call('POST', `/hosts/${third}/drain`, { body: {} });
     await expect

@@ -59,7 +59,10 @@ async function within(signal: AbortSignal, work: (own: AbortController) => Promi
 
 /** As a host puts a line into the report of a guest that has failed. */
 function asReported(line: string): string {
-  return line.trimEnd().slice(0, LAST_LINES.length).replace(/[\p{Cc}\p{Cs}]/gu, ' ');
+  return line
+    .trimEnd()
+    .slice(0, LAST_LINES.length)
+    .replace(/[\p{Cc}\p{Cs}]/gu, ' ');
 }
 
 /** What it got in a short time: nothing, if the host does not answer. */
@@ -186,7 +189,8 @@ class PoolLogs {
       await within(this.signal, async ({ signal }) => {
         for await (const lines of linesOf(await openLogs(this.means, vm, { follow, tail }, signal))) {
           // A report has neither empty lines nor the kernel's goodbye.
-reader.lastLine = lines.findLast((line) => line.trim() !== '' && !line.includes('] reboot: ')) ?? reader.lastLine;
+          reader.lastLine =
+            lines.findLast((line) => line.trim() !== '' && !line.includes('] reboot: ')) ?? reader.lastLine;
           await this.#send(name, lines);
         }
       });

@@ -65,9 +65,9 @@ export interface PoolStatus {
 const MOST_EXITS = 3;
 const MOST_FORMER_HOSTS = 32;
 
-/** So that one step fits in one transaction. Its commit brings on the next. */
+/** So that one step fits in one transaction, and does not hold up other work for long. Its commit brings on the next. */
 function isFull(draft: Draft): boolean {
-  return draft.writes.size >= 200 || draft.bytes >= 2 ** 20;
+  return draft.writes.size >= 64 || draft.bytes >= 2 ** 20;
 }
 
 export function removeReplicas(draft: Draft, vms: readonly Vm[]): void {
