@@ -1,4 +1,3 @@
-import { setMaxListeners } from 'node:events';
 import type { Client, ClientDuplexStream } from '@grpc/grpc-js';
 import type { Target } from '../client/srv.js';
 import { detailsOf } from '../rpc/streams.js';
@@ -21,10 +20,10 @@ const SLOT_WAIT_MS = 500;
 
 /** One connection to one agent's WorkerService, and the calls that came over it. */
 export class WorkerLink {
-  /** Fires when `nearer` or `failure` may have changed. */
+  /** Fires when `better` or `failure` may have changed. */
   readonly changed = new Notifier();
   readonly closed: Promise<void>;
-  nearer: string | undefined;
+  better: string | undefined;
   failure: string | undefined;
   readonly #over = new AbortController();
   readonly #client: Client;
@@ -33,7 +32,8 @@ export class WorkerLink {
   readonly #waiting = new Set<Invitation>();
   #declined: string[] = [];
   #invitationsSeen = 0;
-  #calls = 0;
+  /** By token. */
+  readonly #calls = new Map<string, AbortController>();
   #backlog = false;
   #retired = false;
   #silentMs = 0;
@@ -47,7 +47,7 @@ export class WorkerLink {
     private readonly slots: ReplicaSlots,
   ) {
     const { signal } = this.#over;
-    setMaxListeners(0, signal);
+
     const { path, requestSerialize, responseDeserialize } = workerService.pull;
     this.#client = dialRpc(target, tls, { name: target.name });
     this.#call = this.#client.makeBidiStreamRequest(path, requestSerialize, responseDeserialize);
@@ -58,7 +58,7 @@ export class WorkerLink {
     const heartbeat = setInterval(() => {
       this.#silentMs += WORKER_HEARTBEAT_MS;
       if (this.#silentMs > this.#silenceMs) this.close(`${target.name} is silent`);
-      else if (this.#retired && this.#calls === 0) this.close('it is no longer needed');
+      else if (this.#retired && this.#calls.size === 0) this.close('it is no longer needed');
       else this.#offer('always');
     }, WORKER_HEARTBEAT_MS);
     const stopListening = slots.changed.listen(() => this.#offerSoon());
@@ -83,12 +83,13 @@ export class WorkerLink {
     if (this.#over.signal.aborted) return;
     this.failure = why;
     this.#over.abort();
+    for (const call of this.#calls.values()) call.abort();
     this.#call.cancel();
     this.#client.close();
     this.changed.notify();
   }
 
-  #hear({ invitation, backlog, silenceMs, nearer }: WorkerNews): void {
+  #hear({ invitation, backlog, silenceMs, better, over }: WorkerNews): void {
     if (this.#over.signal.aborted) return;
     this.#silentMs = 0;
     this.#silenceMs = silenceMs;
@@ -96,8 +97,10 @@ export class WorkerLink {
     if (invitation) {
       this.#invitationsSeen++;
       void this.#take(invitation);
+    } else if (over) {
+      this.#calls.get(over)?.abort();
     } else {
-      this.nearer = nearer;
+      this.better = better;
       this.changed.notify();
     }
     this.#offerSoon();
@@ -105,7 +108,8 @@ export class WorkerLink {
 
   async #take(invitation: Invitation): Promise<void> {
     const { slots } = this;
-    const { signal } = this.#over;
+    const over = new AbortController();
+    const { signal } = over;
     const { instance, version, token } = invitation;
     const replica = () => slots.open().find((each) => each.instance === instance);
     let slot: Slot | undefined;
@@ -120,14 +124,14 @@ export class WorkerLink {
       taking = false;
       return slot !== undefined;
     };
-    this.#calls++;
+    this.#calls.set(token, over);
     this.#waiting.add(invitation);
     await slots.changed.until(isSettled, SLOT_WAIT_MS, signal);
     this.#waiting.delete(invitation);
     if (!slot) this.#declined.push(token);
     this.#offerSoon();
     if (slot) await runStoredCall(this.#client, token, slot, () => replica() !== undefined, signal);
-    this.#calls--;
+    this.#calls.delete(token);
   }
 
   #offerSoon(): void {

@@ -27,7 +27,7 @@ async function* outputsOf(answer: IncomingMessage): AsyncGenerator<RunOutput> {
   yield { end: true };
 }
 
-/** Runs one stored call in `slot`, and frees that. It settles when the agent has ended the stream, and never fails. */
+/** Runs one stored call in `slot`, and frees that. It settles once the agent has no more use for the stream, and never fails. */
 export async function runStoredCall(
   client: Client,
   token: string,
@@ -63,12 +63,6 @@ export async function runStoredCall(
     if (!answer?.complete) answer?.destroy();
     slot.release();
   }
-  // The stream's status comes only after all its messages are read.
-  void (async () => {
-    while (!(await inputs.next()).done);
-  })()
-    .catch(() => {})
-    .finally(abort);
   await ended;
   signal.removeEventListener('abort', abort);
 }

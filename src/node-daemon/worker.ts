@@ -10,10 +10,11 @@ import type { ReplicaSlots } from './replica-slots.js';
 import { WorkerLink } from './worker-link.js';
 
 const IDLE_MS = 60_000;
+const LOOK_MS = 1000;
 /** A function that scales to zero often comes back soon, and then finds the connection there. */
 const LINGER_MS = 30_000;
 const MOST_BACKOFF_MS = 2000;
-/** How long an agent that could not be reached is not moved to, although another recommends it. */
+/** How long the host does not go back to an agent that it has left, although another recommends it. */
 const SHUN_MS = 10_000;
 
 export interface WorkerOptions {
@@ -31,34 +32,34 @@ export function startWorker({ transport, tls, slots, replicas, log }: WorkerOpti
   const { signal } = teardown;
   /** All but the latest only finish their calls. */
   const links = new Set<WorkerLink>();
-  const failedAt = new Map<string, number>();
-  const isShunned = (name: string): boolean => performance.now() - (failedAt.get(name) ?? -SHUN_MS) < SHUN_MS;
+  const leftAt = new Map<string, number>();
+  const isShunned = (name: string): boolean => performance.now() - (leftAt.get(name) ?? -SHUN_MS) < SHUN_MS;
   const isWanted = (): boolean => replicas.replicas().length > 0;
   let port: number | undefined;
   let preferred: string | undefined;
 
+  /** An appliance that was down may be missing from the list for a while. */
+  const isWorthMoving = async (name: string | undefined): Promise<boolean> => {
+    if (name === undefined || isShunned(name)) return false;
+    const targets = await transport.discovery.targets().catch(() => []);
+    return targets.some((target) => target.name === name);
+  };
+
   /** Gives why the link failed, if it did. */
-  const pullFrom = async (target: Target, names: string[], nodePort: number): Promise<string | undefined> => {
+  const pullFrom = async (target: Target, nodePort: number): Promise<string | undefined> => {
     const link = new WorkerLink({ ...target, port: nodePort }, tls, slots);
     links.add(link);
     void link.closed.then(() => links.delete(link));
-    const hasBetter = (): boolean => {
-      const { nearer = target.name } = link;
-      return nearer !== target.name && names.includes(nearer) && !isShunned(nearer);
-    };
-    let wantedAt = performance.now();
-    while (!signal.aborted && performance.now() - wantedAt < LINGER_MS) {
-      if (await link.changed.until(() => link.failure !== undefined || hasBetter(), 1000, signal)) break;
+    let leaving = false;
+    for (let wantedAt = performance.now(); !leaving && !signal.aborted && performance.now() - wantedAt < LINGER_MS; ) {
+      const { better } = link;
+      await link.changed.until(() => link.failure !== undefined || link.better !== better, LOOK_MS, signal);
       if (isWanted()) wantedAt = performance.now();
-      // An appliance that was down may be missing from the list.
-      if (link.nearer && !names.includes(link.nearer))
-        names.push(
-          ...(await transport.discovery.targets().catch(() => []))
-            .map(({ name }) => name)
-            .filter((name) => name === link.nearer),
-        );
+      leaving = link.failure !== undefined || (await isWorthMoving(link.better));
     }
-    preferred = link.nearer ?? (link.failure === undefined ? target.name : undefined);
+    for (const name of leftAt.keys()) if (!isShunned(name)) leftAt.delete(name);
+    if (leaving) leftAt.set(target.name, performance.now());
+    preferred = leaving ? link.better : target.name;
     link.retire();
     return link.failure;
   };
@@ -76,20 +77,14 @@ export function startWorker({ transport, tls, slots, replicas, log }: WorkerOpti
         const target = fit.find(({ name }) => name === preferred) ?? fit[0] ?? targets[0];
         if (!target) throw new Error('no appliance is known');
         if (signal.aborted) return;
-        const names = targets.map(({ name }) => name);
-        failure = await pullFrom(target, names, port);
-        for (const name of failedAt.keys()) if (!isShunned(name)) failedAt.delete(name);
-        if (failure !== undefined) {
-          failedAt.set(target.name, performance.now());
-          transport.discovery.failed(target);
-        }
+        failure = await pullFrom(target, port);
+        if (failure !== undefined) transport.discovery.failed(target);
       } catch (error) {
         failure = messageOf(error);
       }
-      if (performance.now() - since > SHUN_MS) failures = 0;
-      if (failure !== undefined && failures === 0 && !signal.aborted)
-        log.warn({ cause: failure }, 'cannot pull stored calls');
-      // Moves count too, in case two agents each recommend the other.
+      if (failure === undefined || performance.now() - since > SHUN_MS) failures = 0;
+      if (failure === undefined || signal.aborted) continue;
+      if (failures === 0) log.warn({ cause: failure }, 'cannot pull stored calls');
       await pause(Math.min(MOST_BACKOFF_MS, 20 * (2 ** failures++ - 1)) * (0.5 + Math.random()), signal);
     }
   };

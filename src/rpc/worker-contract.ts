@@ -20,7 +20,8 @@ const newsSchema = z.object({
   invitation: invitationSchema.optional(),
   backlog: z.boolean(),
   silenceMs: z.int(),
-  nearer: z.string().optional(),
+  better: z.string().optional(),
+  over: idSchema.optional(),
 });
 
 /** An empty `bytes` field is decoded as an empty array. */

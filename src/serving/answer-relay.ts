@@ -2,7 +2,7 @@
 
 import { PassThrough, type Readable, type Writable } from 'node:stream';
 import { z } from 'zod';
-import { type CallRecord, callName } from '../jetstream/call-store.js';
+import { type CallKey, type CallRecord, callName } from '../jetstream/call-store.js';
 import { WeftError } from '../resources/errors.js';
 import { type AnswerHead, answerHeadSchema } from '../rpc/worker-contract.js';
 import type { Answer } from './paths.js';
@@ -20,6 +20,11 @@ const fetchSchema = z.object({ token: z.string() });
 /** Gives false if it no longer waits. */
 export type Recipient = (answer: Answer) => boolean;
 
+/** A caller who joins a call must not use up an answer that would then not be kept. */
+function addressOf(key: CallKey, keep: boolean): string {
+  return `${callName(key)}.${keep}`;
+}
+
 function quietPipe(): PassThrough {
   return new PassThrough().on('error', () => {});
 }
@@ -33,15 +38,16 @@ export class AnswerRelay {
   constructor(private readonly means: StoredMeans) {}
 
   /** Returns the way to stop waiting. Of several callers of one call, the first gets the answer as it streams. */
-  expect(call: string, recipient: Recipient): () => void {
+  expect(key: CallKey, keep: boolean, recipient: Recipient): () => void {
+    const call = addressOf(key, keep);
     if (!this.#recipients.has(call)) this.#recipients.set(call, recipient);
     return () => this.#recipients.get(call) === recipient && this.#recipients.delete(call);
   }
 
   /** Where to write the body, or undefined if no caller takes it. It is destroyed if the caller goes. */
-  async offer({ entry, gateway }: CallRecord, token: string, head: AnswerHead): Promise<Writable | undefined> {
+  async offer({ entry, gateway, keep }: CallRecord, token: string, head: AnswerHead): Promise<Writable | undefined> {
     const { config, peers, view, signal } = this.means;
-    const call = callName(entry);
+    const call = addressOf(entry, keep);
     const body = quietPipe();
     if (gateway === config.dc) return this.#recipients.get(call)?.({ ...head, body }) ? body : undefined;
     if (!peers.healthOf(gateway)) return undefined;

@@ -66,9 +66,10 @@ export class Dispatcher {
     this.#wake();
   }
 
-  #pass(): void {
+  async #pass(): Promise<void> {
     const queues = new Map(this.depths.queues().map(({ queue }) => [queueName(queue), queue]));
     for (const name of this.#lanes.keys()) if (!queues.has(name)) this.#lanes.delete(name);
+    if (queues.size === 0 && (await this.depths.any())) this.#wake();
     if (queues.size === 0) return;
     const byPool = new Map<string, Lane[]>();
     for (const [name, queue] of queues) {

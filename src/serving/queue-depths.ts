@@ -5,18 +5,21 @@ import type { StoredMeans } from './stored-means.js';
 
 const POLL_MS = 1000;
 const LEAST_GAP_MS = 100;
+const IDLE_MS = 60_000;
 /** Longer than an election, through which replicas should stay. */
-const FORGET_MS = 20_000;
+const BLIND_MS = 12_000;
 const MOST_UNCOUNTED = 10_000;
 
 /** How many calls each queue has, running ones too: NATS's latest count, and the calls heard of since. */
 export class QueueDepths {
   readonly changed = new Notifier();
-  readonly done: Promise<void>;
+
   #queues = new Map<string, { queue: Queue; calls: number }>();
   readonly #uncounted = new Map<number, Queue>();
   #lastSeq = 0;
-  #countedAt: number | undefined;
+  #everCounted = false;
+  /** Since when counting has got no answer. */
+  #askedAt: number | undefined;
   #counting: Promise<void> | undefined;
 
   constructor(private readonly means: StoredMeans) {
@@ -25,11 +28,11 @@ export class QueueDepths {
     const pass = async (): Promise<void> => {
       hasPools = view.all('pools').length > 0;
       // One count after a start finds the calls of a pool that was deleted meanwhile.
-      if (hasPools || this.#queues.size > 0 || (this.#countedAt === undefined && view.synced)) await this.refresh();
+      if (hasPools || this.#queues.size > 0 || (!this.#everCounted && view.synced)) await this.refresh();
       await pause(LEAST_GAP_MS, signal);
     };
     const loop = startLoop(pass, { everyMs: POLL_MS, signal, onError: () => this.#forgetIfOld() });
-    this.done = loop.done;
+
     view.changed.listen((commit) => {
       if (!hasPools && (commit?.changes.some(({ table }) => table === 'pools') ?? true)) loop.wake();
     });
@@ -42,6 +45,16 @@ export class QueueDepths {
       }
       this.changed.notify();
     });
+  }
+
+  /** Whether NATS has not answered this agent for longer than an election takes. */
+  get isBlind(): boolean {
+    return this.#askedAt !== undefined && performance.now() - this.#askedAt > BLIND_MS * this.means.view.slowness;
+  }
+
+  /** Waits, for a while, for a queue that has calls. */
+  any(): Promise<boolean> {
+    return this.changed.until(() => this.#queues.size > 0, IDLE_MS, this.means.signal);
   }
 
   /** Whether the count has the entry `seq`, if that is still there. */
@@ -71,12 +84,14 @@ export class QueueDepths {
 
   async #count(): Promise<void> {
     const { notices, store } = this.means;
+    this.#askedAt ??= performance.now();
     await notices.subscribe();
     const { queues, lastSeq } = await store.depths();
     const before = JSON.stringify(this.queues());
     this.#queues = new Map(queues.map((each) => [queueName(each.queue), each]));
     this.#lastSeq = lastSeq;
-    this.#countedAt = performance.now();
+    this.#everCounted = true;
+    this.#askedAt = undefined;
     for (const [seq, queue] of this.#uncounted) {
       if (seq > lastSeq) this.#add(queue);
       else this.#uncounted.delete(seq);
@@ -90,11 +105,10 @@ export class QueueDepths {
   }
 
   #forgetIfOld(): void {
-    const ageMs = performance.now() - (this.#countedAt ?? 0);
-    if (this.#queues.size === 0 || ageMs < FORGET_MS * this.means.view.slowness) return;
+    if (this.#queues.size === 0 || !this.isBlind) return;
     this.#queues.clear();
     this.#uncounted.clear();
-    this.#countedAt = undefined;
+    this.#everCounted = false;
     this.changed.notify();
   }
 }

@@ -20,6 +20,8 @@ const REREAD_MS = 2000;
 const UNUSED_MS = 10_000;
 /** For a caller who may read more projects than this, one search is cheaper than a read in each. */
 const MOST_READS = 8;
+/** What the warm path throws before any replica has seen a call. */
+const NEVER_SENT: unknown[] = ['no_replica', 'queue_full'];
 
 /** One caller's wait for one call. */
 class Wait {
@@ -36,7 +38,7 @@ function adopted(running: Promise<Answer | undefined>): Runner {
         reject(new Error('the call is over'));
         running.then((answer) => answer?.body.destroy()).catch(() => {});
       };
-      running.then(resolve, reject);
+      running.then(resolve, (error) => (NEVER_SENT.includes(codeOf(error)) ? resolve(undefined) : reject(error)));
       if (signal.aborted) abort();
       signal.addEventListener('abort', abort);
     });
@@ -70,7 +72,7 @@ export class StoredCallers implements StoredPath {
     // The answer can come before the write's own.
     const wait = new Wait();
     const stopWatching = this.#watch(name, wait);
-    const stopExpecting = this.relay.expect(name, (answer) => {
+    const stopExpecting = this.relay.expect({ scope, id: call.id }, keep, (answer) => {
       stopExpecting();
       wait.answer = answer;
       wait.changed.notify();
@@ -86,7 +88,7 @@ export class StoredCallers implements StoredPath {
     try {
       const stored = await this.ledger.store(scope, call, body, { keep });
       record = stored.record;
-      if (!stored.isNew && !(keep && record.keep && record.entry.queue.pool === call.pool)) throw taken(call);
+      if (!stored.isNew && !(keep && record.entry.queue.pool === call.pool)) throw taken(call);
     } catch (error) {
       leave();
       throw error;

@@ -22,7 +22,6 @@ type Holds = Map<string, Map<string, Entry>>;
 
 /** Frees the calls of lost agents, ends those that cannot run, and makes up for lost notices. */
 export class Sweeper {
-  readonly done: Promise<void>;
   /** Where the slow walk through each queue goes on. */
   #places = new Map<string, number>();
   readonly #silentSince = new Map<string, number>();
@@ -36,11 +35,16 @@ export class Sweeper {
   ) {
     const { signal, log, view } = means;
     const onError = (error: unknown): void => log.debug({ cause: messageOf(error) }, 'cannot sweep the stored calls');
-    this.done = startLoop(() => this.#pass(), { everyMs: SWEEP_MS * view.slowness, signal, onError }).done;
+    startLoop(() => this.#pass(), { everyMs: SWEEP_MS * view.slowness, signal, onError });
   }
 
   async #pass(): Promise<void> {
     const { config, peers, view } = this.means;
+    if (this.depths.queues().length === 0) {
+      this.#silentSince.clear();
+      await this.depths.any();
+      return;
+    }
     for (const { name } of config.dcs) {
       const isSilent = name !== config.dc && peers.troubleOf(name) === 'silent';
       if (!isSilent) this.#silentSince.delete(name);

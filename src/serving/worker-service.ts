@@ -8,7 +8,7 @@ import type { QueueDepths } from './queue-depths.js';
 import type { StoredMeans } from './stored-means.js';
 import { type PullCall, type RunCall, WorkerSession } from './worker-session.js';
 
-/** A host has a second one while it moves to a nearer agent, or before its old one is found dead. */
+/** A host has a second one while it moves to a better agent, or before its old one is found dead. */
 const MOST_SESSIONS = 4;
 
 /** A replica that its host offers, and that the cluster's state says is that host's to offer. */
@@ -47,7 +47,6 @@ export class WorkerService {
     });
   }
 
-  /** None while the view is stale, since the replicas may be another's by now. */
   openings(): Opening[] {
     const { view } = this.means;
     return this.#all().flatMap((session) => {
@@ -94,15 +93,14 @@ export class WorkerService {
     const { view } = this.means;
     const caller = this.#knownCaller(call);
     if (!caller) return;
-    // An agent that is cut off could claim nothing, and the host would not look for another.
-    const isCutOff = (): boolean => !view.fresh && this.means.config.dcs.length > 1;
+
     const { name: host, keyHash } = caller;
     const sessions = this.#sessions.get(host) ?? new Set();
     const session: WorkerSession = new WorkerSession(call, {
       host,
       keyHash,
       silenceMs: Math.round(WORKER_SILENCE_MS * view.slowness),
-      news: () => ({ backlog: this.#hasBacklog(host), nearer: this.#better(host, isCutOff()) }),
+      news: () => ({ backlog: this.#hasBacklog(host), better: this.#better(host) }),
       onChange: () => {
         if (session.isOver && sessions.delete(session) && sessions.size === 0) this.#sessions.delete(host);
         this.changed.notify();
@@ -137,11 +135,14 @@ export class WorkerService {
   }
 
   /** The appliance that the host should rather pull from. */
-  #better(host: string, isCutOff: boolean): string | undefined {
+  #better(host: string): string | undefined {
     const { view, config, peers } = this.means;
-    const az = view.get('hosts', host)?.row.spec.az ?? '';
-    const others = isCutOff ? config.dcs.map(({ name }) => name) : [];
-    const dc = [az, ...others].find((each) => each !== config.dc && peers.isHealthy(each));
+    const az = view.get('hosts', host)?.row.spec.az ?? config.dc;
+    if (az !== config.dc && peers.isHealthy(az)) return applianceName(az, config.zone);
+    if (peers.isHealthy(config.dc) && !this.depths.isBlind) return undefined;
+    // An agent that is cut off hears nobody, and yet the host may reach them.
+    const others = config.dcs.map(({ name }) => name).filter((name) => name !== config.dc);
+    const dc = others.find((name) => peers.isHealthy(name)) ?? others[Math.floor(Math.random() * others.length)];
     return dc && applianceName(dc, config.zone);
   }
 }

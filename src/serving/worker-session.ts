@@ -1,11 +1,12 @@
 // The agent's end of one host's WorkerService streams. Nothing that the host says is believed beyond its own replicas.
 
-import { endToEnd } from '../rpc/proxy-wire.js';
 import { type ServerDuplexStream, status } from '@grpc/grpc-js';
 import { WeftError } from '../resources/errors.js';
+import { endToEnd } from '../rpc/proxy-wire.js';
 import { writeAll } from '../rpc/streams.js';
 import {
-  type AnswerHead, type Invitation,
+  type AnswerHead,
+  type Invitation,
   type RunInput,
   type RunOutput,
   WORKER_HEARTBEAT_MS,
@@ -14,7 +15,6 @@ import {
 } from '../rpc/worker-contract.js';
 import { Notifier } from '../runtime/waiting.js';
 import type { Reply } from './attempts.js';
-
 
 export type PullCall = ServerDuplexStream<WorkerOffers, WorkerNews>;
 export type RunCall = ServerDuplexStream<RunOutput, RunInput>;
@@ -33,7 +33,7 @@ export interface SessionOptions {
   host: string;
   keyHash: string;
   silenceMs: number;
-  news(): Pick<WorkerNews, 'backlog' | 'nearer'>;
+  news(): Pick<WorkerNews, 'backlog' | 'better'>;
   /** Called when a slot may have come free, or the session has ended. */
   onChange(): void;
 }
@@ -129,6 +129,7 @@ export class WorkerSession {
       broken = error;
       stopListening();
       interrupt?.(error);
+      this.#tell({ over: invitation.token });
       call.emit('error', { code: status.ABORTED, details: error.message });
     };
     const lost = (why: unknown): Error => new Error(`host ${host} was lost while it ran the call: ${why}`);
@@ -193,7 +194,7 @@ export class WorkerSession {
       this.#invitations++;
       this.#unseen.push(instance);
       this.#count(instance, 1);
-      this.#tell(invitation);
+      this.#tell({ invitation });
     });
   }
 
@@ -214,10 +215,10 @@ export class WorkerSession {
     else this.#taken.delete(instance);
   }
 
-  #tell(invitation?: Invitation): void {
+  #tell(about?: Pick<WorkerNews, 'invitation' | 'over'>): void {
     if (this.isOver) return;
-    const news = invitation ? { backlog: true } : this.options.news();
+    const news = about ? { backlog: true } : this.options.news();
     this.#backlog = news.backlog;
-    this.call.write({ ...news, invitation, silenceMs: this.options.silenceMs });
+    this.call.write({ ...news, ...about, silenceMs: this.options.silenceMs });
   }
 }
