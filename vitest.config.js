@@ -3,7 +3,7 @@ import { defineConfig } from 'vitest/config';
 const common = { testTimeout: 120_000, hookTimeout: 180_000, expect: { poll: { timeout: 60_000, interval: 50 } } };
 
 // These run `weft dev` and emulated guests, which need the cores to themselves. The others mostly wait.
-const heavy = ['cli', 'dev', 'guests', 'three-dcs'].map((name) => `test/${name}.test.ts`);
+const heavy = ['cli', 'dev', 'functions', 'guests', 'three-dcs'].map((name) => `test/${name}.test.ts`);
 
 function project(name, groupOrder, maxWorkers, settings) {
   return { test: { ...common, name, maxWorkers, sequence: { groupOrder }, ...settings } };

@@ -1,6 +1,5 @@
 // /fn/PROJECT/NAME/PATH: any method, streamed both ways, and WebSocket.
 
-import { pipeline } from 'node:stream';
 import { WeftError } from '../resources/errors.js';
 import type { Invocation } from '../resources/invocation.js';
 import type { Delivery } from './delivery.js';
@@ -44,9 +43,10 @@ async function tunnel(exchange: Exchange, call: Invocation, warm: WarmPath): Pro
     throw error;
   }
   caller.setKeepAlive(true, KEEPALIVE_MS).setNoDelay(true);
-  pipeline(caller, replica, (error) => error && close());
+  replica.on('error', close).pipe(caller).pipe(replica);
   // What the replica said last must reach the caller, but a caller that then stays is not waited for.
-  pipeline(replica, caller, close);
+  replica.on('close', () => caller.destroySoon());
+  caller.on('finish', close).on('close', close);
 }
 
 export async function passThrough(

@@ -120,12 +120,13 @@ export async function startCluster(scope, { build = packageFile(''), withHosts =
     return id;
   };
   return {
+    keys,
     dcs,
     network,
     admin,
     connect,
     leader,
-    /** An agent or a node daemon stays down until `heal`. etcd is started again by its agent. */
+    /** An agent or a node daemon stays down until `heal`. etcd and NATS are started again by their agent. */
     async kill(dc, ...names) {
       for (const name of names) dc.held.add(name);
       await Promise.all(names.map((name) => signal(dc, name, 'SIGKILL')));
