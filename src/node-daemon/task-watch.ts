@@ -6,7 +6,7 @@ import { hasEnded, taskFolders } from '../resources/guest.js';
 import { MiB } from '../resources/quantity.js';
 import { PROGRESS_FILE } from '../resources/task.js';
 import type { Log } from '../runtime/log.js';
-import { pause, pollUntil } from '../runtime/waiting.js';
+import { pause } from '../runtime/waiting.js';
 import { printable } from '../vmm/channel.js';
 import type { Guest } from '../vmm/guest.js';
 import { hasResults, saveResults } from './task-results.js';
@@ -15,7 +15,7 @@ import { hasResults, saveResults } from './task-results.js';
 const PROGRESS_EVERY_MS = 5000;
 const PROGRESS_BYTES = 16 * 1024;
 const PROGRESS_TIMEOUT_MS = 20_000;
-const INIT_TIMEOUT_MS = 10_000;
+
 /** And two seconds for each Mi that has come, so a guest cannot put off its end by sending slowly. */
 const RESULTS_TIMEOUT_MS = 60_000;
 
@@ -50,7 +50,7 @@ export class TaskWatch {
     const { dir, guest } = this;
     const { signal } = this.options;
     if (await hasResults(dir)) return;
-    await pollUntil(() => guest.link.state !== undefined, INIT_TIMEOUT_MS, signal);
+
     const tar = this.#run(['sh', '-c', TAKE_RESULTS, taskFolders.results], RESULTS_TIMEOUT_MS, 2000 / MiB);
     await saveResults(dir, tar, guest.record.launch.task?.resultsBytes ?? 0, signal);
     // Otherwise the guest might be powered off before it is let go, and the next daemon find nothing.
