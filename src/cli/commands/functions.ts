@@ -33,7 +33,7 @@ export function rolloutOf(written: FunctionRecord, { name, spec, status, generat
   if (version?.state === 'Failed' || (version?.state === 'Serving' && status.phase === 'Failing')) {
     const serving = status.versions.find((other) => other !== version && other.state === 'Serving');
     return failed(
-      `${title} does not come up${why}${serving ? `\n  version ${serving.number} still takes the calls` : ''}`,
+      `${name} is not rolled out${why}${serving ? `\n  version ${serving.number} still takes the calls` : ''}`,
     );
   }
   if (version?.state === 'Serving' && status.ready >= spec.scale.min && status.phase !== 'Starting')
