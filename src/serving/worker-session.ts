@@ -33,7 +33,7 @@ export interface SessionOptions {
   host: string;
   keyHash: string;
   silenceMs: number;
-  news(): Pick<WorkerNews, 'backlog' | 'nearer'>;
+  news(): Pick<WorkerNews, 'backlog' | 'better'>;
   /** Called when a slot may have come free, or the session has ended. */
   onChange(): void;
 }
@@ -129,6 +129,7 @@ export class WorkerSession {
       broken = error;
       stopListening();
       interrupt?.(error);
+      this.#tell({ over: invitation.token });
       call.emit('error', { code: status.ABORTED, details: error.message });
     };
     const lost = (why: unknown): Error => new Error(`host ${host} was lost while it ran the call: ${why}`);
@@ -193,7 +194,7 @@ export class WorkerSession {
       this.#invitations++;
       this.#unseen.push(instance);
       this.#count(instance, 1);
-      this.#tell(invitation);
+      this.#tell({ invitation });
     });
   }
 
@@ -214,10 +215,10 @@ export class WorkerSession {
     else this.#taken.delete(instance);
   }
 
-  #tell(invitation?: Invitation): void {
+  #tell(about?: Pick<WorkerNews, 'invitation' | 'over'>): void {
     if (this.isOver) return;
-    const news = invitation ? { backlog: true } : this.options.news();
+    const news = about ? { backlog: true } : this.options.news();
     this.#backlog = news.backlog;
-    this.call.write({ ...news, invitation, silenceMs: this.options.silenceMs });
+    this.call.write({ ...news, ...about, silenceMs: this.options.silenceMs });
   }
 }
