@@ -2,11 +2,11 @@ import { Metadata } from '@grpc/grpc-js';
 import { describe, test, vi } from 'vitest';
 import { logsMethod } from '../src/rpc/contract.js';
 import { serveRpc } from '../src/rpc/transport.js';
-import { randomId } from '../src/runtime/secrets.js';
 import { Notifier, pause, pollUntil } from '../src/runtime/waiting.js';
 import { startAppliance } from './support/appliance.js';
+import { loseCluster, restoreFrom, takeBackup } from './support/lost-cluster.js';
 import { freshAddress, suiteScope } from './support/scope.js';
-import { addHost, connectHost, joinHost } from './support/scripted-host.js';
+import { addHost, connectHost } from './support/scripted-host.js';
 
 // The tests say how many calls wait. All else is a real appliance.
 const demands = new Map();
@@ -19,7 +19,11 @@ vi.mock('../src/control/control.js', async (original) => {
 const scope = suiteScope();
 // Its tests mostly wait.
 vi.setConfig({ maxConcurrency: 10 });
-const appliance = await startAppliance(scope, { hostTimeout: '5s', etcd: { heartbeat: '50ms', election: '500ms' } });
+const appliance = await startAppliance(scope, {
+  hostTimeout: '5s',
+  moveLease: '3s',
+  etcd: { heartbeat: '50ms', election: '500ms' },
+});
 const { client, call } = appliance;
 await client.flavors.put('gpu', { spec: { vcpu: 1, ram: '128Mi', gpu: 1, gpuType: 'nvidia-h200' } });
 const oneGpu = { gpus: [{ type: 'nvidia-h200', address: '0000:1b:00.0', numaNode: 0 }] };
@@ -312,18 +316,6 @@ describe.concurrent('a pool', () => {
     expect(followed.filter((line) => /hang|failed/.test(line))).toHaveLength(2);
   });
 
-  test('has a host remove a replica from before the cluster, which is no stray', async ({ expect }) => {
-    const fn = await site(expect, 'orphan');
-    await fn.deploy({ scale: { min: 1 } });
-    await fn.ready(1);
-    const [{ instance, ...rest }] = fn.running();
-    const held = { ...rest, uid: randomId(), instance: { ...instance, id: randomId() } };
-    const credential = await joinHost(appliance, 'orphan-new');
-    const host = connectHost(scope, appliance, credential, {}, { held: { revision: 1, assignments: [held] } });
-    host.obedient = false;
-    await expect.poll(() => host.assignments).toMatchObject([{ uid: held.uid, remove: true }]);
-  });
-
   test('counts the start time only while the replica runs', async ({ expect }) => {
     const fn = await site(expect, 'slow');
     await fn.deploy();
@@ -523,4 +515,25 @@ test('a new leader adopts replicas, stops none that it has not heard of, and idl
   Object.assign(fn, { reportsLoad: true, load: LONG_IDLE });
   await expect.poll(fn.vms).toEqual([]);
   expect(fn.seen.size).toBe(1);
+});
+
+test('a restore keeps the replicas that it knows, and has hosts remove the others, which are no strays', async ({
+  expect,
+}) => {
+  const fn = await site(expect, 'restore');
+  await fn.deploy({ scale: { min: 2 } });
+  await fn.ready(2);
+  const backup = await takeBackup(appliance);
+  const [kept, crashed] = fn.names();
+  fn.setState(crashed, behaviours.crash);
+  await expect.poll(() => fn.seen.size === 3 && fn.assignments().length).toBe(2);
+  const { revision, assignments } = fn.hosts[0];
+  const known = [...fn.seen];
+  await loseCluster(appliance);
+  await restoreFrom(appliance, backup);
+  fn.reconnect(0, { held: { revision, assignments } });
+  await expect.poll(() => fn.seen.size).toBe(4);
+  await fn.ready(2);
+  expect(fn.names().filter((name) => known.includes(name))).toEqual([kept]);
+  expect(await client.hosts.strays('restore-0')).toEqual([]);
 });
