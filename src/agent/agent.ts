@@ -20,7 +20,7 @@ import { lockFolder } from '../runtime/file-lock.js';
 import type { Log } from '../runtime/log.js';
 import { census, createRegistry, gauge, serveMetrics } from '../runtime/metrics.js';
 import { assemble, type Running } from '../runtime/teardown.js';
-import { Notifier, pause } from '../runtime/waiting.js';
+import { pause } from '../runtime/waiting.js';
 import { addressToReach, listenAddresses } from './addresses.js';
 import { startBlobService } from './blob-service.js';
 import { Disk } from './disk.js';
@@ -29,6 +29,7 @@ import { clearWayForEtcd } from './etcd-member.js';
 import { Membership } from './membership.js';
 import { OpenCalls } from './open-calls.js';
 import { openAgentPki } from './own-certificate.js';
+import { startRequestPath } from './request-path.js';
 import { sponsorHandlers } from './sponsor.js';
 
 export interface Agent extends Running {
@@ -78,7 +79,7 @@ export function startAgent(
     const { pki } = teardown.add(await openAgentPki(config, log));
     await disk.save();
     const metrics = createRegistry();
-    const { blobs, serve, copies } = teardown.add(
+    const { blobs, buffer, serve, copies } = teardown.add(
       await startBlobService({ program: tools.nats, config, disk, tls: pki.tls, log, metrics }),
     );
 
@@ -139,6 +140,7 @@ export function startAgent(
         metrics,
       }),
     );
+    const requests = teardown.add(startRequestPath({ config, pki, view, peers, buffer, log, metrics }));
     const control = teardown.add(
       await startControl({
         address,
@@ -147,14 +149,22 @@ export function startAgent(
         office,
         view,
         blobs,
-        backlog: { changed: new Notifier(), read: () => [] },
+        backlog: requests.backlog,
+        nodeServices: [requests.addWorkerService],
         log,
         leaderElsewhere: () => peers.leader,
       }),
     );
+    // Before the node port closes, so that the stored calls that run here are given back.
+    teardown.add(requests);
     const calls = teardown.add(new OpenCalls([ports.gateway, ports.peer]));
     const sponsor = sponsorHandlers({ config, etcd: admin, view, peers, standing: () => membership.standing(), log });
-    teardown.add(await servePeers({ address, port: ports.peer }, pki.tls, peers, control.write, sponsor));
+    teardown.add(
+      await servePeers({ address, port: ports.peer }, pki.tls, peers, control.write, {
+        ...sponsor,
+        ...requests.peerHandlers,
+      }),
+    );
     const write = createWritePath(dc, view, peers, control.write);
     teardown.add(
       await startGateway(
@@ -166,6 +176,7 @@ export function startAgent(
           write,
           blobs,
           tools,
+          paths: requests.paths,
           cluster: () => ({ ...peers.describe(), blobCopies: copies() }),
         },
         addresses,
