@@ -23,7 +23,7 @@ export class WorkerLink {
   /** Fires when `better` or `failure` may have changed. */
   readonly changed = new Notifier();
   readonly closed: Promise<void>;
-  better: string | undefined;
+  better: string[] = [];
   failure: string | undefined;
   readonly #over = new AbortController();
   readonly #client: Client;

@@ -26,6 +26,10 @@ export interface WorkerOptions {
   log: Log;
 }
 
+function isAmong({ name, address }: Target, names: string[]): boolean {
+  return names.includes(name) || names.includes(address);
+}
+
 /** Pulls stored calls for this host's replicas from one agent, while there are any. */
 export function startWorker({ transport, tls, slots, replicas, log }: WorkerOptions): Running {
   const teardown = new Teardown();
@@ -36,13 +40,12 @@ export function startWorker({ transport, tls, slots, replicas, log }: WorkerOpti
   const isShunned = (name: string): boolean => performance.now() - (leftAt.get(name) ?? -SHUN_MS) < SHUN_MS;
   const isWanted = (): boolean => replicas.replicas().length > 0;
   let port: number | undefined;
-  let preferred: string | undefined;
+  let preferred: string[] = [];
 
   /** An appliance that was down may be missing from the list for a while. */
-  const isWorthMoving = async (name: string | undefined): Promise<boolean> => {
-    if (name === undefined || isShunned(name)) return false;
-    const targets = await transport.discovery.targets().catch(() => []);
-    return targets.some((target) => target.name === name);
+  const isWorthMoving = async (names: string[]): Promise<boolean> => {
+    const targets = names.length > 0 ? await transport.discovery.targets().catch(() => []) : [];
+    return targets.some((target) => isAmong(target, names) && !isShunned(target.name));
   };
 
   /** Gives why the link failed, if it did. */
@@ -52,14 +55,14 @@ export function startWorker({ transport, tls, slots, replicas, log }: WorkerOpti
     void link.closed.then(() => links.delete(link));
     let leaving = false;
     for (let wantedAt = performance.now(); !leaving && !signal.aborted && performance.now() - wantedAt < LINGER_MS; ) {
-      const { better } = link;
-      await link.changed.until(() => link.failure !== undefined || link.better !== better, LOOK_MS, signal);
+      const better = String(link.better);
+      await link.changed.until(() => link.failure !== undefined || String(link.better) !== better, LOOK_MS, signal);
       if (isWanted()) wantedAt = performance.now();
       leaving = link.failure !== undefined || (await isWorthMoving(link.better));
     }
     for (const name of leftAt.keys()) if (!isShunned(name)) leftAt.delete(name);
     if (leaving) leftAt.set(target.name, performance.now());
-    preferred = leaving ? link.better : target.name;
+    preferred = leaving ? link.better : [target.name];
     link.retire();
     return link.failure;
   };
@@ -74,7 +77,7 @@ export function startWorker({ transport, tls, slots, replicas, log }: WorkerOpti
         port ??= (await transport.json<WellKnown>({ method: 'GET', path: '/.well-known/weft', signal })).nodePort;
         const targets = await transport.discovery.targets();
         const fit = targets.filter(({ name }) => !isShunned(name));
-        const target = fit.find(({ name }) => name === preferred) ?? fit[0] ?? targets[0];
+        const target = fit.find((each) => isAmong(each, preferred)) ?? fit[0] ?? targets[0];
         if (!target) throw new Error('no appliance is known');
         if (signal.aborted) return;
         failure = await pullFrom(target, port);

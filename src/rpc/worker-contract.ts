@@ -20,7 +20,7 @@ const newsSchema = z.object({
   invitation: invitationSchema.optional(),
   backlog: z.boolean(),
   silenceMs: z.int(),
-  better: z.string().optional(),
+  better: z.array(z.string()),
   over: idSchema.optional(),
 });
 

@@ -1,4 +1,5 @@
 import { type Server, status } from '@grpc/grpc-js';
+import { addressesOf } from '../resources/config.js';
 import { applianceName } from '../resources/names.js';
 import { callerOf } from '../rpc/transport.js';
 import { type RunOutput, WORKER_SILENCE_MS, workerService } from '../rpc/worker-contract.js';
@@ -100,7 +101,7 @@ export class WorkerService {
       host,
       keyHash,
       silenceMs: Math.round(WORKER_SILENCE_MS * view.slowness),
-      news: () => ({ backlog: this.#hasBacklog(host), better: this.#better(host) }),
+      news: () => ({ backlog: this.#hasBacklog(host), better: this.#namesOf(this.#better(host)) }),
       onChange: () => {
         if (session.isOver && sessions.delete(session) && sessions.size === 0) this.#sessions.delete(host);
         this.changed.notify();
@@ -134,16 +135,23 @@ export class WorkerService {
       .some(({ row }) => pools.has(row.internal.replica?.pool ?? ''));
   }
 
-  /** The appliance that the host should rather pull from. */
+  /** The DC whose agent the host should rather pull from. */
   #better(host: string): string | undefined {
     const { view, config, peers } = this.means;
     const az = view.get('hosts', host)?.row.spec.az ?? config.dc;
-    if (az !== config.dc && peers.isHealthy(az)) return applianceName(az, config.zone);
+    if (az !== config.dc && peers.isHealthy(az)) return az;
     if (peers.isHealthy(config.dc) && !this.depths.isBlind) return undefined;
     // An agent that is cut off hears nobody, and yet the host may reach them.
     const others = config.dcs.map(({ name }) => name).filter((name) => name !== config.dc);
-    const dc = others.find((name) => peers.isHealthy(name)) ?? others[Math.floor(Math.random() * others.length)];
-    return dc && applianceName(dc, config.zone);
+    return others.find((name) => peers.isHealthy(name)) ?? others[Math.floor(Math.random() * others.length)];
+  }
+
+  /** A host knows the appliances by SRV, or from its config by address. */
+  #namesOf(dc: string | undefined): string[] {
+    const { dcs, zone } = this.means.config;
+    return dcs
+      .filter(({ name }) => name === dc)
+      .flatMap((each) => [applianceName(each.name, zone), ...addressesOf(each)]);
   }
 }
 

@@ -217,7 +217,7 @@ export class WorkerSession {
 
   #tell(about?: Pick<WorkerNews, 'invitation' | 'over'>): void {
     if (this.isOver) return;
-    const news = about ? { backlog: true } : this.options.news();
+    const news = about ? { backlog: true, better: [] } : this.options.news();
     this.#backlog = news.backlog;
     this.call.write({ ...news, ...about, silenceMs: this.options.silenceMs });
   }
