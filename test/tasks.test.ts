@@ -205,6 +205,14 @@ describe('tasks, on scripted hosts', () => {
     expect(launched()).toEqual(['job1', 'job2']);
   });
 
+  it.concurrent('fails the attempt whose microVM is stopped, as by a forced drain', async () => {
+    const { put, reaches, statusOf } = await site('drain');
+    await put('job');
+    await reaches('job', { phase: 'Running' });
+    await client.microvms('drain').stop((await statusOf('job')).microvm);
+    await reaches('job', { phase: 'Errored', reason: 'its microVM was stopped' });
+  });
+
   it.concurrent('never runs it twice for a silent host, and fails the attempt once that is removed', async () => {
     const { put, reaches, disconnect, microvms } = await site('silent');
     const spare = await site('spare');

@@ -5,7 +5,7 @@ import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
 import type { GuestReport, HeldClaim, Instance, Launch } from '../resources/guest.js';
 import type { Claim, StoredMicroVm } from '../resources/stored.js';
-import { advance, withInternal, withStatus } from './lifecycle.js';
+import { advance, failIfTask, withInternal, withStatus } from './lifecycle.js';
 
 type Vm = StoredMicroVm;
 
@@ -47,6 +47,8 @@ function claimOf(host: string, held: HeldClaim, all: readonly HeldClaim[], known
 
 /** One that is to run queues, since placing it now would come before the rest of its host is known. */
 function atRest(draft: Draft, vm: Vm): Vm {
+  const failed = failIfTask(draft, vm, 'its host no longer has it, and it may have run since the backup was made');
+  if (failed) return failed;
   const { goal, waiting = { since: Date.parse(vm.status.createdAt), reserveAt: Date.now() } } = vm.internal;
   if (goal === 'run')
     return withStatus(draft, withInternal(vm, { waiting }), { phase: 'Pending', reason: 'it waits for its turn' });

@@ -56,6 +56,12 @@ export function hurried(vm: Vm, force: boolean | undefined): Vm {
   return force ? withInternal(vm, { killed: vm.internal.claim?.instance?.id }) : vm;
 }
 
+/** Only its task may decide on another attempt, so a task's microVM that has lost its guest is not started again. */
+export function failIfTask(state: State, vm: Vm, reason: string): Vm | undefined {
+  if (vm.internal.owner?.kind !== 'Task' || vm.internal.goal !== 'run') return undefined;
+  return withStatus(state, withInternal(vm, { goal: 'ended', waiting: undefined }), { phase: 'Failed', reason });
+}
+
 /** Takes the step towards the goal that needs no word from the host, if there is one. */
 export function advance(state: Draft, vm: Vm): Vm {
   const { goal, claim } = vm.internal;
@@ -171,7 +177,10 @@ export function applyReport(state: Draft, vm: Vm, { instance: reported, state: g
   }
   const freed = withInternal(vm, { claim: { ...claim, instance: undefined } });
   if (claim.instance.stop || guest.phase === 'stopped')
-    return advance(state, { ...freed, status: { ...freed.status, exitCode: guest.exitCode } });
+    return (
+      failIfTask(state, freed, 'its host stopped it') ??
+      advance(state, { ...freed, status: { ...freed.status, exitCode: guest.exitCode } })
+    );
   const { exitCode, reason = `the command exited with code ${exitCode}` } = guest;
   const { restarts } = guest;
   const failure: Condition = { phase: 'Failed', restarts, exitCode, reason, console: guest.console };

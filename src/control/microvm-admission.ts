@@ -115,7 +115,8 @@ export function admitMicroVm(draft: Draft, incoming: Incoming, old: Vm | undefin
 /** The row after a start, a stop or a restart. A start takes the flavor's size anew. */
 export function actOn(draft: Draft, vm: Vm, action: MicroVmAction): Vm {
   refuseIfAppliance(vm);
-  refuseIfOwned(vm);
+  // A forced drain must be able to stop a task's guest. That fails the attempt.
+  if (action !== 'stop' || vm.internal.owner?.kind !== 'Task') refuseIfOwned(vm);
   refuseIfDeleting(vm);
   const { goal, claim } = vm.internal;
   if (action === 'stop')

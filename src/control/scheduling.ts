@@ -48,11 +48,11 @@ export function openScheduler(state: State, own?: Vm): Scheduler {
 }
 
 function requestFor(state: State, vm: Vm, where: Where): Request {
-  const { claim, size, replica } = vm.internal;
+  const { claim, size, replica, owner } = vm.internal;
   const request = {
     ...requestOf(recordId(vm), vm.spec, size, volumesOf(state, vm)),
-    azs: replica?.azs,
-    replica: replica && true,
+    azs: replica?.azs ?? owner?.azs,
+    replica: (replica ?? owner) && true,
   };
   if (!claim || where === 'anywhere') return request;
   if (where === 'elsewhere') return { ...request, leaving: claim.host };

@@ -11,7 +11,6 @@ import { templateSchema } from '../resources/template.js';
 import { advance, withInternal } from './lifecycle.js';
 import { type Owned, removeOwned } from './owned.js';
 import { revise } from './revise.js';
-import { choose, groupOf, openQueue } from './scheduling.js';
 import { latestRestore } from './settling.js';
 import { currentSize } from './starting.js';
 import { type Moment, settle } from './task-life.js';
@@ -28,7 +27,7 @@ export function microVmOf(state: State, { internal }: StoredTask): Vm | undefine
 }
 
 /** Its name follows from the task's row, so a guest that a restored cluster has no record of holds it back. */
-export function attemptOf(task: StoredTask, attempt: number, az?: string): Owned {
+export function attemptOf(task: StoredTask, attempt: number): Owned {
   const { project = '', name, spec, status, internal } = task;
   const env = {
     ...spec.env,
@@ -41,35 +40,26 @@ export function attemptOf(task: StoredTask, attempt: number, az?: string): Owned
   return {
     project,
     name: `${name.slice(0, 50)}-${internal.uid.slice(0, 8)}-${attempt}`,
-    spec: { ...templateSchema.parse(spec), env, volumes: spec.volumes, az },
+    spec: { ...templateSchema.parse(spec), env, volumes: spec.volumes },
     source: internal.source,
-    owner: { kind: 'Task', name, uid: internal.uid, launch: { task: { resultsBytes: internal.resultsBytes } } },
+    owner: {
+      kind: 'Task',
+      name,
+      uid: internal.uid,
+      azs: spec.azs,
+      launch: { task: { resultsBytes: internal.resultsBytes } },
+    },
   };
 }
 
 /** The row that it would have, to ask placement about. */
-export function probeOf(state: State, { project, name, spec }: Owned): Vm {
+export function probeOf(state: State, { project, name, spec, owner }: Owned): Vm {
   const common = revise(microVmKind, { project, name, spec, labels: {} }, undefined);
   return {
     ...common,
     status: { ...common.status, phase: 'Pending' },
-    internal: { ...common.internal, goal: 'run', size: currentSize(state, spec.flavor) },
+    internal: { ...common.internal, owner, goal: 'run', size: currentSize(state, spec.flavor) },
   };
-}
-
-export function inAz(vm: Vm, az: string | undefined): Vm {
-  return { ...vm, spec: { ...vm.spec, az } };
-}
-
-/** A microVM names one AZ at most. This is the first with room, or else one to wait in. */
-export function chooseAz(state: State, vm: Vm, azs: readonly string[]): string | undefined {
-  if (azs.length < 2) return azs[0];
-  const scheduler = openQueue(state, [vm]);
-  return (
-    azs.find((az) => choose(scheduler, state, [inAz(vm, az)]).spots) ??
-    [vm.spec.az ?? [], azs].flat().find((az) => !scheduler.whyNever(groupOf(state, [inAz(vm, az)], 'home'))) ??
-    azs[0]
-  );
 }
 
 /** Stops or removes its microVM if that is due. Returns the row to store. */

@@ -3,12 +3,12 @@
 import { addTo, type Tally, whyOverQuota } from '../placement/quota.js';
 import type { Draft } from '../raft-view/draft.js';
 import { WeftError } from '../resources/errors.js';
-import { recordId, type StoredMicroVm } from '../resources/stored.js';
+import type { StoredMicroVm } from '../resources/stored.js';
 import type { StoredTask } from '../resources/stored-task.js';
 import { startOwned } from './owned.js';
 import { tallyOf } from './quotas.js';
 import { currentSize } from './starting.js';
-import { attemptOf, chooseAz, inAz, microVmOf, probeOf } from './task-attempts.js';
+import { attemptOf, microVmOf } from './task-attempts.js';
 import { changed, finish, isLaunched, type Moment, observe } from './task-life.js';
 
 /** Each one that waits at the front costs a pass over the hosts. */
@@ -39,21 +39,14 @@ export class TaskQueue {
 
   /** Returns the task after its turn. */
   turn(task: StoredTask, vm: StoredMicroVm | undefined): StoredTask {
-    const next = vm || this.moment.now < task.internal.dueAt ? this.#keepWaiting(task, vm) : this.#tryStart(task);
+    if (vm && !isLaunched(task, vm)) this.#stuck.add(shapeOf(task));
+    const next = vm || this.moment.now < task.internal.dueAt ? task : this.#tryStart(task);
     if (!next.status.finishedAt) this.#take(task.spec.volumes);
     return next;
   }
 
   #take(uses: StoredTask['spec']['volumes'] = []): void {
     for (const { name, readOnly = false } of uses) this.#taken.set(name, readOnly && (this.#taken.get(name) ?? true));
-  }
-
-  #keepWaiting(task: StoredTask, vm: StoredMicroVm | undefined): StoredTask {
-    if (!vm || isLaunched(task, vm)) return task;
-    this.#stuck.add(shapeOf(task));
-    const { azs } = task.spec;
-    if (azs) this.draft.put('microvms', recordId(vm), inAz(vm, chooseAz(this.draft, vm, azs)));
-    return task;
   }
 
   #tryStart(task: StoredTask): StoredTask {
@@ -100,10 +93,7 @@ export class TaskQueue {
 
   #start(task: StoredTask): StoredTask {
     const { draft } = this;
-    const { azs } = task.spec;
-    const attempt = task.status.attempt + 1;
-    const az = azs && chooseAz(draft, probeOf(draft, attemptOf(task, attempt)), azs);
-    startOwned(draft, attemptOf(task, attempt, az), this.reserveAfterMs);
+    startOwned(draft, attemptOf(task, task.status.attempt + 1), this.reserveAfterMs);
 
     const holding = changed(task, {}, { holding: true });
     return observe(holding, microVmOf(draft, holding), this.moment);

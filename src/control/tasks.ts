@@ -15,7 +15,7 @@ import { type Incoming, type KindRules, revise } from './revise.js';
 import { openScheduler } from './scheduling.js';
 import { checkSecrets } from './secrets.js';
 import { unplaceable, whyNever } from './starting.js';
-import { attemptOf, inAz, microVmOf, momentOf, probeOf, tendMicroVm } from './task-attempts.js';
+import { attemptOf, microVmOf, momentOf, probeOf, tendMicroVm } from './task-attempts.js';
 import { finish, observe } from './task-life.js';
 import { checkVolumesFit } from './volumes.js';
 
@@ -29,9 +29,8 @@ function checkRunnable(state: State, task: StoredTask, ahead: readonly StoredTas
   checkVolumesFit(state, probe, (volume) =>
     ahead.some(({ spec }) => spec.volumes?.some(({ name, readOnly }) => name === volume && !readOnly)),
   );
-  const scheduler = openScheduler(state);
-  const verdicts = (task.spec.azs ?? [undefined]).map((az) => whyNever(scheduler, state, [inAz(probe, az)]));
-  if (verdicts.every(Boolean)) throw unplaceable([probe], [...new Set(verdicts.flatMap((reasons) => reasons ?? []))]);
+  const never = whyNever(openScheduler(state), state, [probe]);
+  if (never) throw unplaceable([probe], never);
 }
 
 function admitTask(draft: Draft, incoming: Incoming, old: StoredTask | undefined, policy: Policy): StoredTask {

@@ -54,7 +54,8 @@ const filters: Filter[] = [
   ({ info }, { plainHostsOnly }) => (plainHostsOnly && info.cards.length > 0 ? 'with GPUs' : undefined),
   wrongHardware,
   tooSmall,
-  ({ info }, { replica }) => (replica && !info.proxies ? 'whose release is too old to run replicas' : undefined),
+  ({ info }, { replica }) =>
+    replica && !info.proxies ? 'whose release is too old to run replicas or tasks' : undefined,
   ({ info }, { home }) => (info.cordoned && !home ? 'cordoned' : undefined),
   ({ info }) => (info.ready ? undefined : 'not ready'),
   tooFull,

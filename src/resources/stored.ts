@@ -74,6 +74,8 @@ export interface Owner {
   name: string;
   uid: string;
   launch: Pick<Launch, 'serve' | 'task'>;
+  /** Only hosts of these AZs. */
+  azs?: string[] | undefined;
 }
 
 export type StoredMicroVm = Stored<
