@@ -1,7 +1,7 @@
 // Three appliances and three hosts, each a real `weft agent` or `weft node run` in a network namespace of its own.
 import { cpSync, existsSync, mkdirSync, readFileSync, symlinkSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
-import { expect } from 'vitest';
+import { expect, vi } from 'vitest';
 import { WeftClient } from '../../src/client/index.js';
 import { packageFile } from '../../src/runtime/files.js';
 import { loadOrCreateClusterKeys, writeAgentPki } from '../../src/runtime/pki.js';
@@ -88,7 +88,7 @@ export async function startCluster(scope, { build = packageFile(''), withHosts =
         Boolean(name) && views.every((view) => view.leader === name && view.members.every(({ healthy }) => healthy))
       );
     };
-    await expect.poll(agree, { interval: 200, timeout: 90_000 }).toBe(true);
+    await vi.waitFor(async () => expect(await agree()).toBe(true), { interval: 200, timeout: 90_000 });
     return dcs.find((dc) => dc.name === name);
   }
 
