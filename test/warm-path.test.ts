@@ -146,6 +146,59 @@ describe('a call', () => {
     await expect.poll(() => host.load().inFlight).toBe(0);
   });
 
+  scenario(
+    'gets a stated result whatever a replica answers, and the next call is served',
+    async ({ expect, ...site }) => {
+      const answers = [
+        ['101 Switching\r\nconnection: upgrade\r\nupgrade: x\r\n\r\n', 'function_failed'],
+        ['099 Low\r\n\r\n', 'function_failed'],
+        ['103 Hints\r\n\r\nHTTP/1.1 999 High\r\n\r\nok', 'ok'],
+        ['304 Same\r\ncontent-length: 5\r\n\r\n', ''],
+        ['200 OK\r\ncontent-length: 5\r\n\r\nok', 'function_failed'],
+        ['200 OK\r\ncontent-length: 2\r\n\r\nok and more', expect.stringMatching(/^(ok|function_failed)$/)],
+        ['200 OK\r\ncontent-length: 2\r\ntransfer-encoding: chunked\r\n\r\n0\r\n\r\n', 'function_failed'],
+        ['200 OK\r\ntransfer-encoding: chunked\r\n\r\n2\r\nok\r\nnonsense', 'function_failed'],
+        [`200 OK\r\nx-long: ${'x'.repeat(70_000)}\r\n\r\n`, 'function_failed'],
+        ['200 OK\r\ncontent-length: 2\r\ncontent-disposition: é\r\n\r\nok', 'ok'],
+        ['200 OK\r\n\r\nok', 'ok'],
+      ];
+      let next;
+      await site.replica(
+        tcpServer((socket) => socket.on('error', () => {}).once('data', () => socket.end(`HTTP/1.1 ${next}`))),
+      );
+      const warm = site.gateway();
+      for (const [answer, result] of answers) {
+        next = answer;
+        expect(await site.ask(warm).catch(({ code }) => code), answer.slice(0, 80)).toEqual(result);
+      }
+    },
+  );
+
+  scenario('gets an answer that comes before its body was read', async ({ expect, ...site }) => {
+    await site.replica(
+      tcpServer((socket) =>
+        socket
+          .on('error', () => {})
+          .once('data', () =>
+            socket.write('HTTP/1.1 413 Too Large\r\ncontent-length: 2\r\n\r\nno', () => socket.destroy()),
+          ),
+      ),
+    );
+    const warm = site.gateway();
+    const large = Buffer.alloc(8 << 20);
+    for (const body of [large, flowing(large), large]) expect(await site.ask(warm, {}, body)).toBe('no');
+  });
+
+  scenario(
+    'over gRPC gets a status from a replica that speaks something else',
+    async ({ expect, ...site }) => {
+      await site.replica(says('HTTP/1.1'));
+      const stream = await site.gateway().openStream(site.call(), site.signal);
+      expect((await once(stream.end(), 'response'))[0]['grpc-status']).toBe('14');
+    },
+    { protocol: 'grpc' },
+  );
+
   scenario('is aborted and frees its slot when the caller leaves, streaming or not', async ({ expect, ...site }) => {
     const guest = holder();
     await site.replica(guest);

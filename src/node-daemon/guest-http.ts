@@ -2,11 +2,10 @@
 // that was lost to that could not be told from one that it has seen.
 
 import { type IncomingMessage, request } from 'node:http';
-import { connect, type Socket } from 'node:net';
+import { Socket } from 'node:net';
 import type { Readable } from 'node:stream';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { MOST_HEADER_BYTES, valueIn } from '../rpc/proxy-wire.js';
-import type { Endpoint } from '../runtime/listen.js';
 
 export interface GuestRequest {
   method: string;
@@ -23,8 +22,23 @@ export function asCallError(error: unknown): WeftError {
   return new WeftError('function_failed', `the replica ${what} (${messageOf(error)})`);
 }
 
-export function dialGuest({ address, port }: Endpoint): Socket {
-  return connect({ host: address, port, noDelay: true }).on('error', () => {});
+/**
+ * It is not connected yet. A write that fails does not end it: a server may answer and close before it has read the body,
+ * and that answer must still be read. Reading fails soon enough.
+ */
+export class GuestSocket extends Socket {
+  constructor() {
+    super();
+    this.on('error', () => {}).setNoDelay();
+  }
+
+  override _write(chunk: Buffer, encoding: BufferEncoding, done: () => void): void {
+    super._write(chunk, encoding, () => done());
+  }
+
+  override _writev(chunks: { chunk: Buffer; encoding: BufferEncoding }[], done: () => void): void {
+    super._writev?.(chunks, () => done());
+  }
 }
 
 /** Destroying `socket` with an error ends the call with it. After a 101, the socket is the caller's. */

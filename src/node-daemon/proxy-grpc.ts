@@ -95,7 +95,7 @@ export async function relayStream(
     upstream.once('response', (first, flags) =>
       guarded(() => {
         if (over || stream.closed) return;
-        slot.replica.heard();
+        slot.replica.heard(socket);
         const whole = (flags & constants.NGHTTP2_FLAG_END_STREAM) !== 0;
         stream.respond(passed(first), whole ? { endStream: true } : { waitForTrailers: true });
         if (!whole) return void upstream.pipe(stream, { end: false });

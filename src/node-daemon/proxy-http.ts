@@ -56,6 +56,7 @@ export async function relayCall(slot: ReplicaSlot, request: IncomingMessage, res
   });
   try {
     const answer = await slot.ask(callOf(request), ...bodyOf(request));
+    if (answer.destroyed) throw answer.errored;
     const { statusCode = 0, rawHeaders } = answer;
     const bodiless = statusCode === 204 || statusCode === 304;
     response.writeHead(statusCode, bodiless ? endToEnd(rawHeaders, 'content-length') : endToEnd(rawHeaders));
@@ -63,9 +64,10 @@ export async function relayCall(slot: ReplicaSlot, request: IncomingMessage, res
     // What was written must still arrive, and the missing end tells the gateway that it broke off.
     const breakOff = (): void => {
       slot.release();
+      response.flushHeaders();
       response.socket?.destroySoon();
     };
-    if (answer.destroyed) throw answer.errored;
+
     answer.once('error', breakOff).pipe(response);
     // The timeout of the guest's connection ends with it, and a reader may stall on the last bytes.
     slot.socket?.once('close', () => {

@@ -9,7 +9,9 @@ import type { ReplicaLoad } from '../resources/guest.js';
 import { type Invocation, VERSION_HEADER } from '../resources/invocation.js';
 import { endToEnd } from '../rpc/proxy-wire.js';
 import { Notifier, pause } from '../runtime/waiting.js';
-import { asCallError, askGuest, dialGuest } from './guest-http.js';
+import { isForwarded } from '../vmm/user-network.js';
+import { DialPace } from './dial-pace.js';
+import { asCallError, askGuest, GuestSocket } from './guest-http.js';
 import { checkHealth } from './health-check.js';
 import type { Slot } from './replica-slots.js';
 import type { RunningReplica } from './replica-source.js';
@@ -84,7 +86,7 @@ export class ReplicaSlot implements Slot {
     if (upgrade) all.push('upgrade', upgrade);
     try {
       const answer = await askGuest(socket, { method, path: path ?? serving.path, headers: all, body, length });
-      this.replica.heard();
+      this.replica.heard(socket);
       return answer;
     } catch (error) {
       throw asCallError(error);
@@ -107,6 +109,7 @@ export class Replica {
   readonly #slots = new Set<ReplicaSlot>();
   readonly #line = new Set<(slot: ReplicaSlot | undefined) => void>();
   readonly #relisted = new Notifier();
+  readonly #pace = new DialPace();
   readonly #ended = new AbortController();
   #check: Socket | undefined;
   #lastTaker: CallSource = 'buffer';
@@ -183,7 +186,8 @@ export class Replica {
     if (this.#drain && this.#slots.size === 0) this.options.onGate();
   }
 
-  heard(): void {
+  heard(over?: Socket): void {
+    if (over) this.#pace.passed(over);
     this.#heardAt = performance.now();
   }
 
@@ -221,7 +225,11 @@ export class Replica {
 
   /** By the time that it connects, the address may be another guest's. Nothing has been written then. */
   #dial(): Socket {
-    const socket = dialGuest(this.listed.reach);
+    const { reach } = this.listed;
+    const socket = new GuestSocket();
+    const dial = (): void => void socket.connect(reach.port, reach.address);
+    if (isForwarded(reach)) this.#pace.inTurn(socket, dial);
+    else dial();
     const verify = (): void => {
       if (this.#ended.signal.aborted || !this.options.isListed())
         socket.destroy(new WeftError('function_failed', 'the replica has stopped'));
