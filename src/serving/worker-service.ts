@@ -1,4 +1,5 @@
 import { type Server, status } from '@grpc/grpc-js';
+import { addressesOf } from '../resources/config.js';
 import { applianceName } from '../resources/names.js';
 import { callerOf } from '../rpc/transport.js';
 import { type RunOutput, WORKER_SILENCE_MS, workerService } from '../rpc/worker-contract.js';
@@ -8,7 +9,7 @@ import type { QueueDepths } from './queue-depths.js';
 import type { StoredMeans } from './stored-means.js';
 import { type PullCall, type RunCall, WorkerSession } from './worker-session.js';
 
-/** A host has a second one while it moves to a nearer agent, or before its old one is found dead. */
+/** A host has a second one while it moves to a better agent, or before its old one is found dead. */
 const MOST_SESSIONS = 4;
 
 /** A replica that its host offers, and that the cluster's state says is that host's to offer. */
@@ -47,7 +48,6 @@ export class WorkerService {
     });
   }
 
-  /** None while the view is stale, since the replicas may be another's by now. */
   openings(): Opening[] {
     const { view } = this.means;
     return this.#all().flatMap((session) => {
@@ -94,15 +94,14 @@ export class WorkerService {
     const { view } = this.means;
     const caller = this.#knownCaller(call);
     if (!caller) return;
-    // An agent that is cut off could claim nothing, and the host would not look for another.
-    const isCutOff = (): boolean => !view.fresh && this.means.config.dcs.length > 1;
+
     const { name: host, keyHash } = caller;
     const sessions = this.#sessions.get(host) ?? new Set();
     const session: WorkerSession = new WorkerSession(call, {
       host,
       keyHash,
       silenceMs: Math.round(WORKER_SILENCE_MS * view.slowness),
-      news: () => ({ backlog: this.#hasBacklog(host), nearer: this.#better(host, isCutOff()) }),
+      news: () => ({ backlog: this.#hasBacklog(host), better: this.#namesOf(this.#better(host)) }),
       onChange: () => {
         if (session.isOver && sessions.delete(session) && sessions.size === 0) this.#sessions.delete(host);
         this.changed.notify();
@@ -136,13 +135,23 @@ export class WorkerService {
       .some(({ row }) => pools.has(row.internal.replica?.pool ?? ''));
   }
 
-  /** The appliance that the host should rather pull from. */
-  #better(host: string, isCutOff: boolean): string | undefined {
+  /** The DC whose agent the host should rather pull from. */
+  #better(host: string): string | undefined {
     const { view, config, peers } = this.means;
-    const az = view.get('hosts', host)?.row.spec.az ?? '';
-    const others = isCutOff ? config.dcs.map(({ name }) => name) : [];
-    const dc = [az, ...others].find((each) => each !== config.dc && peers.isHealthy(each));
-    return dc && applianceName(dc, config.zone);
+    const az = view.get('hosts', host)?.row.spec.az ?? config.dc;
+    if (az !== config.dc && peers.isHealthy(az)) return az;
+    if (peers.isHealthy(config.dc) && !this.depths.isBlind) return undefined;
+    // An agent that is cut off hears nobody, and yet the host may reach them.
+    const others = config.dcs.map(({ name }) => name).filter((name) => name !== config.dc);
+    return others.find((name) => peers.isHealthy(name)) ?? others[Math.floor(Math.random() * others.length)];
+  }
+
+  /** A host knows the appliances by SRV, or from its config by address. */
+  #namesOf(dc: string | undefined): string[] {
+    const { dcs, zone } = this.means.config;
+    return dcs
+      .filter(({ name }) => name === dc)
+      .flatMap((each) => [applianceName(each.name, zone), ...addressesOf(each)]);
   }
 }
 
