@@ -1,7 +1,9 @@
 // Every route to a function, through a real appliance and a host's real proxy and worker. The guests are servers here.
+
 import { createHash, randomBytes, randomUUID } from 'node:crypto';
 import { once } from 'node:events';
 import { createServer } from 'node:http';
+import { createServer as createTcpServer } from 'node:net';
 import { PassThrough } from 'node:stream';
 import { buffer, text } from 'node:stream/consumers';
 import { credentials, status as grpcStatus, Metadata } from '@grpc/grpc-js';
@@ -147,6 +149,21 @@ describe.concurrent('passthrough', () => {
       const answer = await open(`/fn/acme/${name}/`, { method: 'POST', body });
       expect(sha(await buffer(answer.body))).toBe(sha(body));
     }
+  });
+
+  it('takes lines that end as CGI scripts end them, and no other sloppiness', async ({ expect }) => {
+    const heads = {
+      bare: 'Content-Type: text/plain\nContent-Length: 2',
+      twice: 'Content-Length: 1\nTransfer-Encoding: chunked',
+      control: 'X-Own: a\x01b',
+    };
+    const answer = (socket) =>
+      socket
+        .on('error', () => {})
+        .once('data', (asked) => socket.end(`HTTP/1.1 200 OK\r\n${heads[/\/(\w*)/.exec(asked)[1]]}\n\nok`));
+    await deployServer('sloppy', () => createTcpServer(answer));
+    expect(await call('GET', '/fn/acme/sloppy/bare')).toMatchObject({ status: 200, text: 'ok' });
+    for (const path of ['twice', 'control']) expect((await call('GET', `/fn/acme/sloppy/${path}`)).status).toBe(502);
   });
 
   it('shows an answer that broke off as broken', async ({ expect }) => {

@@ -54,6 +54,10 @@ function describeState(metrics: Registry, view: View, office: Office, peers: Pee
   census(metrics, 'weft_microvms', 'MicroVMs by phase', 'phase', () =>
     view.all('microvms').map(({ row }) => row.status.phase),
   );
+  census(metrics, 'weft_functions', 'Functions by phase', 'phase', () =>
+    view.all('functions').map(({ row }) => row.status.phase),
+  );
+  census(metrics, 'weft_tasks', 'Tasks by phase', 'phase', () => view.all('tasks').map(({ row }) => row.status.phase));
   census(metrics, 'weft_hosts', 'Hosts by phase', 'phase', () => view.all('hosts').map(({ row }) => row.status.phase));
 }
 

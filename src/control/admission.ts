@@ -60,7 +60,7 @@ function run(draft: Draft, { command, identity, pins }: WriteRequest, admission:
     case 'roll-back': {
       const { row } = requireRecord(draft, 'functions', command);
       checkPrecondition(command, row);
-      return store(draft, 'functions', rollBack(draft, row, command.to, policy), 200, policy);
+      return store(draft, 'functions', rollBack(draft, row, command.to), 200, policy);
     }
     case 'cancel-task': {
       const { row } = requireRecord(draft, 'tasks', command);
@@ -119,7 +119,10 @@ function checkRoom({ command, identity, idempotency }: WriteRequest, { quotaByte
       `the answers kept for your idempotency keys exceed ${formatSize(Math.floor(quotaBytes / 8))}: wait until some expire`,
     );
   }
-  if (!['put', 'apply', 'import-image', 'acquire', 'record-user'].includes(command.op) || view.bytes < quotaBytes)
+  if (
+    !['put', 'apply', 'roll-back', 'import-image', 'acquire', 'record-user'].includes(command.op) ||
+    view.bytes < quotaBytes
+  )
     return;
   throw new WeftError(
     'store_full',

@@ -176,7 +176,7 @@ export const functionRules: KindRules<StoredFunction> = {
 };
 
 /** Makes a new version with the spec and the pinned image of an earlier one. That also gives a failed one another try. */
-export function rollBack(draft: Draft, old: StoredFunction, to: number | undefined, _policy?: Policy): StoredFunction {
+export function rollBack(draft: Draft, old: StoredFunction, to: number | undefined): StoredFunction {
   const { versions } = old.status;
   const index =
     to === undefined

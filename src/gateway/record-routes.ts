@@ -78,7 +78,7 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
   const one = { tag: title, path: `${collection}/{name}`, nameIsProject: plural === 'projects' };
   return [
     {
-      id: `list${title.replace(/y$/, 'ie')}s`,
+      id: `list${title.replace(/(?<!e)y$/, 'ie')}s`,
       tag: title,
       method: 'get',
       path: collection,

@@ -1,7 +1,7 @@
 // HTTP/1.1 to a guest. Each call has a connection of its own: a guest may close an idle one at any moment, and a call
 // that was lost to that could not be told from one that it has seen.
 
-import { type IncomingMessage, request } from 'node:http';
+import { type IncomingMessage, request, validateHeaderName, validateHeaderValue } from 'node:http';
 import { Socket } from 'node:net';
 import type { Readable } from 'node:stream';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
@@ -41,6 +41,19 @@ export class GuestSocket extends Socket {
   }
 }
 
+/** The lenient parser is there for lines that end in a bare LF, as CGI scripts write them. The rest of its leniency is taken back. */
+function checkHead({ statusCode = 0, rawHeaders }: IncomingMessage): void {
+  if (statusCode < 200 && statusCode !== 101) throw new Error(`it answered with the status ${statusCode}`);
+  let framings = 0;
+  for (let at = 0; at < rawHeaders.length; at += 2) {
+    const [name = '', value = ''] = rawHeaders.slice(at, at + 2);
+    validateHeaderName(name);
+    validateHeaderValue(name, value);
+    if (/^(content-length|transfer-encoding)$/i.test(name)) framings++;
+  }
+  if (framings > 1) throw new Error('its answer states its length twice');
+}
+
 /** Destroying `socket` with an error ends the call with it. After a 101, the socket is the caller's. */
 export function askGuest(socket: Socket, call: GuestRequest): Promise<IncomingMessage> {
   const { method, path, body, length } = call;
@@ -58,24 +71,31 @@ export function askGuest(socket: Socket, call: GuestRequest): Promise<IncomingMe
       socket.destroy();
     };
     const options = { method, path, headers, maxHeaderSize: MOST_HEADER_BYTES, createConnection: () => socket };
-    const outgoing = request(options).on('error', fail);
+    const outgoing = request({ ...options, insecureHTTPParser: true }).on('error', fail);
+    const accept = (incoming: IncomingMessage): void => {
+      try {
+        checkHead(incoming);
+        answer = incoming;
+        resolve(incoming);
+      } catch (error) {
+        fail(error);
+      }
+    };
     outgoing.on('close', () => {
       body?.unpipe(outgoing);
       if (!answer) fail(new Error('it closed the connection'));
     });
     outgoing.on('response', (incoming) => {
-      const { statusCode = 0 } = incoming;
-      if (statusCode < 200) return fail(new Error(`it answered with the status ${statusCode}`));
-      answer = incoming.on('error', () => {});
+      incoming.on('error', () => {});
+      if (incoming.statusCode === 101) return fail(new Error('it switched protocols unasked'));
       // A connection that is closed in order would hold one of this host's ports for a minute.
       incoming.prependListener('end', () => socket.destroyed || socket.writableEnded || socket.resetAndDestroy());
-      resolve(incoming);
+      accept(incoming);
     });
     if (valueIn(headers, 'upgrade') !== undefined)
       outgoing.on('upgrade', (incoming, _, early) => {
-        answer = incoming;
         if (early.length > 0) socket.unshift(early);
-        resolve(incoming);
+        accept(incoming);
       });
     if (!body || length === 0) return void outgoing.end();
     // The replica may want to answer before the caller sends anything.

@@ -195,7 +195,10 @@ export class Guest {
     if (!commandOver()) return this.#stopCommand(commandOver);
     if (this.#init?.say === 'exited') {
       const exitCode = this.#init.code;
-      const console = exitCode === 0 ? undefined : (await consoleTail(this.dir, this.record.consoleOffset)).lines;
+      const console =
+        exitCode === 0 && !this.record.launch.serve
+          ? undefined
+          : (await consoleTail(this.dir, this.record.consoleOffset)).lines;
       return { phase: 'exited', exitCode, console };
     }
     if (this.#init?.say === 'failed') return this.#failure('the guest could not boot', this.#init.reason);

@@ -1,7 +1,7 @@
 // 200 calls at once to a function at zero, with something killed in the middle. Every call is accounted for.
 import { randomUUID } from 'node:crypto';
 import { jetstreamManager } from '@nats-io/jetstream';
-import { beforeAll, describe, expect, it } from 'vitest';
+import { beforeAll, describe, expect, it, onTestFinished } from 'vitest';
 import { Nats } from '../../src/jetstream/connection.js';
 import { createKey, issueCertificate } from '../../src/runtime/certificates.js';
 import { pause } from '../../src/runtime/waiting.js';
@@ -50,10 +50,10 @@ async function streamLeaders() {
  * Even calls choose their id and hold the connection. Odd ones take a 202 at once. Either goes on to the next DC
  * when a gateway fails it, and polls in another DC than the one that accepted it.
  */
-async function follow(call, id) {
+async function follow(call, id, over) {
   const { n, body } = call;
   const chosen = n % 2 === 0 ? randomUUID() : undefined;
-  for (let turn = n; !call.answer; turn++) {
+  for (let turn = n; !call.answer && !over.aborted; turn++) {
     const signal = AbortSignal.timeout(40_000);
     const { call: send } = cluster.dcs[turn % 3];
     const headers = { 'nvcf-poll-seconds': chosen || call.id ? '30' : '0', 'weft-request-id': chosen };
@@ -76,18 +76,22 @@ async function survives(name, harm) {
     .toEqual(Array(3).fill('Ready'));
   await expect.poll(streamLeaders, { interval: 250 }).toBeDefined();
   const { status } = await admin.functions('lab').put(name, { spec: FUNCTION });
+  const over = new AbortController();
+  onTestFinished(async () => {
+    over.abort();
+    await cluster.heal();
+    await admin.functions('lab').delete(name);
+  });
   const calls = Array.from({ length: CALLS }, (_, n) => ({ n, body: `call ${n}` }));
   const count = (field) => calls.filter((call) => call[field]).length;
   const until = (field, least) => expect.poll(() => count(field), { interval: 10 }).toBeGreaterThanOrEqual(least);
-  const done = Promise.all(calls.map((call) => follow(call, status.id)));
+  const done = Promise.all(calls.map((call) => follow(call, status.id, over.signal)));
   await harm(until);
   expect(count('answer')).toBeLessThan(CALLS);
   await expect.poll(() => count('answer'), { timeout: 180_000 }).toBe(CALLS);
   await done;
-  expect(calls.filter(({ id, body, answer }) => answer !== `200 ${id} ${body}`)).toEqual([]);
+  expect(calls.filter(({ id, body, answer }) => answer !== `200 ${id} ${body}`).slice(0, 10)).toEqual([]);
   expect(new Set(calls.map(({ id }) => id)).size).toBe(CALLS);
-  await cluster.heal();
-  await admin.functions('lab').delete(name);
 }
 
 describe(`${CALLS} calls to a function at zero all get their own answer`, () => {

@@ -14,10 +14,10 @@ import { readLogin, saveLogin } from '../sign-in-store.js';
 import { tell } from '../terminal.js';
 
 function printCaller({ output }: Globals, caller: Caller): void {
-  const { user, subject, email, admin, projects } = caller;
+  const { user, subject, email, admin, projects, apiKey } = caller;
   const roles = admin
     ? 'cluster admin'
-    : Object.entries(projects)
+    : Object.entries(apiKey ? { [apiKey.project]: apiKey.role } : projects)
         .map(([project, role]) => `${project}: ${role}`)
         .join(', ');
   print(output, caller, () => printTable([{ USER: user, SUBJECT: subject, EMAIL: email, ROLES: roles || 'none' }]));
