@@ -97,6 +97,52 @@ const codeOf = (work) =>
   );
 
 describe.concurrent('a stored call', () => {
+  test("goes only to its own replicas' host, costs no attempt if that declines, and one if it freezes", async ({
+    expect,
+  }) => {
+    const [owner, stranger] = [await addHost(scope, appliance, 'owner'), await addHost(scope, appliance, 'stranger')];
+    await client.hosts.put('owner', { spec: { az: 'a' }, labels: { runs: 'scripted' } });
+    const fn = await deploy('scripted', echo, { hostSelector: { runs: 'scripted' }, scale: { min: 1 } });
+    await expect.poll(() => owner.assignments).toHaveLength(1);
+    const offers = [{ instance: owner.assignments[0].instance.id, version: fn.version, free: 1 }];
+    const connect = ({ credential }, declines, freezesAfter = 100) => {
+      const endpoint = { address: appliance.address, port: appliance.config.ports.node };
+      const rpc = dialRpc(endpoint, { ca: appliance.ca, ...credential }, { name: 'weft-a.weft.internal' });
+      scope.defer(() => rpc.close());
+      const open = (method) =>
+        rpc
+          .makeBidiStreamRequest(method.path, method.requestSerialize, method.responseDeserialize)
+          .on('error', () => {});
+      const tokens = [];
+      const pull = open(workerService.pull).on('data', ({ invitation }) => {
+        if (invitation) tokens.push(invitation.token);
+        const declined = tokens.slice(0, declines);
+        if (tokens.length <= freezesAfter) pull.write({ offers, invitationsSeen: tokens.length, declined });
+      });
+      return { tokens, run: () => open(workerService.run) };
+    };
+    const thief = connect(stranger, 0);
+    const { id, answer } = await fn.submit({ keep: true });
+    const answered = answer();
+    const frozen = connect(owner, 5, 5);
+    await expect.poll(() => frozen.tokens).toHaveLength(6);
+    const begun = frozen.run();
+    const stolen = thief.run();
+    stolen.write({ token: frozen.tokens[5] });
+    expect((await once(stolen, 'error'))[0].code).toBe(grpcStatus.NOT_FOUND);
+    begun.write({ token: frozen.tokens[5] });
+    await once(begun, 'data');
+    const worker = connect(owner, 0);
+    await expect.poll(() => worker.tokens).toHaveLength(1);
+    expect((await store.read({ scope: fn.uid, id })).record.attempts).toBe(2);
+
+    const run = worker.run();
+    const outputs = [{ token: worker.tokens[0] }, { head: { status: 200, headers: [] } }, { data: Buffer.from('ok') }];
+    for (const output of [...outputs, { end: true }]) run.write(output);
+    expect(await text((await answered).body)).toBe('ok');
+    expect(thief.tokens).toEqual([]);
+  });
+
   test('wakes a function, with a body larger than a NATS message, and leaves nothing behind', async ({ expect }) => {
     const fn = await deploy('large', echo);
     const body = randomBytes(3 * MiB);
@@ -291,45 +337,6 @@ describe.concurrent('a stored call', () => {
     const { answer } = await fn.collect(kept.id);
     expect([answer.status, answer.headers, await text(answer.body)]).toEqual([201, ['x-own', 'yes'], 'warm']);
     expect(fn.seen).toEqual([failed.id]);
-  });
-
-  test("goes only to its own replicas' host, and costs no attempt when that declines", async ({ expect }) => {
-    const [owner, stranger] = [await addHost(scope, appliance, 'owner'), await addHost(scope, appliance, 'stranger')];
-    await client.hosts.put('owner', { spec: { az: 'a' }, labels: { runs: 'scripted' } });
-    const fn = await deploy('scripted', echo, { hostSelector: { runs: 'scripted' }, scale: { min: 1 } });
-    await expect.poll(() => owner.assignments).toHaveLength(1);
-    const offers = [{ instance: owner.assignments[0].instance.id, version: fn.version, free: 1 }];
-    const connect = ({ credential }, declines) => {
-      const endpoint = { address: appliance.address, port: appliance.config.ports.node };
-      const rpc = dialRpc(endpoint, { ca: appliance.ca, ...credential }, { name: 'weft-a.weft.internal' });
-      scope.defer(() => rpc.close());
-      const open = (method) =>
-        rpc
-          .makeBidiStreamRequest(method.path, method.requestSerialize, method.responseDeserialize)
-          .on('error', () => {});
-      const tokens = [];
-      const pull = open(workerService.pull).on('data', ({ invitation }) => {
-        if (invitation) tokens.push(invitation.token);
-        const declined = tokens.slice(0, declines);
-        pull.write({ offers, invitationsSeen: tokens.length, declined });
-      });
-      return { tokens, run: () => open(workerService.run) };
-    };
-    const thief = connect(stranger, 0);
-    const { id, answer } = await fn.submit({ keep: true });
-    const answered = answer();
-    const worker = connect(owner, 5);
-    await expect.poll(() => worker.tokens).toHaveLength(6);
-    const stolen = thief.run();
-    stolen.write({ token: worker.tokens[5] });
-    expect((await once(stolen, 'error'))[0].code).toBe(grpcStatus.NOT_FOUND);
-    expect((await store.read({ scope: fn.uid, id })).record.attempts).toBe(1);
-
-    const run = worker.run();
-    const outputs = [{ token: worker.tokens[5] }, { head: { status: 200, headers: [] } }, { data: Buffer.from('ok') }];
-    for (const output of [...outputs, { end: true }]) run.write(output);
-    expect(await text((await answered).body)).toBe('ok');
-    expect(thief.tokens).toEqual([]);
   });
 });
 

@@ -22,6 +22,7 @@ const ATTEMPT_MS = 2000;
 const PATIENCE_MS = 15_000;
 /** Failures that are further apart than this are not one outage. */
 const OUTAGE_GAP_MS = 5000;
+const PROBE_MS = 1000;
 /** How much longer than needed NATS keeps what it removes by age. */
 export const SLACK_MS = 10_000;
 
@@ -55,6 +56,7 @@ function apiCodeOf(error: unknown): number | undefined {
 export class BufferStreams {
   readonly #managers = new WeakMap<NatsConnection, Promise<JetStreamManager>>();
   readonly #outages = new Map<Stream, { since: number; latest: number; cause: string }>();
+  readonly #watched = new Set<Stream>();
   readonly #stopping = new AbortController();
 
   constructor(
@@ -74,7 +76,8 @@ export class BufferStreams {
 
   /** Throws if any stream has been failing for longer than an election takes. */
   requireUp(): void {
-    for (const stream of STREAMS) this.#requireUp(stream);
+    const down = STREAMS.find((stream) => this.#isDown(stream));
+    if (down) throw unavailable(this.#outage(down)?.cause ?? down);
   }
 
   /** Gives the message's sequence number. However often it is sent, it is stored once. */
@@ -187,10 +190,33 @@ export class BufferStreams {
     return outage && performance.now() - outage.latest < OUTAGE_GAP_MS * this.settings.slowness ? outage : undefined;
   }
 
-  #requireUp(stream: Stream): void {
+  #isDown(stream: Stream): boolean {
     const outage = this.#outage(stream);
-    if (outage && performance.now() - outage.since > PATIENCE_MS * this.settings.slowness)
-      throw unavailable(outage.cause);
+    return outage !== undefined && performance.now() - outage.since > PATIENCE_MS * this.settings.slowness;
+  }
+
+  #noteFailure(stream: Stream, cause: string): void {
+    const latest = performance.now();
+    this.#outages.set(stream, { since: this.#outage(stream)?.since ?? latest, latest, cause });
+  }
+
+  /** So that no caller has to wait to find out that it goes on. */
+  async #watchOutage(stream: Stream): Promise<void> {
+    const { signal } = this.#stopping;
+    if (this.#watched.has(stream)) return;
+    this.#watched.add(stream);
+    while (!signal.aborted && this.#outage(stream)) {
+      await pause(PROBE_MS * this.settings.slowness, signal);
+      try {
+        const manager = await this.#manager(await this.nats.connection());
+        await manager.streams.getMessage(nameOf(stream), { seq: 1 });
+        this.#outages.delete(stream);
+      } catch (error) {
+        if (apiCodeOf(error) === JetStreamApiCodes.StreamNotFound) this.#outages.delete(stream);
+        else if (this.#outage(stream)) this.#noteFailure(stream, messageOf(error));
+      }
+    }
+    this.#watched.delete(stream);
   }
 
   async #try<Result>(stream: Stream, work: (manager: JetStreamManager) => Promise<Result>): Promise<Result> {
@@ -208,10 +234,11 @@ export class BufferStreams {
         if (/insufficient (storage )?resources|resource limits exceeded/.test(cause))
           throw new WeftError('unavailable', 'the request buffer is full: raise nats.storage on every appliance');
         if (apiCodeOf(error) === JetStreamApiCodes.StreamNotFound) this.#managers.delete(connection);
-        const latest = performance.now();
-        this.#outages.set(stream, { since: this.#outage(stream)?.since ?? latest, latest, cause });
-        this.#requireUp(stream);
-        if (latest > deadline) throw unavailable(cause);
+        this.#noteFailure(stream, cause);
+        if (this.#isDown(stream) || performance.now() > deadline) {
+          void this.#watchOutage(stream);
+          throw unavailable(cause);
+        }
         await pause(100 + Math.random() * 200);
       }
     }
