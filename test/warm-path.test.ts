@@ -186,7 +186,9 @@ describe('a call', () => {
     );
     const warm = site.gateway();
     const large = Buffer.alloc(8 << 20);
-    for (const body of [large, flowing(large), large]) expect(await site.ask(warm, {}, body)).toBe('no');
+    const stream = Readable.from([large, large, large]);
+    for (const body of [large, { stream, length: undefined }, large]) expect(await site.ask(warm, {}, body)).toBe('no');
+    await expect.poll(() => stream.readableEnded).toBe(true);
   });
 
   scenario(

@@ -165,6 +165,8 @@ export class Exchange implements Dispatcher.DispatchHandler {
     this.#over = true;
     this.request.signal?.removeEventListener('abort', this.#onSignal);
     this.#upload?.from.off('close', this.#onUploadClosed).unpipe(this.#upload.to);
+    // After an early answer, the rest of the body would stand before the caller's next request.
+    if (this.#abort) this.#upload?.from.resume();
     this.witness.onOver(broken);
   }
 }
