@@ -13,9 +13,9 @@ export default defineConfig({
   test: {
     globalSetup: 'test/support/fetch-programs.ts',
     projects: [
-      project('main-light', 1, 2, { include: ['test/*.test.ts'], exclude: heavy }),
+      project('main-light', 1, 3, { include: ['test/*.test.ts'], exclude: heavy }),
       project('main-heavy', 2, 1, { include: heavy }),
-      project('lab', 3, 1, { include: ['test/lab/*.test.ts'], testTimeout: 600_000 }),
+      project('lab', 3, 2, { include: ['test/lab/*.test.ts'], testTimeout: 600_000 }),
       // Each runs in a network namespace of its own: see `npm run test:faults` and `test:deployed`.
       project('faults', 4, 1, { include: ['test/faults/*.test.ts'], testTimeout: 900_000 }),
       project('deployed', 5, 1, { include: ['test/deployed/*.test.ts'], testTimeout: 900_000, bail: 1 }),

@@ -13,7 +13,9 @@ export function invokersOf(services: Services): (authorization: string | undefin
       name: identity.user,
       subject: identity.subject,
       authorize: (project, name) => authorizeInvoke(view, identity, project, name),
-      mayCollect: (project) => mayCollect(view, identity, project),
+      // A function that is gone has no name that a key could list.
+      mayCollect: (project, pool) =>
+        mayCollect(view, identity, project, pool && (view.get('pools', pool)?.row.owner.name ?? '')),
     };
   };
 }

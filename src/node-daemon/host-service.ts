@@ -39,7 +39,7 @@ export function serveHost(
       const { open }: AttachInput = (await inputs.next()).value ?? {};
       const guest = open && guests.find(open.uid, open.instance);
       if (!guest) throw new WeftError('conflict', 'the microVM is not running');
-      return guest.link.openSession(open, inputs, signal);
+      return guest.openSession(open, inputs, signal);
     });
   const output = (call: ServerWritableStream<OutputRequest, OutputPart>): Promise<void> =>
     answerWith(call, async (signal) => readOutput(guests.folderOf(call.request.uid), signal));

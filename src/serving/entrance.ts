@@ -21,7 +21,8 @@ export interface Caller {
   subject: string;
   /** Throws unless they may call it now. */
   authorize(project: string, name: string): void;
-  mayCollect(project: string): boolean;
+  /** Without `pool`: whether they may for any. */
+  mayCollect(project: string, pool?: string): boolean;
 }
 
 export type Target = { project: string; name: string } | { id: string; version: string | undefined };

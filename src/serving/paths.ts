@@ -58,12 +58,12 @@ export interface StoredPath {
    */
   adopt(call: Invocation, body: Buffer, running: Promise<Answer | undefined>): Promise<void>;
   /**
-   * Undefined if no project for which `mayRead` holds has such a call. Otherwise it waits up to `waitMs` for the result,
+   * Undefined unless `mayRead` holds for a project with such a call, and its pool. Otherwise it waits up to `waitMs` for the result,
    * and has no `answer` if the call is still under way. A call that ended without an answer throws its stated error.
    */
   collect(
     id: string,
-    mayRead: (project: string) => boolean,
+    mayRead: (project: string, pool?: string) => boolean,
     waitMs: number,
     signal: AbortSignal,
   ): Promise<{ answer?: Answer } | undefined>;

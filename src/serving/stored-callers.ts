@@ -138,7 +138,7 @@ export class StoredCallers implements StoredPath {
 
   async collect(
     id: string,
-    mayRead: (project: string) => boolean,
+    mayRead: (project: string, pool?: string) => boolean,
     waitMs: number,
     signal: AbortSignal,
   ): Promise<{ answer?: Answer } | undefined> {
@@ -148,7 +148,7 @@ export class StoredCallers implements StoredPath {
     if (scopes.length === 0 || !z.uuid().safeParse(id).success) return undefined;
     store.streams.requireUp();
     const record = (await this.#find(id, scopes)) ?? (await store.catchUp().then(() => this.#find(id, scopes)));
-    if (!record) return undefined;
+    if (!record || !mayRead(record.entry.project, record.entry.pool)) return undefined;
     if (!record.ended && waitMs > 0 && this.#collecting >= config.limits.waitingCalls)
       throw new WeftError('queue_full', 'too many callers wait for results at this gateway (limits.waitingCalls)');
     const wait = new Wait();
