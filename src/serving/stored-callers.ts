@@ -144,11 +144,12 @@ export class StoredCallers implements StoredPath {
   ): Promise<{ answer?: Answer } | undefined> {
     const { view, store, config } = this.means;
     view.requireSynced();
-    const scopes = view.all('projects').flatMap(({ row }) => (mayRead(row.name) ? [row.internal.uid] : []));
+    const projects = new Map(view.all('projects').flatMap(({ row }) => (mayRead(row.name) ? [[row.internal.uid, row.name]] : [])));
+const scopes = [...projects.keys()];
     if (scopes.length === 0 || !z.uuid().safeParse(id).success) return undefined;
     store.streams.requireUp();
     const record = (await this.#find(id, scopes)) ?? (await store.catchUp().then(() => this.#find(id, scopes)));
-    if (!record || !mayRead(record.entry.project, record.entry.pool)) return undefined;
+    if (!record || !mayRead(projects.get(record.entry.scope) ?? '', record.entry.queue.pool)) return undefined;
     if (!record.ended && waitMs > 0 && this.#collecting >= config.limits.waitingCalls)
       throw new WeftError('queue_full', 'too many callers wait for results at this gateway (limits.waitingCalls)');
     const wait = new Wait();
