@@ -29,6 +29,8 @@ export class Nats implements Running {
       reconnect: false,
       timeout: 2000,
       pingInterval: 2000,
+      // Otherwise each request takes a stack trace.
+      noAsyncTraces: true,
     });
     const forget = (): void => {
       this.#connection = undefined;

@@ -81,7 +81,7 @@ export class WorkerService {
     return [...this.#sessions.values()].flatMap((sessions) => [...sessions]);
   }
 
-  #knownCaller(call: PullCall | RunCall): ReturnType<typeof callerOf> {
+  #knownCaller(call: PullCall): ReturnType<typeof callerOf> {
     const { view, signal } = this.means;
     const caller = callerOf(call);
     if (signal.aborted) refuse(call, status.UNAVAILABLE, 'the appliance is stopping');
@@ -99,8 +99,7 @@ export class WorkerService {
     const sessions = this.#sessions.get(host) ?? new Set();
     const session: WorkerSession = new WorkerSession(call, {
       host,
-      keyHash,
-      silenceMs: Math.round(WORKER_SILENCE_MS * view.slowness),
+      keyHash, fingerprint: call.getAuthContext()?.sslPeerCertificate?.fingerprint256, silenceMs: Math.round(WORKER_SILENCE_MS * view.slowness),
       news: () => ({ backlog: this.#hasBacklog(host), better: this.#namesOf(this.#better(host)) }),
       onChange: () => {
         if (session.isOver && sessions.delete(session) && sessions.size === 0) this.#sessions.delete(host);
@@ -112,8 +111,10 @@ export class WorkerService {
   }
 
   async #run(call: RunCall): Promise<void> {
-    const caller = this.#knownCaller(call);
-    if (!caller) return;
+// Hashing its key for every call would cost more than all else that is done here.
+const certificate = call.getAuthContext()?.sslPeerCertificate;
+const sessions = [...(this.#sessions.get(String(certificate?.subject.CN)) ?? [])].filter(({ options }) => options.fingerprint === certificate?.fingerprint256);
+if (sessions.length === 0) return refuse(call, status.PERMISSION_DENIED, 'this certificate has no Pull stream here');
     const timer = setTimeout(
       () => refuse(call, status.DEADLINE_EXCEEDED, 'no token came'),
       WORKER_SILENCE_MS * this.means.view.slowness,
@@ -122,7 +123,7 @@ export class WorkerService {
     const first = await outputs.next().catch(() => undefined);
     clearTimeout(timer);
     const token = first?.done === false ? first.value.token : undefined;
-    const sessions = [...(this.#sessions.get(caller.name) ?? [])];
+    
     if (!token || !sessions.some((session) => session.accept(token, { call, outputs })))
       refuse(call, status.NOT_FOUND, 'this host has no such invitation');
   }
