@@ -99,7 +99,9 @@ export class WorkerService {
     const sessions = this.#sessions.get(host) ?? new Set();
     const session: WorkerSession = new WorkerSession(call, {
       host,
-      keyHash, fingerprint: call.getAuthContext()?.sslPeerCertificate?.fingerprint256, silenceMs: Math.round(WORKER_SILENCE_MS * view.slowness),
+      keyHash,
+      fingerprint: call.getAuthContext()?.sslPeerCertificate?.fingerprint256,
+      silenceMs: Math.round(WORKER_SILENCE_MS * view.slowness),
       news: () => ({ backlog: this.#hasBacklog(host), better: this.#namesOf(this.#better(host)) }),
       onChange: () => {
         if (session.isOver && sessions.delete(session) && sessions.size === 0) this.#sessions.delete(host);
@@ -111,10 +113,13 @@ export class WorkerService {
   }
 
   async #run(call: RunCall): Promise<void> {
-// Hashing its key for every call would cost more than all else that is done here.
-const certificate = call.getAuthContext()?.sslPeerCertificate;
-const sessions = [...(this.#sessions.get(String(certificate?.subject.CN)) ?? [])].filter(({ options }) => options.fingerprint === certificate?.fingerprint256);
-if (sessions.length === 0) return refuse(call, status.PERMISSION_DENIED, 'this certificate has no Pull stream here');
+    // Hashing its key for every call would cost more than all else that is done here.
+    const certificate = call.getAuthContext()?.sslPeerCertificate;
+    const sessions = [...(this.#sessions.get(String(certificate?.subject.CN)) ?? [])].filter(
+      ({ options }) => options.fingerprint === certificate?.fingerprint256,
+    );
+    if (sessions.length === 0)
+      return refuse(call, status.PERMISSION_DENIED, 'this certificate has no Pull stream here');
     const timer = setTimeout(
       () => refuse(call, status.DEADLINE_EXCEEDED, 'no token came'),
       WORKER_SILENCE_MS * this.means.view.slowness,
@@ -123,7 +128,7 @@ if (sessions.length === 0) return refuse(call, status.PERMISSION_DENIED, 'this c
     const first = await outputs.next().catch(() => undefined);
     clearTimeout(timer);
     const token = first?.done === false ? first.value.token : undefined;
-    
+
     if (!token || !sessions.some((session) => session.accept(token, { call, outputs })))
       refuse(call, status.NOT_FOUND, 'this host has no such invitation');
   }

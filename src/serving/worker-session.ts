@@ -32,8 +32,8 @@ const MOST_UNREAD_NEWS = 20_000;
 export interface SessionOptions {
   host: string;
   keyHash: string;
-/** Of the host's certificate. */
-fingerprint: string | undefined;
+  /** Of the host's certificate. */
+  fingerprint: string | undefined;
   silenceMs: number;
   news(): Pick<WorkerNews, 'backlog' | 'better'>;
   /** Called when a slot may have come free, or the session has ended. */
