@@ -144,8 +144,10 @@ export class StoredCallers implements StoredPath {
   ): Promise<{ answer?: Answer } | undefined> {
     const { view, store, config } = this.means;
     view.requireSynced();
-    const projects = new Map(view.all('projects').flatMap(({ row }) => (mayRead(row.name) ? [[row.internal.uid, row.name]] : [])));
-const scopes = [...projects.keys()];
+    const projects = new Map(
+      view.all('projects').flatMap(({ row }) => (mayRead(row.name) ? [[row.internal.uid, row.name]] : [])),
+    );
+    const scopes = [...projects.keys()];
     if (scopes.length === 0 || !z.uuid().safeParse(id).success) return undefined;
     store.streams.requireUp();
     const record = (await this.#find(id, scopes)) ?? (await store.catchUp().then(() => this.#find(id, scopes)));
