@@ -58,6 +58,8 @@ describe('a backup', () => {
   let records;
   let fencingToken;
 
+  let apiKey;
+
   async function allRecords() {
     const all = {};
     for (const { plural, inProject } of Object.values(kinds)) {
@@ -83,6 +85,13 @@ describe('a backup', () => {
     const uses = { secrets: [{ name: 'db', key: 'password', env: 'P' }], volumes: [{ name: 'data', path: '/data' }] };
     await client.microvms('acme').put('web', { spec: { image: 'app', flavor: 'tiny', ports: [80], ...uses } });
     await eventually(async () => (await client.microvms('acme').get('web')).status.phase, 'Running');
+    const guest = { image: 'busybox', flavor: 'tiny' };
+    await client.functions('acme').put('hello', { spec: { ...guest, port: 80 } });
+    // It waits for the volume, and so is cancelled before it has a microVM.
+    await client.tasks('acme').put('job', { spec: { ...guest, volumes: uses.volumes } });
+    await client.tasks('acme').cancel('job');
+    await eventually(async () => (await client.microvms('acme').list()).items.length, 1);
+    apiKey = (await client.apiKeys('acme').put('app', { spec: {} })).status.key;
     await client.locks('acme').acquire('held', { ttl: '1h' });
     const config = join(tempDir(scope), 'client.yaml');
     writeFileSync(config, JSON.stringify({ servers: [origin], caFile: join(dir, 'pki/ca.pem') }));
@@ -101,6 +110,7 @@ describe('a backup', () => {
     expect(Object.keys(records).filter((plural) => records[plural].length === 0)).toEqual([]);
     expect(statSync(file).mode & 0o777).toBe(0o600);
     expect(backup.includes(PASSWORD)).toBe(false);
+    expect(backup.includes(apiKey)).toBe(false);
     expect(backup.subarray(-1536).toString()).toContain(sha256(backup.subarray(0, -1536)));
     expect(readFileSync(join(appliance.dir, 'audit.log'), 'utf8')).toContain('"operation":"getBackup"');
   });
@@ -194,6 +204,7 @@ describe('a backup', () => {
     await expect.poll(async () => (await client.microvms('acme').get('web')).status.phase).toBe('Running');
     // The admin signed in to the empty cluster too, and the backup's row has won.
     expect(await allRecords()).toEqual(records);
+    expect((await appliance.call('GET', '/whoami', { token: apiKey })).body.apiKey.name).toBe('app');
 
     const tls = { ca, ...host.credential };
     const rpc = dialRpc({ address, port: config.ports.node }, tls, { name: 'weft-a.weft.internal' });
