@@ -1,4 +1,5 @@
-import { existsSync, mkdirSync, readFileSync, writeFileSync } from 'node:fs';
+import { once } from 'node:events';
+import { existsSync, mkdirSync, readFileSync, statSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { Readable } from 'node:stream';
 import { buffer, text } from 'node:stream/consumers';
@@ -7,12 +8,13 @@ import { beforeAll, describe, expect, it, vi } from 'vitest';
 import { unpackTo } from '../src/cli/tar-files.js';
 import { adoptionSteps } from '../src/control/adoption.js';
 import { policyOf } from '../src/control/commands.js';
+import { applyReport, keep } from '../src/control/lifecycle.js';
 import { putRecord } from '../src/control/records.js';
 import { advanceTasks } from '../src/control/task-controller.js';
 import { MOST_UNFINISHED } from '../src/control/tasks.js';
 import { serveHost } from '../src/node-daemon/host-service.js';
 import { readOutput, saveResults } from '../src/node-daemon/task-results.js';
-import { parseProgress } from '../src/node-daemon/task-watch.js';
+import { parseProgress, TaskWatch } from '../src/node-daemon/task-watch.js';
 import { Draft } from '../src/raft-view/draft.js';
 import { Rows } from '../src/raft-view/state.js';
 import { isFinished } from '../src/resources/task.js';
@@ -23,6 +25,7 @@ import { freshAddress, suiteScope, tempDir, testScope } from './support/scope.js
 import { addHost, connectHost } from './support/scripted-host.js';
 
 const NEVER = new AbortController().signal;
+const HOUR_MS = 3_600_000;
 const TINY = { image: 'busybox', flavor: 'tiny' };
 
 /** `expect.poll` loses track of tests that run side by side. */
@@ -99,6 +102,9 @@ describe('tasks, on scripted hosts', () => {
       put: (task, spec?, labels?) => tasks.put(task, { spec: { ...TINY, azs: [name], ...spec }, labels }),
       launched: () => [...launches.values()].map(({ env }) => env.NVCT_TASK_NAME + env.WEFT_TASK_ATTEMPT),
       launches,
+      assignments: () => host.assignments,
+      /** The host has this to say, and says it with its next report. */
+      endUnheard: async (task, state = { phase: 'exited', exitCode: 0 }) => ends.set(await work(task), state),
       microvms: async () => (await client.microvms(name).list()).items,
       disconnect: () => host.stop(),
       reconnect() {
@@ -205,12 +211,59 @@ describe('tasks, on scripted hosts', () => {
     expect(launched()).toEqual(['job1', 'job2']);
   });
 
-  it.concurrent('fails the attempt whose microVM is stopped, as by a forced drain', async () => {
+  it.concurrent('blocks a drain, and fails the attempt whose microVM is stopped', async () => {
     const { put, reaches, statusOf } = await site('drain');
     await put('job');
     await reaches('job', { phase: 'Running' });
+    expect((await client.hosts.drainStatus('drain')).blocking[0].reason).toContain('weft task cancel job');
     await client.microvms('drain').stop((await statusOf('job')).microvm);
     await reaches('job', { phase: 'Errored', reason: 'its microVM was stopped' });
+  });
+
+  it.concurrent('completes if it had exited when a stop came', async () => {
+    const { put, reaches, statusOf, endUnheard, disconnect, reconnect } = await site('race');
+    await put('job', { retries: 1 });
+    await reaches('job', { phase: 'Running' });
+    disconnect();
+    await endUnheard('job');
+    await client.microvms('race').stop((await statusOf('job')).microvm);
+    reconnect();
+    await reaches('job', { phase: 'Completed', attempt: 1 });
+  });
+
+  it.concurrent('tells its host of a forced stop', async () => {
+    const { put, end, reaches, statusOf, assignments } = await site('forced');
+    await put('job');
+    await end('job', { phase: 'running' });
+    await reaches('job', { phase: 'Running' });
+    await client.microvms('forced').stop((await statusOf('job')).microvm, { force: true });
+    await until(() => expect(assignments()).toMatchObject([{ forced: true }]));
+  });
+
+  it.concurrent('is queued again, for the same attempt, if its command never ran', async () => {
+    const { put, end, reaches, launched } = await site('reboot');
+    await put('job');
+    await reaches('job', { phase: 'Running' });
+    await client.hosts.cordon('reboot');
+    await end('job', { phase: 'stopped', neverRan: true });
+    await reaches('job', { phase: 'Queued', attempt: 0 });
+    await client.hosts.uncordon('reboot');
+    await end('job');
+    await reaches('job', { phase: 'Completed', attempt: 1 });
+    expect(launched()).toEqual(['job1', 'job1']);
+  });
+
+  it.concurrent('lets a list with its microVM be applied, also once that is gone', async () => {
+    const { put, end, reaches, microvms } = await site('listed');
+    await put('job');
+    await reaches('job', { phase: 'Running' });
+    const records = await microvms();
+    const left = { results: [{ action: 'unchanged', reason: 'it belongs to Task/job' }] };
+    expect(await client.apply(records)).toMatchObject(left);
+    await end('job');
+    await eventually(microvms, []);
+    expect(await client.apply(records)).toMatchObject(left);
+    expect(await microvms()).toEqual([]);
   });
 
   it.concurrent('never runs it twice for a silent host, and fails the attempt once that is removed', async () => {
@@ -256,14 +309,19 @@ describe('tasks, on scripted hosts', () => {
   });
 
   it.concurrent("leaves results on the host while the project's store is full, and serves them from there", async () => {
-    const { put, tasks, end, reaches } = await site('full');
+    const { put, tasks, end, reaches, disconnect } = await site('full');
     await put('job');
-    await end('job', undefined, { files: [['./big', Buffer.alloc(2 ** 20)]] });
+    await end('job', undefined, { log: 'said\n', files: [['./big', Buffer.alloc(2 ** 20)]] });
     await reaches('job', {
       phase: 'Completed',
       results: { phase: 'Pending', reason: expect.stringContaining('may store 1Mi') },
     });
     expect(await buffer((await tasks.results('job')).tar)).toHaveLength(2 ** 20 + 1536);
+    expect((await client.hosts.drainStatus('full')).blocking).toMatchObject([{ results: true }]);
+    disconnect();
+    await client.hosts.delete('full', { force: true });
+    await reaches('job', { results: { phase: 'Lost' } });
+    expect(await text(tasks.logs('job'))).toBe('said\n');
     await tasks.delete('job');
   });
 
@@ -291,7 +349,7 @@ describe('tasks, on scripted hosts', () => {
   });
 
   describe('on a copy of the state', () => {
-    async function copy(count) {
+    async function copy(count, spec = {}) {
       const rows = new Rows();
       const set = (table, id, row) => rows.set(table, id, row && { id, row, revision: 1, bytes: 1 });
       const host = await client.hosts.get('admit');
@@ -307,7 +365,12 @@ describe('tasks, on scripted hosts', () => {
       const policy = policyOf(appliance.config, appliance.pki.keyring, { user: 'root', admin: true });
       const put = (name) =>
         commit((draft) =>
-          putRecord(draft, 'tasks', { project: 'acme', name, labels: {}, spec: { ...TINY, retries: 5 } }, policy),
+          putRecord(
+            draft,
+            'tasks',
+            { project: 'acme', name, labels: {}, spec: { ...TINY, retries: 5, ...spec } },
+            policy,
+          ),
         );
       put('t0');
       const { row } = rows.get('tasks', 'acme/t0');
@@ -315,13 +378,59 @@ describe('tasks, on scripted hosts', () => {
         const internal = { ...row.internal, uid: String(index).padStart(20, '0'), order: row.internal.order + index };
         set('tasks', `acme/t${index}`, { ...row, name: `t${index}`, internal });
       }
-      return { rows, set, commit, put, pass: () => commit((draft) => advanceTasks(draft, 30_000)) };
+      const pass = (laterMs = 0) => commit((draft) => advanceTasks(draft, 30_000, Date.now() + laterMs));
+      const vm = () => rows.all('microvms')[0];
+      const report = (state) =>
+        commit((draft) => {
+          const { uid, instance } = vm().row.internal.claim;
+          keep(draft, vm().id, applyReport(draft, vm().row, { uid, instance: instance.id, state }));
+        });
+      return { rows, set, commit, put, pass, report, vm, status: () => rows.get('tasks', 'acme/t0').row.status };
     }
 
     it('bounds the queue, and writes nothing for those behind the first', async () => {
       const { rows, put, pass } = await copy(MOST_UNFINISHED);
       expect(() => put('more')).toThrow('has 10000 unfinished tasks');
       expect([pass(), pass(), rows.all('microvms').length]).toEqual([4, 0, 2]);
+    });
+
+    it.each([
+      [{ phase: 'exited', exitCode: 0 }, 'Completed'],
+      [{ phase: 'exited', exitCode: 3 }, 'Queued'],
+      [{ phase: 'stopped', exitCode: 0 }, 'RunTimeExceeded'],
+    ])('waits for its host at the run limit, and after %j is %s', async (end, phase) => {
+      const { pass, report, vm, status } = await copy(1, { maxRunTime: '1h' });
+      pass();
+      report({ phase: 'running' });
+      pass();
+      pass(2 * HOUR_MS);
+      expect(vm().row.internal.claim.instance.stop).toBe(true);
+      expect(status()).toMatchObject({ phase: 'Running', reason: 'its run time is over, and it is being stopped' });
+      report(end);
+      pass(2 * HOUR_MS);
+      expect(status().phase).toBe(phase);
+    });
+
+    it('gives up one that has a host, and does not start within its queue time', async () => {
+      const { pass, report, vm, status } = await copy(1, { maxQueueTime: '1h' });
+      pass();
+      report({ phase: 'booting', reason: 'no registry' });
+      pass(2 * HOUR_MS);
+      expect(vm().row.internal.claim.instance.stop).toBe(true);
+      report({ phase: 'stopped' });
+      pass(2 * HOUR_MS);
+      expect(status()).toMatchObject({ phase: 'QueueTimeExceeded', reason: 'it did not start within 1h: no registry' });
+    });
+
+    it("holds a retry for the failed attempt's results, but not for ever", async () => {
+      const { pass, report, vm, status } = await copy(1);
+      pass();
+      report({ phase: 'exited', exitCode: 3 });
+      pass();
+      pass(60_000);
+      expect(status()).toMatchObject({ phase: 'Queued', results: { phase: 'Pending' } });
+      pass(HOUR_MS);
+      expect([vm().row.internal.goal, status().attempt]).toEqual(['delete', 2]);
     });
 
     it('launches nothing that a backup had queued, or that its host has finished with since', async () => {
@@ -363,6 +472,39 @@ describe('what a guest hands over', () => {
     expect(parts[0].summary).toMatchObject({ bytes: 2048, problem: 'the folder is larger than the limit of 4Ki' });
     await unpackTo(Readable.from(parts.slice(1).map(({ data }) => data)), '.', dir);
     expect([readFileSync(join(dir, 'a'), 'utf8'), existsSync(join(dir, 'b'))]).toEqual(['one', false]);
+  });
+
+  /** Collects from a guest whose tar never ends. Returns the summary. */
+  async function collectFrom(scratchBytes, afterFirstPart) {
+    const dir = tempDir(testScope());
+    const over = new AbortController();
+    async function* outputs(signal) {
+      yield { stdout: Buffer.alloc(8192) };
+      afterFirstPart?.(watch);
+      if (!signal.aborted) await once(signal, 'abort');
+    }
+    const guest = {
+      record: { launch: { scratchBytes, task: { resultsBytes: 2 ** 30 } } },
+      link: { openSession: async (_request, _inputs, signal) => outputs(signal) },
+    };
+    const watch = new TaskWatch(dir, guest, { signal: over.signal });
+    await watch.collect().finally(() => over.abort());
+    return (await readOutput(dir, NEVER).next()).value.summary;
+  }
+
+  it('is no larger than its scratch disk', async () => {
+    expect((await collectFrom(4096)).problem).toBe('the folder is larger than the limit of 4Ki');
+  });
+
+  it('is not waited for after a forced stop', async () => {
+    expect((await collectFrom(2 ** 30, (watch) => watch.abandon())).problem).toBe('the guest was stopped by force');
+  });
+
+  it('takes no more room for hard links', async () => {
+    const dir = tempDir(testScope());
+    const links = ['b', 'c', 'c'].map((name) => [{ name, type: 'link', linkname: 'a' }]);
+    await unpackTo(tarOf([['a', 'one'], ...links]), '.', dir);
+    expect(statSync(join(dir, 'a')).nlink).toBe(3);
   });
 
   it.each([

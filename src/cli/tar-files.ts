@@ -1,7 +1,7 @@
 // Files of this machine to a tar, and back.
 
-import { constants, createReadStream } from 'node:fs';
-import { lstat, mkdir, open, readdir, readlink, rename, rm, symlink } from 'node:fs/promises';
+import { createReadStream } from 'node:fs';
+import { link, lstat, mkdir, open, readdir, readlink, rename, rm, symlink } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
 import { Readable } from 'node:stream';
 import { pipeline } from 'node:stream/promises';
@@ -61,20 +61,25 @@ export async function unpackTo(tar: AsyncIterable<Uint8Array>, top: string, targ
       if (type === 'directory')
         await mkdir(path, (mode & 0o777) | 0o700).catch((error) => codeOf(error) === 'EEXIST' || Promise.reject(error));
       else if (type === 'symlink') await rm(path, { force: true }).then(() => symlink(linkname ?? '', path));
-      else if (type === 'file' || type === 'link') {
-        // A hard link becomes a copy. The new file takes the place of the old one only when it is whole.
-        const original =
-          type === 'link'
-            ? await open(await place(linkname ?? ''), constants.O_RDONLY | constants.O_NOFOLLOW)
-            : undefined;
-        await replaceFile(path, original?.createReadStream() ?? Readable.from(entry), mode & 0o777, mtime);
-      } else tell(`warning: ${name} is no file, folder or link, and is left out`);
+      else if (type === 'file') await replaceFile(path, Readable.from(entry), mode & 0o777, mtime);
+      else if (type === 'link') await replaceByLink(path, await place(linkname ?? ''));
+      else tell(`warning: ${name} is no file, folder or link, and is left out`);
       entry.resume();
     }
   };
   await Promise.all([pipeline(tar, entries), write()]);
 }
 
+/** Never a copy, or a small tar could fill the disk. */
+async function replaceByLink(path: string, original: string): Promise<void> {
+  if (!(await lstat(original)).isFile())
+    throw new WeftError('conflict', `the guest sent a hard link to ${quote(original)}, which is not a file`);
+  const partial = join(dirname(path), `.weft-${randomId()}`);
+  await link(original, partial);
+  await rename(partial, path).finally(() => rm(partial, { force: true }));
+}
+
+/** The new file takes the place of the old one only when it is whole. */
 async function replaceFile(path: string, content: AsyncIterable<Uint8Array>, mode: number, mtime: Date): Promise<void> {
   const partial = join(dirname(path), `.weft-${randomId()}`);
   const file = await open(partial, 'wx', mode);

@@ -1,17 +1,17 @@
 import { messageOf, WeftError } from '../resources/errors.js';
 import { type Task, taskKind } from '../resources/task.js';
 import { Collection, type WriteOptions } from './collection.js';
-import type { LogOptions } from './microvms.js';
+import { type LogOptions, readLogs } from './logs.js';
 import type { CallOptions, Transport } from './transport.js';
 
 /** A gateway waits up to 30 s for the blob store. */
 const STORE_SILENCE_MS = 60_000;
 
-async function* whole(body: AsyncIterable<Uint8Array>, what: string, signal?: AbortSignal): AsyncGenerator<Uint8Array> {
+async function* whole(body: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Array> {
   try {
     yield* body;
   } catch (error) {
-    if (!signal?.aborted) throw new WeftError('unavailable', `${what} broke off: ${messageOf(error)}`);
+    throw new WeftError('unavailable', `the download broke off: ${messageOf(error)}`);
   }
 }
 
@@ -27,15 +27,7 @@ export class Tasks extends Collection<typeof taskKind> {
 
   /** The console's bytes as the guest wrote them. They are a tenant's: do not hand them to a terminal as they are. */
   async *logs(name: string, { follow, tail, signal }: LogOptions = {}): AsyncGenerator<Uint8Array> {
-    const path = `${this.pathOf(name)}/logs`;
-    const { body } = await this.transport.send({
-      method: 'GET',
-      path,
-      query: { follow, tail },
-      signal,
-      streamSilenceMs: 0,
-    });
-    yield* whole(body, 'the log stream', signal);
+    yield* readLogs(this.transport, { path: `${this.pathOf(name)}/logs`, query: { follow, tail }, signal });
   }
 
   /** The results folder, as a tar that the guest made: unpack it with care. If `partial`, `status.results` says why. */
@@ -50,6 +42,6 @@ export class Tasks extends Collection<typeof taskKind> {
       signal,
       streamSilenceMs: STORE_SILENCE_MS,
     });
-    return { tar: whole(body, 'the download'), partial: header('weft-results') === 'partial' };
+    return { tar: whole(body), partial: header('weft-results') === 'partial' };
   }
 }

@@ -176,7 +176,12 @@ export function applyReport(state: Draft, vm: Vm, { instance: reported, state: g
     });
   }
   const freed = withInternal(vm, { claim: { ...claim, instance: undefined } });
-  if (claim.instance.stop || guest.phase === 'stopped')
+  const isTask = vm.internal.owner?.kind === 'Task';
+  // The attempt has not begun, so it may still be made, on any host.
+  if (isTask && guest.neverRan && goal === 'run') return advance(state, leave(state, freed));
+  // A host says "exited" only of a command that ended before the stop reached it.
+  const outranStop = isTask && guest.phase === 'exited' && goal !== 'delete';
+  if ((claim.instance.stop && !outranStop) || guest.phase === 'stopped')
     return (
       failIfTask(state, freed, 'its host stopped it') ??
       advance(state, { ...freed, status: { ...freed.status, exitCode: guest.exitCode } })
@@ -196,7 +201,8 @@ export function assignmentsOf(state: State, host: string): Assignment[] {
   const current = state.find('microvms', 'host', host).flatMap(({ row: { internal, spec } }) => {
     const { claim, goal, configRevision: revision } = internal;
     const config = revision && claim?.instance ? { revision, values: spec.config ?? {} } : undefined;
-    const grace = internal.killed && internal.killed === claim?.instance?.id ? '0s' : spec.stopGrace;
+    const killed = internal.killed !== undefined && internal.killed === claim?.instance?.id;
+    const grace = killed ? '0s' : spec.stopGrace;
     const stopGraceMs = grace === undefined ? undefined : parseDuration(grace);
     return claim
       ? [
@@ -206,6 +212,7 @@ export function assignmentsOf(state: State, host: string): Assignment[] {
             remove: goal === 'delete',
             config,
             stopGraceMs,
+            forced: (killed && internal.owner?.kind === 'Task') || undefined,
             serving: internal.replica?.serving,
           },
         ]

@@ -78,19 +78,24 @@ export class TaskCollector {
     const store = async (bytes: number, data: AsyncIterable<Uint8Array>): Promise<Blob | undefined> => {
       if (bytes === 0) return undefined;
       const blob = { project, id: randomId(), bytes };
-      await blobs.put(blob, data);
+      this.#charge(usage, project, bytes);
+      await blobs.put(blob, data).catch((error) => {
+        usage.set(project, (usage.get(project) ?? bytes) - bytes);
+        throw error;
+      });
       return blob;
     };
     try {
       const output = await openOutput(this.options, claim, task.internal.resultsBytes, over.signal);
       clearTimeout(timer);
       timer = setTimeout(giveUp, (PATIENCE_MS + (1000 * output.bytes) / MiB) * view.slowness);
-      this.#charge(usage, project, output.bytes + output.log.length);
+      // It says why an attempt failed, so it must not share the fate of results that are large or do not fit.
+      const log = task.internal.log ? undefined : await store(output.log.length, Readable.from([output.log]));
+      if (log) await this.#record(task, { phase: 'Pending' }, { log });
       const results = await store(output.bytes, output.tar);
-      const log = await store(output.log.length, Readable.from([output.log]));
       const { bytes, problem: reason } = output;
       const phase = reason === undefined ? 'Stored' : bytes > 0 ? 'Partial' : 'Lost';
-      await this.#record(task, { phase, bytes, reason }, { results, log, releaseAt: Date.now() + LINGER_MS });
+      await this.#record(task, { phase, bytes, reason }, { results, releaseAt: Date.now() + LINGER_MS });
     } finally {
       clearTimeout(timer);
       this.term.signal.removeEventListener('abort', giveUp);
@@ -118,7 +123,7 @@ export class TaskCollector {
   #charge(usage: Map<string, number>, project: string, bytes: number): void {
     const { projectBlobs } = this.options.config.limits;
     const used = usage.get(project) ?? 0;
-    if (bytes > 0 && used + bytes > parseSize(projectBlobs))
+    if (used + bytes > parseSize(projectBlobs))
       throw new WeftError(
         'quota_exceeded',
         `project ${project} may store ${projectBlobs} of images and results, and has no room for ${roundSize(bytes)} more: remove some, and allow ten minutes for that to count`,

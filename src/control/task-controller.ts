@@ -50,7 +50,7 @@ export function advanceTasks(draft: Draft, reserveAfterMs: number, now = Date.no
     }
     if (task !== row) draft.put('tasks', id, task);
     if (draft.writes.size >= MOST_CHANGES || draft.bytes >= MiB || starts >= MOST_STARTS) return now;
-    dueAt = Math.min(dueAt, nextDeadline(task, held, now));
+    dueAt = Math.min(dueAt, nextDeadline(task, microVmOf(draft, task), now));
   }
   return dueAt;
 }

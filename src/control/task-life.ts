@@ -8,6 +8,9 @@ import { DEFAULT_MAX_QUEUE_TIME, type FinalPhase, isFinished } from '../resource
 type Vm = StoredMicroVm;
 
 const LONGEST_PAUSE_MS = 5 * 60_000;
+/** How long a retry waits for the results of the attempt before, and how long once a copy has failed. */
+const COLLECTION_MS = 5 * 60_000;
+const FAILING_COLLECTION_MS = 30_000;
 
 export interface Moment {
   now: number;
@@ -43,10 +46,23 @@ function runDeadline({ spec, status }: StoredTask, vm: Vm | undefined): number {
   return since && spec.maxRunTime ? Date.parse(since) + parseDuration(spec.maxRunTime) : Number.POSITIVE_INFINITY;
 }
 
+/** On a host that is silent it may have started long ago. */
+function startDeadline(task: StoredTask, vm: Vm | undefined): number {
+  return !task.status.startedAt && vm?.status.phase === 'Starting' ? queueDeadline(task) : Number.POSITIVE_INFINITY;
+}
+
+/** When a failed attempt's microVM must make way. The retry is left at least half of its queue time. */
+function retryDeadline(task: StoredTask): number {
+  const { dueAt } = task.internal;
+  const { results } = task.status;
+  if (results?.phase !== 'Pending') return dueAt;
+  return dueAt + Math.min(results.reason ? FAILING_COLLECTION_MS : COLLECTION_MS, (queueDeadline(task) - dueAt) / 2);
+}
+
 function launched(task: StoredTask, vm: Vm, now: number): StoredTask {
   const { id, createdAt, observedGeneration, attempt } = task.status;
   return {
-    ...changed(task, {}, { results: undefined, log: undefined, releaseAt: undefined }),
+    ...changed(task, {}, { results: undefined, log: undefined, releaseAt: undefined, overdue: undefined }),
     status: {
       ...{ id, createdAt, observedGeneration },
       phase: 'Launched',
@@ -58,6 +74,12 @@ function launched(task: StoredTask, vm: Vm, now: number): StoredTask {
   };
 }
 
+/** Its microVM has lost its host before the command ran, and waits for another. */
+function unlaunched(task: StoredTask): StoredTask {
+  const attempt = task.status.attempt - 1;
+  return changed(task, { phase: 'Queued', attempt, microvm: undefined, host: undefined, launchedAt: undefined });
+}
+
 function whileQueued(task: StoredTask, vm: Vm | undefined, { now, backup }: Moment): StoredTask {
   if (task.internal.madeAfter !== backup)
     return finish(task, 'Errored', 'it was restored from a backup, and may have run since that was made', now);
@@ -67,19 +89,31 @@ function whileQueued(task: StoredTask, vm: Vm | undefined, { now, backup }: Mome
   return finish(task, 'QueueTimeExceeded', `it was queued for ${limit}: ${reason}`, now);
 }
 
+function limitPassed(task: StoredTask, vm: Vm, now: number): StoredTask['internal']['overdue'] {
+  const { maxRunTime, maxQueueTime = DEFAULT_MAX_QUEUE_TIME } = task.spec;
+  if (now >= runDeadline(task, vm)) return { phase: 'RunTimeExceeded', reason: `it ran for ${maxRunTime}` };
+  if (now < startDeadline(task, vm)) return undefined;
+  const reason = `it did not start within ${maxQueueTime}: ${vm.status.reason ?? 'it was still booting'}`;
+  return { phase: 'QueueTimeExceeded', reason };
+}
+
 function whileRunning(task: StoredTask, vm: Vm, now: number): StoredTask {
-  const { phase, reason, progress = task.status.progress } = vm.status;
+  const { phase, reason, host, progress = task.status.progress } = vm.status;
   const startedAt = task.status.startedAt ?? (phase === 'Running' ? new Date(now).toISOString() : undefined);
-  const next = changed(task, { phase: startedAt ? 'Running' : 'Launched', reason, progress, startedAt });
-  return now < runDeadline(next, vm)
-    ? next
-    : finish(next, 'RunTimeExceeded', `it ran for ${task.spec.maxRunTime}`, now);
+  const next = changed(task, { phase: startedAt ? 'Running' : 'Launched', reason, host, progress, startedAt });
+  const overdue = task.internal.overdue ?? limitPassed(next, vm, now);
+  if (!overdue) return next;
+  const limit = overdue.phase === 'RunTimeExceeded' ? 'run' : 'queue';
+  const stopping = `its ${limit} time is over, and it is being stopped`;
+  return changed(next, { reason: reason ? `${stopping}: ${reason}` : stopping }, { overdue });
 }
 
 function afterAttempt(task: StoredTask, vm: Vm | undefined, { now, backup }: Moment): StoredTask {
   const { phase, reason, exitCode, console } = vm?.status ?? {};
   const over = changed(task, { exitCode, console, results: { phase: 'Pending' } });
   if (phase === 'Succeeded') return finish(changed(over, { progress: 100 }), 'Completed', undefined, now);
+  const { overdue } = task.internal;
+  if (overdue && phase !== 'Failed') return finish(over, overdue.phase, overdue.reason, now);
   const why = phase === 'Failed' ? reason : `its microVM was ${vm ? 'stopped' : 'removed'}`;
   const { attempt } = task.status;
   if (attempt > (task.spec.retries ?? 0) || task.internal.madeAfter !== backup)
@@ -95,7 +129,8 @@ export function observe(stored: StoredTask, vm: Vm | undefined, moment: Moment):
     return exitCode === undefined ? stored : changed(stored, { exitCode });
   }
   const placed = vm && !isLaunched(stored, vm) && (vm.internal.claim || vm.internal.goal !== 'run');
-  const task = placed ? launched(stored, vm, moment.now) : stored;
+  const displaced = vm && isLaunched(stored, vm) && !vm.internal.claim && vm.internal.goal === 'run';
+  const task = placed ? launched(stored, vm, moment.now) : displaced ? unlaunched(stored) : stored;
   if (task.status.phase === 'Queued') return whileQueued(task, vm, moment);
   return vm?.internal.claim?.instance ? whileRunning(task, vm, moment.now) : afterAttempt(task, vm, moment);
 }
@@ -115,10 +150,10 @@ export function settle(
   const diskGone = "the attempt's disk is gone";
   if (!vm) return { task: task.internal.holding ? release(diskGone) : task };
   if (!isLaunched(task, vm)) return isFinished(task) ? { task: release(diskGone), act: 'remove' } : { task };
-  if (!results) return { task };
+  if (!results) return task.internal.overdue && vm.internal.goal === 'run' ? { task, act: 'stop' } : { task };
   if (!vm.internal.claim) return { task: release(diskGone), act: 'remove' };
   if (vm.internal.goal === 'run') return { task, act: 'stop' };
-  const retryDue = phase === 'Queued' && now >= task.internal.dueAt;
+  const retryDue = phase === 'Queued' && now >= retryDeadline(task);
   const collected = now >= (task.internal.releaseAt ?? Number.POSITIVE_INFINITY);
   return retryDue || collected
     ? { task: release('the next attempt was due before they were stored'), act: 'remove' }
@@ -127,8 +162,9 @@ export function settle(
 
 /** When the clock alone will next change something. */
 export function nextDeadline(task: StoredTask, vm: Vm | undefined, now: number): number {
-  const { dueAt, releaseAt = Number.POSITIVE_INFINITY } = task.internal;
+  const { dueAt, overdue, releaseAt = Number.POSITIVE_INFINITY } = task.internal;
   if (isFinished(task)) return releaseAt;
-  if (task.status.phase !== 'Queued') return runDeadline(task, vm);
-  return Math.min(releaseAt, now < dueAt ? dueAt : queueDeadline(task));
+  if (task.status.phase !== 'Queued')
+    return overdue ? Number.POSITIVE_INFINITY : Math.min(runDeadline(task, vm), startDeadline(task, vm));
+  return Math.min(releaseAt, ...[dueAt, retryDeadline(task)].filter((at) => at > now), queueDeadline(task));
 }

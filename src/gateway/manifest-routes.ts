@@ -20,15 +20,30 @@ import { recordId } from '../resources/stored.js';
 import type { Call, Operation, Reply } from './operation.js';
 import { readQuerySchema } from './request-input.js';
 
+/** A listed microVM of a function or a task. It is not the caller's to change, nor to make again once it is gone. */
+function ownerOf(record: Manifest): string | undefined {
+  return record.kind === 'MicroVM' ? record.status?.owner : undefined;
+}
+
+function leftAlone(records: readonly Manifest[]): Applied['results'] {
+  return records.flatMap((record) => {
+    const { kind, project, name } = record;
+    const owner = ownerOf(record);
+    return owner ? [{ kind, project, name, action: 'unchanged', reason: `it belongs to ${owner}` }] : [];
+  });
+}
+
 function checkedBatches(records: readonly Manifest[], together: boolean): Manifest[][] {
   const seen = new Set<string>();
-  const wanted = records.map(({ status, revision, generation, ...record }, index) => {
+  const wanted = records.flatMap((given, index) => {
+    if (ownerOf(given)) return [];
+    const { status, revision, generation, ...record } = given;
     if (kinds[pluralOf(record.kind)].inProject && !record.project)
       throw invalidField(`records[${index}].project`, 'is required');
     const key = `${record.kind} ${recordId(record)}`;
     if (seen.has(key)) throw invalidField(`records[${index}]`, `${key} is given twice`);
     seen.add(key);
-    return record;
+    return [record];
   });
   return batchesOf(wanted, together);
 }
@@ -72,10 +87,10 @@ async function rehearse(
 async function apply(call: Call): Promise<Reply> {
   const { records, together = false, dryRun } = await call.body(applyRequestSchema, call.services.config.limits.apply);
   const batches = checkedBatches(records, together);
-  const pins = await pinsFor(call, records);
+  const pins = await pinsFor(call, batches.flat());
   if (dryRun || batches.length > 1) {
     const { results } = await rehearse(call, batches, together, pins);
-    if (dryRun) return { status: 200, body: { results } };
+    if (dryRun) return { status: 200, body: { results: [...results, ...leftAlone(records)] } };
   }
   const results: Applied['results'] = [];
   for (const [part, batch] of batches.entries()) {
@@ -90,14 +105,14 @@ async function apply(call: Call): Promise<Reply> {
     }
     results.push(...appliedSchema.parse(outcome.body).results);
   }
-  return { status: 200, body: { results } };
+  return { status: 200, body: { results: [...results, ...leftAlone(records)] } };
 }
 
 async function plan(call: Call): Promise<Reply> {
   const { records, together = false } = await call.body(planRequestSchema, call.services.config.limits.apply);
   const refused = new Map<string, string[]>();
   const batches = checkedBatches(records, together);
-  const { draft } = await rehearse(call, batches, together, await pinsFor(call, records), (vms, reasons) => {
+  const { draft } = await rehearse(call, batches, together, await pinsFor(call, batches.flat()), (vms, reasons) => {
     for (const vm of vms) refused.set(recordId(vm), reasons);
   });
   const body: Plan = { placed: [], unplaced: [] };

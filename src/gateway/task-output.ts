@@ -8,6 +8,7 @@ import { WeftError } from '../resources/errors.js';
 import { recordId } from '../resources/stored.js';
 import type { StoredTask } from '../resources/stored-task.js';
 import { isFinished } from '../resources/task.js';
+import { lastLines } from '../runtime/last-lines.js';
 import type { Services } from './operation.js';
 
 type Chunks = AsyncIterable<Uint8Array> | Uint8Array[];
@@ -18,11 +19,6 @@ interface LogQuery {
 }
 
 const HOUR_MS = 3_600_000;
-
-function lastLines(log: Buffer, count: number): Buffer {
-  const lines = log.toString('latin1').split(/(?<=\n)/);
-  return Buffer.from(lines.slice(Math.max(0, lines.length - count)).join(''), 'latin1');
-}
 
 function latest({ view }: Services, task: StoredTask): StoredTask | undefined {
   const row = view.get('tasks', recordId(task))?.row;

@@ -16,6 +16,7 @@ import { type Loop, Notifier, startLoop } from '../runtime/waiting.js';
 import { Guest } from '../vmm/guest.js';
 import { guestsFolder, listGuestUids, readGuestRecord } from '../vmm/guest-record.js';
 import { releaseGuest } from '../vmm/launch.js';
+import { guestFiles } from '../vmm/qemu-args.js';
 import { DesiredCopy } from './desired-copy.js';
 import { heldState } from './held.js';
 import { Leases } from './leases.js';
@@ -217,6 +218,11 @@ export class Guests implements Running, ReplicaSource {
     if (slot.work) return;
     if (action.act === 'stop') {
       const { guest } = slot;
+      const watch = guest && this.#tasks.get(guest);
+      if (watch) {
+        const { remove = true, forced } = this.#desired.applied?.find(({ uid }) => uid === action.uid) ?? {};
+        if (remove || forced) watch.abandon();
+      }
       const drains = guest?.record.launch.serve && guest.commandRuns && action.graceMs !== 0;
       if (!drains || (this.#gate?.mayStop(guest.instance) ?? true)) guest?.stop(action.graceMs);
       return;
@@ -264,7 +270,11 @@ export class Guests implements Running, ReplicaSource {
   #follow(uid: string, { record, setup, channel }: Started, adopted: boolean): Guest {
     // Pinning and clearing the RAM of a guest with GPUs takes minutes.
     const bootTimeoutMs = this.options.bootTimeoutMs * (record.launch.gpus.length > 0 ? 10 : 1);
-    const release = (): Promise<void> => releaseGuest(this.folderOf(uid), this.options.machine);
+    const release = async (): Promise<void> => {
+      await releaseGuest(this.folderOf(uid), this.options.machine);
+      // A task never boots from it again, and its results take over the room that the claim holds.
+      if (record.launch.task) await rm(join(this.folderOf(uid), guestFiles.scratch), { force: true });
+    };
     const log = this.options.log.child({ uid, instance: record.instance });
     const onError = (error: unknown): void => log.error({ cause: messageOf(error) }, 'trouble with a guest');
 

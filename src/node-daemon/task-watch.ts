@@ -36,6 +36,7 @@ export function parseProgress(content: string): number | undefined {
 /** Follows the progress of one task's guest, and takes its results before it powers off. */
 export class TaskWatch {
   progress: number | undefined;
+  readonly #abandoned = new AbortController();
 
   constructor(
     private readonly dir: string,
@@ -52,9 +53,16 @@ export class TaskWatch {
     if (await hasResults(dir)) return;
 
     const tar = this.#run(['sh', '-c', TAKE_RESULTS, taskFolders.results], RESULTS_TIMEOUT_MS, 2000 / MiB);
-    await saveResults(dir, tar, guest.record.launch.task?.resultsBytes ?? 0, signal);
+    const { task, scratchBytes } = guest.record.launch;
+    // A sparse file makes a tar that is larger than the disk that it came from.
+    await saveResults(dir, tar, Math.min(task?.resultsBytes ?? 0, scratchBytes), signal);
     // Otherwise the guest might be powered off before it is let go, and the next daemon find nothing.
     if (signal.aborted) guest.detach();
+  }
+
+  /** Takes no more of the results, so that the guest can go at once. */
+  abandon(): void {
+    this.#abandoned.abort();
   }
 
   async #follow(): Promise<void> {
@@ -91,6 +99,7 @@ export class TaskWatch {
     mostBytes = Number.POSITIVE_INFINITY,
   ): AsyncGenerator<Uint8Array> {
     const { signal } = this.options;
+    const abandoned = this.#abandoned.signal;
     const over = new AbortController();
     const hangUp = (): void => over.abort();
     const began = performance.now();
@@ -99,8 +108,10 @@ export class TaskWatch {
     const isLate = (): boolean => performance.now() - began > timeoutMs + bytes * msPerByte;
     const timer = setInterval(() => isLate() && hangUp(), 1000);
     signal.addEventListener('abort', hangUp);
+    abandoned.addEventListener('abort', hangUp);
     try {
       signal.throwIfAborted();
+      abandoned.throwIfAborted();
       const exec = { command, builtin: true, user: '0:0', workdir: '/' };
       const outputs = await this.guest.link.openSession({ exec }, Readable.from([{ eof: true }]), over.signal);
       for await (const { stdout, stderr, exitCode } of outputs) {
@@ -110,11 +121,14 @@ export class TaskWatch {
         if (stderr && complaint.length < 300) complaint += Buffer.from(stderr).toString('latin1');
         if (exitCode) throw new Error(printable(complaint.trim()) || `${command[0]} exited with code ${exitCode}`);
       }
+      over.signal.throwIfAborted();
     } catch (error) {
+      if (abandoned.aborted) throw new Error('the guest was stopped by force');
       throw isLate() ? new Error('the guest took too long to send them') : error;
     } finally {
       clearInterval(timer);
       signal.removeEventListener('abort', hangUp);
+      abandoned.removeEventListener('abort', hangUp);
       hangUp();
     }
   }

@@ -122,6 +122,8 @@ export const assignmentSchema = z.object({
   /** These change under a running instance. */
   config: guestConfigSchema.optional(),
   stopGraceMs: z.int().optional(),
+  /** Set if a task's stop is not to wait for its results. */
+  forced: z.boolean().optional(),
   serving: servingSchema.optional(),
 });
 
@@ -163,6 +165,8 @@ export const guestStateSchema = z.object({
   progress: z.int().min(0).max(100).optional(),
   /** Whether it started from a snapshot. */
   resumed: z.boolean().optional(),
+  /** Of a task that was stopped because its daemon restarted before it was told its command. */
+  neverRan: z.boolean().optional(),
   reason: z.string().max(2000).optional(),
   console: z.array(z.string().max(500)).max(20).optional(),
 });

@@ -78,6 +78,10 @@ export const drainSchema = z.object({
       reason: z.string(),
       stopping: z.boolean(),
       stray: z.string().optional().describe('Its id, if it is a stray and so has no record.'),
+      results: z
+        .boolean()
+        .optional()
+        .describe("Set if it has ended, and the host has the only copy of its task's results."),
     }),
   ),
 });

@@ -14,6 +14,8 @@ export type StoredTask = Stored<
     order: number;
     /** From when its next attempt may start, and its queue time counts. */
     dueAt: number;
+    /** The limit that its attempt has passed. It ends so, unless the host says that the command had exited. */
+    overdue?: { phase: 'RunTimeExceeded' | 'QueueTimeExceeded'; reason: string } | undefined;
     resultsBytes: number;
     /** The backup that the cluster had been restored from when it was made. If that differs now, it is from a backup. */
     madeAfter?: string | undefined;

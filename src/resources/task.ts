@@ -39,7 +39,7 @@ export const taskKind = declareKind({
       maxRunTime: timeLimitSchema.optional().describe('How long an attempt may run. Default: no limit.'),
       maxQueueTime: timeLimitSchema
         .optional()
-        .describe(`How long an attempt may wait for a host. Default: ${DEFAULT_MAX_QUEUE_TIME}.`),
+        .describe(`How long an attempt may take to start its command. Default: ${DEFAULT_MAX_QUEUE_TIME}.`),
       maxResultsSize: resultsSizeSchema
         .optional()
         .describe("How much of its results folder is kept, as a tar. Default and most: the cluster's limit."),

@@ -1,6 +1,7 @@
 import { open, stat } from 'node:fs/promises';
 import { join } from 'node:path';
 import { MiB } from '../resources/quantity.js';
+import { lastLines } from '../runtime/last-lines.js';
 import { runProgram } from '../runtime/processes.js';
 import { pause } from '../runtime/waiting.js';
 import { guestFiles } from './qemu-args.js';
@@ -34,12 +35,6 @@ async function readFrom(dir: string, offset: number): Promise<{ bytes: Buffer; e
   } finally {
     await file.close();
   }
-}
-
-function lastLines(bytes: Buffer, count: number): Buffer {
-  let start = bytes.at(-1) === 0x0a ? bytes.length - 1 : bytes.length;
-  for (let line = 0; line < count && start >= 0; line++) start = start === 0 ? -1 : bytes.lastIndexOf(0x0a, start - 1);
-  return count === 0 ? Buffer.alloc(0) : bytes.subarray(start + 1);
 }
 
 function shortAndPlain(line: string): string {

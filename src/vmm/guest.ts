@@ -156,8 +156,10 @@ export class Guest {
     }
     const outcome = this.record.outcome ?? (await this.#awaitOutcome());
     if (signal.aborted) return;
-    // A stop is not recorded: if it is still wanted, the desired state says so.
-    if (outcome.phase !== 'stopped' && !this.record.outcome) {
+    const { task } = this.record.launch;
+    // A stop is not recorded: if it is still wanted, the desired state says so. A task's is, or the next daemon would
+    // take the exit that it caused for the command's own.
+    if ((task || outcome.phase !== 'stopped') && !this.record.outcome) {
       await writeGuestRecord(this.dir, { ...this.record, outcome }).catch(this.options.onError);
     }
     if (process && isAlive(process)) await this.#afterCommand().catch(this.options.onError);
@@ -166,7 +168,9 @@ export class Guest {
     if (signal.aborted) return;
     await this.options.release().catch(this.options.onError);
     if (process) await trimConsole(this.dir).catch(() => {});
-    this.#ended = outcome;
+    // Only now is it certain: an init that had got its setup after all would have said more.
+    const neverRan = task && this.options.adopted && outcome.phase === 'stopped' && this.#init?.say === 'waiting';
+    this.#ended = neverRan ? { ...outcome, neverRan } : outcome;
     this.options.onEnd?.(outcome);
     this.#changed.notify();
   }

@@ -35,8 +35,9 @@ export async function drain(options: Globals & { deadline: string; force?: boole
     if (!draining) throw new WeftError('conflict', `the drain of ${name} was called off`);
     progress(`Draining ${name}:\n${lines.join('\n')}`);
     if (performance.now() > deadline) {
-      const stoppable = blocking.filter(({ stopping, stray }) => !stopping && !stray);
-      if (!options.force || stoppable.length + moving.length === 0 || performance.now() > deadline + FORCE_WAIT_MS) {
+      const stoppable = blocking.filter(({ stopping, stray, results }) => !stopping && !stray && !results);
+      const mayClear = stoppable.length + moving.length > 0 || blocking.some(({ results }) => results);
+      if (!options.force || !mayClear || performance.now() > deadline + FORCE_WAIT_MS) {
         print(options.output, state, () => {});
         const advice = options.force
           ? ''
