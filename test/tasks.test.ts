@@ -1,10 +1,12 @@
+import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { existsSync, mkdirSync, readFileSync, statSync, writeFileSync } from 'node:fs';
+import { createServer } from 'node:net';
 import { join } from 'node:path';
 import { Readable } from 'node:stream';
 import { buffer, text } from 'node:stream/consumers';
 import { pack } from 'tar-stream';
-import { beforeAll, describe, expect, it, vi } from 'vitest';
+import { beforeAll, describe, expect, it, onTestFinished, vi } from 'vitest';
 import { unpackTo } from '../src/cli/tar-files.js';
 import { adoptionSteps } from '../src/control/adoption.js';
 import { policyOf } from '../src/control/commands.js';
@@ -18,6 +20,9 @@ import { parseProgress, TaskWatch } from '../src/node-daemon/task-watch.js';
 import { Draft } from '../src/raft-view/draft.js';
 import { Rows } from '../src/raft-view/state.js';
 import { isFinished } from '../src/resources/task.js';
+import { identify } from '../src/runtime/processes.js';
+import { Guest } from '../src/vmm/guest.js';
+import { readGuestRecord } from '../src/vmm/guest-record.js';
 import { guestFiles } from '../src/vmm/qemu-args.js';
 import { startAppliance } from './support/appliance.js';
 import { eventually } from './support/eventually.js';
@@ -445,6 +450,35 @@ describe('tasks, on scripted hosts', () => {
       expect(rows.all('tasks').map(({ row }) => isFinished(row) && row.status.phase)).toEqual(Array(3).fill('Errored'));
       expect(rows.all('microvms')).toEqual([]);
     });
+  });
+});
+
+describe("a task's guest that is adopted while it boots", () => {
+  it.each([
+    ['', { phase: 'stopped', neverRan: true }],
+    ['weft1 running 0 0 \n', { phase: 'stopped', exitCode: 143 }],
+  ])('says %j before it confirms the stop, and ends as %j', async (said, end) => {
+    const scope = testScope();
+    const dir = tempDir(scope);
+    const qemu = spawn('sleep', ['100']);
+    const init = createServer((socket) =>
+      socket.on('data', (data) => {
+        if (data.includes('hello')) socket.write('weft1 waiting 0 0 \n');
+        if (data.includes('stop')) socket.write(`${said}weft1 exited 0 3 143\n`);
+        if (data.includes('poweroff')) qemu.kill();
+      }),
+    ).listen(join(dir, guestFiles.channel));
+    onTestFinished(() => void [qemu.kill(), init.close()]);
+    const size = { vcpu: 1, ramBytes: 1, scratchBytes: 1 };
+    const launch = { project: 'p', hostname: 'h', image: 'i', command: [], env: {}, ports: [], ...size };
+    const record = { instance: '0'.repeat(20), process: identify(qemu.pid), consoleOffset: 0 };
+    const guest = new Guest(
+      dir,
+      { ...record, launch: { ...launch, task: { resultsBytes: 1 } } },
+      { adopted: true, bootTimeoutMs: 60_000, release: async () => {}, onChange() {}, onError() {} },
+    );
+    await guest.done;
+    expect([guest.state, (await readGuestRecord(dir)).outcome]).toEqual([end, end]);
   });
 });
 

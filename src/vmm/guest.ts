@@ -168,9 +168,7 @@ export class Guest {
     if (signal.aborted) return;
     await this.options.release().catch(this.options.onError);
     if (process) await trimConsole(this.dir).catch(() => {});
-    // Only now is it certain: an init that had got its setup after all would have said more.
-    const neverRan = task && this.options.adopted && outcome.phase === 'stopped' && this.#init?.say === 'waiting';
-    this.#ended = neverRan ? { ...outcome, neverRan } : outcome;
+    this.#ended = outcome;
     this.options.onEnd?.(outcome);
     this.#changed.notify();
   }
@@ -227,6 +225,9 @@ export class Guest {
     const leftMs = (): number => Math.min(sentAt + this.#graceMs, this.#leaseEndsAt - 2000) - uptimeMs();
     while (this.#init && !isOver() && leftMs() > 0 && !signal.aborted)
       await this.#changed.until(() => isOver() || leftMs() <= 0, Math.min(leftMs(), 1000), signal);
+    // An init answers in order: had it started the command, it would have said so before it confirmed the stop.
+    if (!this.#ranAt && this.#init?.say === 'exited' && this.options.adopted && this.record.launch.task)
+      return { phase: 'stopped', neverRan: true };
     if (!this.#ranAt) return { phase: 'stopped' };
     return { phase: 'stopped', exitCode: this.#init?.say === 'exited' ? this.#init.code : KILLED };
   }
