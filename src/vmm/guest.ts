@@ -156,8 +156,10 @@ export class Guest {
     }
     const outcome = this.record.outcome ?? (await this.#awaitOutcome());
     if (signal.aborted) return;
-    // A stop is not recorded: if it is still wanted, the desired state says so.
-    if (outcome.phase !== 'stopped' && !this.record.outcome) {
+    const { task } = this.record.launch;
+    // A stop is not recorded: if it is still wanted, the desired state says so. A task's is, or the next daemon would
+    // take the exit that it caused for the command's own.
+    if ((task || outcome.phase !== 'stopped') && !this.record.outcome) {
       await writeGuestRecord(this.dir, { ...this.record, outcome }).catch(this.options.onError);
     }
     if (process && isAlive(process)) await this.#afterCommand().catch(this.options.onError);
@@ -223,6 +225,9 @@ export class Guest {
     const leftMs = (): number => Math.min(sentAt + this.#graceMs, this.#leaseEndsAt - 2000) - uptimeMs();
     while (this.#init && !isOver() && leftMs() > 0 && !signal.aborted)
       await this.#changed.until(() => isOver() || leftMs() <= 0, Math.min(leftMs(), 1000), signal);
+    // An init answers in order: had it started the command, it would have said so before it confirmed the stop.
+    if (!this.#ranAt && this.#init?.say === 'exited' && this.options.adopted && this.record.launch.task)
+      return { phase: 'stopped', neverRan: true };
     if (!this.#ranAt) return { phase: 'stopped' };
     return { phase: 'stopped', exitCode: this.#init?.say === 'exited' ? this.#init.code : KILLED };
   }
