@@ -22,7 +22,7 @@ export function addTask(task: Command): void {
     .option('--max-run-time <duration>', 'how long an attempt may run (default: no limit)', parsedBy(timeLimitSchema))
     .option(
       '--max-queue-time <duration>',
-      `how long an attempt may wait for a host (default: ${DEFAULT_MAX_QUEUE_TIME})`,
+      `how long an attempt may take to start its command (default: ${DEFAULT_MAX_QUEUE_TIME})`,
       parsedBy(timeLimitSchema),
     )
     .option(
