@@ -3,9 +3,11 @@
 import { createHash, randomBytes, randomUUID } from 'node:crypto';
 import { once } from 'node:events';
 import { createServer } from 'node:http';
+import * as http2 from 'node:http2';
 import { createServer as createTcpServer } from 'node:net';
 import { PassThrough } from 'node:stream';
 import { buffer, text } from 'node:stream/consumers';
+import { connect as connectTls } from 'node:tls';
 import { credentials, status as grpcStatus, Metadata } from '@grpc/grpc-js';
 import { Agent, request } from 'undici';
 import { beforeAll, describe, it } from 'vitest';
@@ -51,6 +53,15 @@ const call = (method, path, options?) => appliance.call(method, path, { token: k
 const open = (path, { headers, ...options } = {}) =>
   request(appliance.origin + path, { dispatcher, headers: { authorization: `Bearer ${key}`, ...headers }, ...options });
 const sha = (bytes) => createHash('sha256').update(bytes).digest('hex');
+
+/** Sends GETs on one connection, all at once. Each is a path, and more header lines. */
+function pipeline(...calls) {
+  const socket = connectTls({ host: appliance.address, port: 7443, ca: appliance.ca }).on('error', () => {});
+  const head = ([path, more = '']) => `GET ${path} HTTP/1.1\r\nhost: x\r\nauthorization: Bearer ${key}\r\n${more}\r\n`;
+  socket.write(calls.map(head).join(''));
+  return socket;
+}
+const UPGRADE = 'connection: upgrade\r\nupgrade: h2c\r\n';
 
 async function describeCall(incoming, outgoing) {
   const { method, url, headers } = incoming;
@@ -164,6 +175,51 @@ describe.concurrent('passthrough', () => {
     await deployServer('sloppy', () => createTcpServer(answer));
     expect(await call('GET', '/fn/acme/sloppy/bare')).toMatchObject({ status: 200, text: 'ok' });
     for (const path of ['twice', 'control']) expect((await call('GET', `/fn/acme/sloppy/${path}`)).status).toBe(502);
+  });
+
+  it('aborts pipelined calls when the caller leaves, and outlives an upgrade among them', async ({ expect }) => {
+    let running = 0;
+    await deploy(
+      'piped',
+      (_, outgoing) => {
+        running++;
+        outgoing.on('close', () => running--).write('.');
+      },
+      { scale: { min: 1, concurrency: 8 } },
+    );
+    await warm(expect, 'piped');
+    const path = '/fn/acme/piped/';
+    const socket = pipeline([path], [path], [path]).resume();
+    await expect.poll(() => running).toBe(3);
+    socket.destroy();
+    await expect.poll(() => running).toBe(0);
+    await new Promise((resolve) => pipeline([path], [path, UPGRADE]).resume().on('close', resolve));
+    await expect.poll(() => running).toBe(0);
+  });
+
+  it('gives a long answer to a call that asked for an upgrade in vain', async ({ expect }) => {
+    await deploy('plain', (_, outgoing) => outgoing.end(`${'x'.repeat(300_000)}!`));
+    expect(await text(pipeline(['/fn/acme/plain/', UPGRADE]))).toContain('x!');
+  });
+
+  it('keeps a file name in UTF-8, cold and warm, whenever the body comes', async ({ expect }) => {
+    const line = 'content-disposition: attachment; filename="報告é.txt"\r\n';
+    let guest;
+    const answer = (socket) =>
+      socket
+        .on('error', () => {})
+        .once('data', (asked) => {
+          guest = socket;
+          socket.write(`HTTP/1.1 200 OK\r\ncontent-length: 2\r\n${line}\r\n${asked.includes('/late') ? '' : 'ok'}`);
+        });
+    await deployServer('download', () => createTcpServer(answer));
+    for (const path of ['cold', 'warm', 'late']) {
+      const socket = pipeline([`/fn/acme/download/${path}`]);
+      expect(`${await once(socket, 'data')}`).toContain(line);
+      guest.end();
+      socket.destroy();
+      await warm(expect, 'download');
+    }
   });
 
   it('shows an answer that broke off as broken', async ({ expect }) => {
@@ -288,6 +344,9 @@ describe.concurrent("NVIDIA Cloud Functions' routes", () => {
       status: 'fulfilled',
       response: { url: '/run', body: '{"n":1}' },
     });
+    const exact = String.raw`{"seed": 12345678901234567890, "t": [1.0, "}\",\\"], "requestBody": 2}`;
+    const whole = String.raw`{"requestBody": 0, "request\u0042ody" : ${exact} , "x": "requestBody"}`;
+    expect((await call('POST', `/v2/nvcf/exec/functions/${id}`, { raw: whole })).body.response.body).toBe(exact);
   });
 
   it('answer 202 at the poll time, cold and warm, and keep the result for the project alone', async ({ expect }) => {
@@ -391,6 +450,9 @@ describe('gRPC', () => {
     expect((await unary('hello', { authorization: 'Bearer wrong' })).code).toBe(grpcStatus.UNAUTHENTICATED);
     expect((await unary('hello', { 'function-id': randomUUID() })).code).toBe(grpcStatus.NOT_FOUND);
 
+    // The function refuses it at its first bytes. The calls below need the only slot.
+    expect((await unary('x'.repeat(8e6))).code).toBe(grpcStatus.RESOURCE_EXHAUSTED);
+
     const chat = client.chat(metadata()).on('error', () => {});
     chat.write({ text: 'one' });
     expect(await once(chat, 'data')).toEqual([{ text: 'ONE' }]);
@@ -402,6 +464,21 @@ describe('gRPC', () => {
       { text: 'c' },
     ]);
     expect((await call('GET', '/fn/acme/grpc/')).body.detail).toMatch(/protocol grpc/);
+  });
+
+  it('is all that HTTP/2 is for: another request is refused and closed, even if it never ends', async ({ expect }) => {
+    const session = http2.connect(appliance.origin, { ca: appliance.ca });
+    scope.defer(() => session.destroy());
+    const stream = session.request({ ':method': 'POST', ':path': '/' });
+    stream.write('half');
+    let said = '';
+    await once(
+      stream.on('data', (chunk) => {
+        said += chunk;
+      }),
+      'close',
+    );
+    expect(JSON.parse(said).detail).toMatch(/gRPC only/);
   });
 });
 

@@ -6,12 +6,17 @@ import { request as httpsRequest } from 'node:https';
 import { connect, createServer as tcpServer } from 'node:net';
 import { PassThrough, Readable } from 'node:stream';
 import { buffer, text } from 'node:stream/consumers';
+import { Registry } from 'prom-client';
 import { beforeAll, describe, test } from 'vitest';
+import { Transport } from '../src/client/transport.js';
+import { startServing } from '../src/node-daemon/serving.js';
 import { VERSION_HEADER } from '../src/resources/invocation.js';
 import { wire } from '../src/rpc/proxy-wire.js';
 import { listen } from '../src/runtime/listen.js';
 import { Teardown } from '../src/runtime/teardown.js';
 import { pause } from '../src/runtime/waiting.js';
+import { freshAddress, quietLog } from './support/scope.js';
+import { ServerGuests } from './support/serving-host.js';
 import { credentialFrom, warmKeys, warmSite } from './support/warm-site.js';
 
 const NOTHING = Buffer.alloc(0);
@@ -114,6 +119,32 @@ describe('a call', () => {
     const stalledAt = sent;
     for await (const _ of body) if (sent > stalledAt) break;
   });
+
+  for (const way of ['request', 'upgrade', 'openStream'])
+    scenario(
+      `frees its slot after the timeout if the caller does not read (${way})`,
+      async ({ expect, ...site }) => {
+        const large = Buffer.alloc(32 << 20);
+        const server =
+          way === 'openStream'
+            ? http2Server().on('stream', (stream) => {
+                stream.on('error', () => {}).respond();
+                stream.end(large);
+              })
+            : httpServer((_, response) => response.end(large)).on('upgrade', (_, socket) => {
+                socket
+                  .on('error', () => {})
+                  .write('HTTP/1.1 101 OK\r\nconnection: upgrade\r\nupgrade: websocket\r\n\r\n');
+                socket.write(large);
+              });
+        await site.replica(server, { timeoutMs: 1000 });
+        const warm = site.gateway();
+        const start = () => warm[way](site.call(), ...(way === 'request' ? [NOTHING] : []), site.signal);
+        await start();
+        await expect(start()).resolves.toBeDefined();
+      },
+      { protocol: way === 'openStream' ? 'grpc' : 'http' },
+    );
 
   scenario(
     'is served by a server that closes to end its answer, or closes unannounced',
@@ -289,6 +320,14 @@ describe('a call', () => {
 });
 
 describe('routing', () => {
+  scenario('tells a call that waits for one version when another has replaced it', async ({ expect, ...site }) => {
+    const warm = site.gateway();
+    const outcome = codeOf(site.ask(warm, { version: site.version }));
+    await expect.poll(() => warm.waiting()).toHaveLength(1);
+    site.put('pools', site.pool, { current: { version: randomUUID(), protocol: 'http' } });
+    expect(await outcome).toBe('version_gone');
+  });
+
   scenario(
     'prefers the own DC, spills into another that is allowed, and honours a version',
     async ({ expect, ask, ...site }) => {
@@ -423,6 +462,16 @@ describe('routing', () => {
 });
 
 describe('a host', () => {
+  scenario('starts although the port of its proxy is taken, and then offers none', async ({ expect, scope }) => {
+    const endpoint = { address: freshAddress(), port: 7447 };
+    scope.add(await listen(tcpServer(), 'a squatter', endpoint));
+    const transport = new Transport({ servers: [`https://${endpoint.address}:7443`] });
+    scope.defer(() => transport.close());
+    const source = scope.add(new ServerGuests(says('')));
+    const options = { source, endpoint, tls: pki.tls, transport, log: quietLog, metrics: new Registry() };
+    expect(scope.add(await startServing(options)).proxyPort).toBeUndefined();
+  });
+
   scenario('answers agents only, also after its certificate is renewed', async ({ expect, ...site }) => {
     const host = await site.replica(says('ok'));
     const ping = (credential) =>

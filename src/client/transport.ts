@@ -4,6 +4,7 @@ import { Readable } from 'node:stream';
 import { setTimeout as delay } from 'node:timers/promises';
 import { checkServerIdentity } from 'node:tls';
 import { buildConnector, type Dispatcher, Pool } from 'undici';
+import { ERROR_HEADER, REQUEST_ID_HEADER } from '../resources/call-headers.js';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { problemSchema } from '../resources/messages.js';
 import { Discovery, type DiscoveryOptions, describeTarget } from './discovery.js';
@@ -68,10 +69,6 @@ const CONNECT_TIMEOUT_MS = 2000;
 const SILENCE_MS = { read: 3000, write: 6000, upload: 300_000 };
 
 const NEVER_SENT = /REFUSED|NOTFOUND|UNREACH|CERT|SIGNATURE|SSL/;
-/** Marks a gateway's own answer to a delivery. A function cannot send it. */
-const OWN_ERROR_HEADER = 'weft-error';
-/** On every answer to a call that the gateway has admitted, and so may have passed on. */
-const ADMITTED_HEADER = 'weft-request-id';
 
 interface Failures {
   /** The latest, for each gateway. */
@@ -221,9 +218,9 @@ export class Transport {
         bodyTimeout: 0,
       });
       this.#everAnswered = true;
-      const code = response.headers[OWN_ERROR_HEADER]?.toString();
+      const code = response.headers[ERROR_HEADER]?.toString();
       if (code === undefined) return response;
-      admitted = ADMITTED_HEADER in response.headers;
+      admitted = REQUEST_ID_HEADER in response.headers;
       const { statusCode: status } = response;
       const text = await response.body.text();
       // The answer to a HEAD has no body.

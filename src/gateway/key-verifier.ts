@@ -3,19 +3,17 @@ import type { Replica } from '../raft-view/replica.js';
 import { API_KEY_PREFIX } from '../resources/api-key.js';
 import { WeftError } from '../resources/errors.js';
 import { sha256 } from '../runtime/secrets.js';
-import { pause } from '../runtime/waiting.js';
+import { sharedCatchUp } from './shared-catch-up.js';
 
 const WELL_FORMED = new RegExp(`^${API_KEY_PREFIX}[0-9a-f]{64}$`);
-/** However many unknown keys arrive, etcd is asked no more often than this. */
-const CATCH_UP_EVERY_MS = 100;
 
 /** Checks API keys against the view. Nothing is remembered, so a revoked key fails as soon as the view has the news. */
 export class KeyVerifier {
-  /** A catch-up that has not begun. One that has may be older than the key. */
-  #next: Promise<void> | undefined;
-  #lastAtMs = Number.NEGATIVE_INFINITY;
+  readonly #catchUp: () => Promise<void>;
 
-  constructor(private readonly replica: Pick<Replica, 'view' | 'catchUp'>) {}
+  constructor(private readonly replica: Pick<Replica, 'view' | 'catchUp'>) {
+    this.#catchUp = sharedCatchUp(replica);
+  }
 
   async verify(token: string): Promise<Identity> {
     if (!WELL_FORMED.test(token))
@@ -28,20 +26,12 @@ export class KeyVerifier {
       if (!view.fresh)
         throw new WeftError('no_quorum', 'this appliance does not know the API key, and cannot reach a quorum to ask');
       // It may have been made a moment ago, through another DC.
-      this.#next ??= this.#catchUp();
-      await this.#next;
+      await this.#catchUp();
       [key] = view.find('api-keys', 'hash', hash);
     }
     if (!key) throw new WeftError('unauthenticated', 'the API key is not known here, or was revoked');
     const identity = identityOfKey(key.row);
     checkKey(view, identity);
     return identity;
-  }
-
-  async #catchUp(): Promise<void> {
-    await pause(Math.max(0, this.#lastAtMs + CATCH_UP_EVERY_MS * this.replica.view.slowness - performance.now()));
-    this.#lastAtMs = performance.now();
-    this.#next = undefined;
-    await this.replica.catchUp();
   }
 }

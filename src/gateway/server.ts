@@ -26,6 +26,7 @@ import { invokersOf } from './invokers.js';
 import { JwksCache } from './jwks-cache.js';
 import type { Services } from './operation.js';
 import { clusterCertificateOptions, ownCertificateOptions } from './server-tls.js';
+import { sharedCatchUp } from './shared-catch-up.js';
 import { Syslog } from './syslog.js';
 import { TokenVerifier } from './tokens.js';
 
@@ -69,7 +70,10 @@ export function startGateway(
     tools,
     paths,
     ...parts
-  }: Omit<Services, 'tokens' | 'pins'> & { tools: { skopeo: string }; paths: { warm: WarmPath; stored: StoredPath } },
+  }: Omit<Services, 'tokens' | 'pins'> & {
+    tools: { skopeo: string };
+    paths: { warm: WarmPath; stored: StoredPath };
+  },
   addresses: readonly string[],
   log: Log,
   metrics: Registry,
@@ -119,7 +123,7 @@ export function startGateway(
       config: parts.config,
       view: parts.view,
       identify: invokersOf(services),
-      catchUp: (timeoutMs) => parts.replica.catchUp(timeoutMs),
+      catchUp: sharedCatchUp(parts.replica),
       deadlines,
       log,
       metrics,
@@ -163,7 +167,15 @@ export function startGateway(
         // It takes the usual way through the routes, and gets an ordinary answer unless its route takes the socket.
         const outgoing = new ServerResponse(incoming);
         outgoing.shouldKeepAlive = false;
-        outgoing.assignSocket(incoming.socket.on('error', () => {}));
+        try {
+          outgoing.assignSocket(incoming.socket.on('error', () => {}));
+        } catch {
+          // It was pipelined behind a request whose answer still has the socket.
+          socket.destroy();
+          return;
+        }
+        // Node does this only for the responses that it made itself.
+        socket.on('drain', () => outgoing.emit('drain'));
         outgoing.on('finish', () => incoming.socket.destroySoon());
         if (!doors.takeCall(incoming, outgoing, true)) void listener(incoming, outgoing);
       });

@@ -120,7 +120,9 @@ export function startNodeDaemon(
 
     const metrics = createRegistry();
     const endpoint = { address, port: ports.proxy };
-    const { replicas } = teardown.add(await startServing({ source: guests, endpoint, tls, transport, log, metrics }));
+    const { replicas, proxyPort } = teardown.add(
+      await startServing({ source: guests, endpoint, tls, transport, log, metrics }),
+    );
     teardown.defer(() => replicas.finishCalls(FINISH_CALLS_MS));
 
     let refusal = '';
@@ -132,7 +134,7 @@ export function startNodeDaemon(
         return pause(REJOIN_EVERY_MS, teardown.signal);
       });
     };
-    const fixed = await takeInventory(config, dir, accelerator);
+    const fixed = { ...(await takeInventory(config, dir, accelerator)), proxyPort };
     const left = lessAppliance(fixed, keeper?.describe());
     if (keeper && [left.vcpu, parseSize(left.ram), parseSize(left.scratch)].includes(0))
       log.warn(

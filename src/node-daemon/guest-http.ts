@@ -5,7 +5,8 @@ import { type IncomingMessage, request, validateHeaderName, validateHeaderValue 
 import { Socket } from 'node:net';
 import type { Readable } from 'node:stream';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
-import { MOST_HEADER_BYTES, valueIn } from '../rpc/proxy-wire.js';
+import { flushHead, valueIn } from '../rpc/header-lists.js';
+import { MOST_HEADER_BYTES } from '../rpc/proxy-wire.js';
 
 export interface GuestRequest {
   method: string;
@@ -99,7 +100,7 @@ export function askGuest(socket: Socket, call: GuestRequest): Promise<IncomingMe
       });
     if (!body || length === 0) return void outgoing.end();
     // The replica may want to answer before the caller sends anything.
-    if (body.readableLength === 0) outgoing.flushHeaders();
+    if (body.readableLength === 0) flushHead(outgoing);
     body.on('error', fail).pipe(outgoing);
   });
 }

@@ -32,7 +32,6 @@ export async function takeInventory(
   return {
     address: config.address,
     servicePort: config.ports.service,
-    proxyPort: config.ports.proxy,
     hypervisor: `qemu-${accelerator.kind}`,
     hypervisorNote: accelerator.note,
     vcpu,

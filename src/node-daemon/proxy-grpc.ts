@@ -9,7 +9,8 @@ import {
 } from 'node:http2';
 import { status } from '@grpc/grpc-js';
 import { VERSION_HEADER } from '../resources/invocation.js';
-import { endToEnd, headerTable } from '../rpc/proxy-wire.js';
+import { asList, headerTable } from '../rpc/header-lists.js';
+import { endToEnd } from '../rpc/proxy-wire.js';
 import { asCallError } from './guest-http.js';
 import type { ReplicaSlot } from './replica.js';
 
@@ -17,10 +18,7 @@ import type { ReplicaSlot } from './replica.js';
 const LINGER_MS = 10_000;
 
 function passed(headers: IncomingHttpHeaders, ...without: string[]): OutgoingHttpHeaders {
-  const flat = Object.entries(headers).flatMap(([name, values = []]) =>
-    [values].flat().flatMap((value) => [name, String(value)]),
-  );
-  return headerTable(endToEnd(flat, ...without));
+  return headerTable(endToEnd(asList(headers), ...without));
 }
 
 function statusOf(error: unknown): OutgoingHttpHeaders {

@@ -2,6 +2,7 @@
 
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import { type Duplex, type Readable, Transform } from 'node:stream';
+import { flushHead, lengthLast, lengthOf } from '../rpc/header-lists.js';
 import { endToEnd, MOST_DECLINE_BYTES, type Outcome, wire } from '../rpc/proxy-wire.js';
 import { asCallError } from './guest-http.js';
 import type { ReplicaSlot } from './replica.js';
@@ -44,9 +45,8 @@ function lessFirstByte(): Transform {
 }
 
 function bodyOf(request: IncomingMessage): [body: Readable, length: number | undefined] {
-  const { headers } = request;
-  const length = headers['transfer-encoding'] ? undefined : Number(headers['content-length'] ?? 0);
-  return headers[wire.padded] ? [request.pipe(lessFirstByte()), length && length - 1] : [request, length];
+  const length = lengthOf(request);
+  return request.headers[wire.padded] ? [request.pipe(lessFirstByte()), length && length - 1] : [request, length];
 }
 
 export async function relayCall(slot: ReplicaSlot, request: IncomingMessage, response: ServerResponse): Promise<void> {
@@ -59,8 +59,11 @@ export async function relayCall(slot: ReplicaSlot, request: IncomingMessage, res
     if (answer.destroyed) throw answer.errored;
     const { statusCode = 0, rawHeaders } = answer;
     const bodiless = statusCode === 204 || statusCode === 304;
-    response.writeHead(statusCode, bodiless ? endToEnd(rawHeaders, 'content-length') : endToEnd(rawHeaders));
-    if (answer.readableLength === 0 && !answer.complete) response.flushHeaders();
+    response.writeHead(
+      statusCode,
+      bodiless ? endToEnd(rawHeaders, 'content-length') : lengthLast(endToEnd(rawHeaders)),
+    );
+    if (answer.readableLength === 0 && !answer.complete) flushHead(response);
     // What was written must still arrive, and the missing end tells the gateway that it broke off.
     const breakOff = (): void => {
       slot.release();

@@ -1,5 +1,7 @@
 // What a gateway and a host's proxy say to each other, in headers that neither a caller nor a guest can set.
 
+import { HOP_BY_HOP } from './header-lists.js';
+
 const PREFIX = 'weft-proxy-v1-';
 
 export const wire = {
@@ -31,18 +33,6 @@ export const MOST_HEADER_BYTES = 64 * 1024;
 /** Of the body with which a replica declines an upgrade. */
 export const MOST_DECLINE_BYTES = 64 * 1024;
 
-const HOP_BY_HOP = new Set([
-  'connection',
-  'expect',
-  'http2-settings',
-  'keep-alive',
-  'proxy-connection',
-  'te',
-  'trailer',
-  'transfer-encoding',
-  'upgrade',
-]);
-
 /** Names and values in turn, with the names in lower case, less those of one hop and those in `without`. */
 export function endToEnd(raw: readonly string[], ...without: string[]): string[] {
   const kept: string[] = [];
@@ -52,20 +42,4 @@ export function endToEnd(raw: readonly string[], ...without: string[]): string[]
     kept.push(name, raw[at + 1] ?? '');
   }
   return kept;
-}
-
-/** The first value of a header whose name is in lower case. */
-export function valueIn(headers: readonly string[], name: string): string | undefined {
-  for (let at = 0; at < headers.length; at += 2) if (headers[at] === name) return headers[at + 1];
-  return undefined;
-}
-
-/** As HTTP/2 takes them. */
-export function headerTable(headers: readonly string[]): Record<string, string[]> {
-  const table = new Map<string, string[]>();
-  for (let at = 0; at < headers.length; at += 2) {
-    const name = headers[at] ?? '';
-    table.set(name, [...(table.get(name) ?? []), headers[at + 1] ?? '']);
-  }
-  return Object.fromEntries(table);
 }

@@ -1,4 +1,5 @@
 import { X509Certificate } from 'node:crypto';
+import { isIP } from 'node:net';
 import { checkServerIdentity, type PeerCertificate } from 'node:tls';
 import { Client, credentials, Server, ServerCredentials, type ServerDuplexStream } from '@grpc/grpc-js';
 import { hostPort } from '../resources/names.js';
@@ -83,7 +84,8 @@ export function dialRpc(
   });
   return new Client(hostPort(endpoint.address, endpoint.port), secure, {
     ...channelOptions,
-    'grpc.ssl_target_name_override': name,
+    // This is sent as the SNI name, which must not be an address. The certificate is checked against `name` all the same.
+    'grpc.ssl_target_name_override': isIP(name) ? 'weft' : name,
     'grpc.use_local_subchannel_pool': 1,
     'grpc.keepalive_time_ms': 10_000,
     'grpc.keepalive_timeout_ms': 10_000,

@@ -1,19 +1,16 @@
-import type { IncomingMessage } from 'node:http';
 import type { Readable } from 'node:stream';
 import type { AgentConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
 import { parseDuration, parseSize } from '../resources/quantity.js';
 import { Notifier } from '../runtime/waiting.js';
+import type { Flowing } from './paths.js';
 
 /** A socket's own buffers hold this much anyway. */
 export const SMALL_BODY_BYTES = 64 * 1024;
 /** In largest bodies. */
 const ROOM = { all: 8, project: 3 };
-
-/** Undefined for a chunked body. */
-export function lengthOf({ headers }: IncomingMessage): number | undefined {
-  return headers['transfer-encoding'] ? undefined : Number(headers['content-length'] ?? 0);
-}
+/** How long a body may hold room before it is whole, in `limits.requestTime`s. */
+const MOST_REQUEST_TIMES = 10;
 
 /** Reads bodies whole, so that they can be stored, within a bound on the memory that all of them take. */
 export class Bodies {
@@ -28,10 +25,13 @@ export class Bodies {
     this.#silenceMs = parseDuration(limits.requestTime);
   }
 
-  /** The room is held until `use` settles. A large body that finds none waits, unread. */
+  /**
+   * The room is held until `use` settles. A large body that finds none waits, unread.
+   * `mayPause` is for a stream whose silence is limited elsewhere.
+   */
   async with<Result>(
     project: string,
-    { stream, length }: { stream: Readable; length: number | undefined },
+    { stream, length, mayPause = false }: Flowing & { mayPause?: boolean },
     signal: AbortSignal,
     use: (body: Buffer) => Promise<Result>,
   ): Promise<Result> {
@@ -59,7 +59,7 @@ export class Bodies {
         throw new WeftError('queue_full', 'this gateway holds too many large bodies at once');
     };
     try {
-      const body = await this.#read(stream, makeRoom, signal);
+      const body = await this.#read(stream, mayPause, makeRoom, signal);
       if (taken > 0) resize(body.length);
       return await use(body);
     } finally {
@@ -71,32 +71,29 @@ export class Bodies {
     return new WeftError('too_large', `the body is larger than the limit of ${this.limits.invocation}`);
   }
 
-  #read(stream: Readable, makeRoom: () => Promise<void>, signal: AbortSignal): Promise<Buffer> {
+  #read(stream: Readable, mayPause: boolean, makeRoom: () => Promise<void>, signal: AbortSignal): Promise<Buffer> {
     return new Promise((resolve, reject) => {
       const chunks: Buffer[] = [];
       let size = 0;
       let admitted: Promise<void> | undefined;
+      let deadline: NodeJS.Timeout | undefined;
       const finish = (error?: unknown): void => {
         clearTimeout(silence);
         signal.removeEventListener('abort', cutOff);
         stream.off('data', take).off('end', finish).off('close', cutOff);
         // Room that is granted after the caller has given it back would be lost.
-        void (admitted ?? Promise.resolve()).then(
-          () => (error ? reject(error) : resolve(Buffer.concat(chunks, size))),
-          reject,
-        );
+        void (admitted ?? Promise.resolve()).then(() => {
+          clearTimeout(deadline);
+          if (error) reject(error);
+          else resolve(Buffer.concat(chunks, size));
+        }, reject);
       };
       const cutOff = (): void =>
         finish(
           stream.errored instanceof WeftError ? stream.errored : new WeftError('bad_request', 'the body was cut off'),
         );
-      const silence = setTimeout(
-        () =>
-          stream.isPaused()
-            ? silence.refresh()
-            : finish(new WeftError('bad_request', 'the body took too long to arrive')),
-        this.#silenceMs,
-      );
+      const late = (): void => finish(new WeftError('bad_request', 'the body took too long to arrive'));
+      const silence = setTimeout(() => (mayPause || stream.isPaused() ? silence.refresh() : late()), this.#silenceMs);
       const take = (chunk: Buffer): void => {
         silence.refresh();
         size += chunk.length;
@@ -105,7 +102,10 @@ export class Bodies {
         if (size <= SMALL_BODY_BYTES || size > this.mostBytes || admitted) return;
         stream.pause();
         admitted = makeRoom();
-        admitted.then(() => stream.resume(), finish);
+        admitted.then(() => {
+          deadline = setTimeout(late, MOST_REQUEST_TIMES * this.#silenceMs);
+          stream.resume();
+        }, finish);
       };
       if (stream.destroyed || signal.aborted) return cutOff();
       signal.addEventListener('abort', cutOff);

@@ -1,21 +1,26 @@
 // Which way a call takes: straight to a replica, or through the request buffer.
 
+import type { State } from '../raft-view/state.js';
 import { codeOf, WeftError } from '../resources/errors.js';
 import type { Invocation } from '../resources/invocation.js';
 import { pause } from '../runtime/waiting.js';
 import { type Bodies, SMALL_BODY_BYTES } from './bodies.js';
 import type { Admitted } from './entrance.js';
 import type { Answer, Flowing, StoredPath, Ticket, WarmPath } from './paths.js';
+import { WaitClock, type WaitSettings } from './wait-clock.js';
 
 /** The longest that a timer can wait. A stored call ends by itself long before. */
 const FOR_GOOD_MS = 2 ** 31 - 1;
+/** How often a held caller looks whether its pool has a rollout. */
+const LOOK_EVERY_MS = 1000;
 
 export interface DeliveryOptions {
   warm: WarmPath;
   stored: StoredPath;
   bodies: Bodies;
   /** How long a caller who cannot poll is held while no replica is ready. */
-  waitMs: number;
+  serving: WaitSettings;
+  view: State;
 }
 
 /** A body's room in memory is given back once the call is stored, so the wait for its answer comes after that. */
@@ -114,19 +119,34 @@ export class Delivery {
   }
 
   async #outwait({ call, named }: Admitted, ticket: Ticket, signal: AbortSignal): Promise<Answer> {
-    const { warm, waitMs } = this.options;
-    const over = new AbortController();
-    const abort = (): void => over.abort();
-    // A call that a replica may be running is not given up.
-    const timer = setInterval(() => warm.isWarm(call) || abort(), waitMs);
+    const [over, settled] = [new AbortController(), new AbortController()];
+    const abort = (): void => over.abort(signal.reason);
     signal.addEventListener('abort', abort);
     if (signal.aborted) abort();
-    const answer = await ticket.answer(FOR_GOOD_MS, over.signal).finally(() => clearInterval(timer));
+    const clock = new WaitClock(this.options.serving);
+    const kept = named ? ', and the call stays stored' : '';
+    const late = (): WeftError =>
+      new WeftError('no_replica', `no replica became ready within ${clock.waitMs / 1000} s${kept}`);
+    this.#runOut(call, clock, settled.signal).then(
+      () => settled.signal.aborted || over.abort(late()),
+      (error) => over.abort(error),
+    );
+    const answer = await ticket.answer(FOR_GOOD_MS, over.signal).finally(() => settled.abort());
     if (answer) return answer;
     if (!named) ticket.cancel();
-    throw new WeftError(
-      'no_replica',
-      `no replica became ready within ${waitMs / 1000} s${named ? ', and the call stays stored' : ''}`,
-    );
+    over.signal.throwIfAborted();
+    throw new WeftError('unavailable', `this gateway is stopping${kept}`);
+  }
+
+  async #runOut(call: Invocation, clock: WaitClock, signal: AbortSignal): Promise<void> {
+    const { warm, view } = this.options;
+    for (let since = performance.now(); !signal.aborted; ) {
+      clock.note(view.get('pools', call.pool)?.row);
+      const leftMs = clock.leftMs(since);
+      if (leftMs > 0) await pause(Math.min(leftMs, LOOK_EVERY_MS), signal);
+      // A call that a replica may be running is not given up.
+      else if (warm.isWarm(call)) since = performance.now();
+      else return;
+    }
   }
 }

@@ -3,11 +3,12 @@
 import { randomUUID } from 'node:crypto';
 import type { IncomingHttpHeaders } from 'node:http';
 import type { View } from '../raft-view/view.js';
+import { REQUEST_ID_HEADER } from '../resources/call-headers.js';
 import { codeOf, quote, WeftError } from '../resources/errors.js';
 import { type Invocation, invocationSchema } from '../resources/invocation.js';
 import { revisionSchema } from '../resources/kind.js';
 import type { StoredFunction, StoredPool } from '../resources/stored-pool.js';
-import { forFunction, REQUEST_ID_HEADER } from './headers.js';
+import { forFunction } from './headers.js';
 import { RateLimits } from './rate-limits.js';
 
 const CATCH_UP_MS = 1000;
@@ -25,7 +26,7 @@ export interface Caller {
   mayCollect(project: string, pool?: string): boolean;
 }
 
-export type Target = { project: string; name: string } | { id: string; version: string | undefined };
+export type Callee = { project: string; name: string } | { id: string; version: string | undefined };
 
 export interface Arrival {
   method: string;
@@ -86,7 +87,7 @@ export class Entrance {
   }
 
   /** `life` is aborted if the caller loses the right to the call. Pass it to `leave` at the end. */
-  async admit(arrival: Arrival, target: Target, life: AbortController): Promise<Admitted> {
+  async admit(arrival: Arrival, target: Callee, life: AbortController): Promise<Admitted> {
     const { view, catchUp } = this.options;
     const caller = await this.identify(arrival.headers);
     let found: { row: StoredFunction; pool: StoredPool };
@@ -125,7 +126,7 @@ export class Entrance {
     return view.get('functions', `${project}/${view.get('pools', pool)?.row.owner.name}`)?.row.status.reason;
   }
 
-  #find(caller: Caller, target: Target): { row: StoredFunction; pool: StoredPool } {
+  #find(caller: Caller, target: Callee): { row: StoredFunction; pool: StoredPool } {
     const { view } = this.options;
     const missing = (): WeftError =>
       new WeftError(

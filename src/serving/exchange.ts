@@ -1,8 +1,9 @@
-import type { IncomingMessage, ServerResponse } from 'node:http';
+import { type IncomingMessage, type ServerResponse, STATUS_CODES } from 'node:http';
+import { ERROR_HEADER, REQUEST_ID_HEADER } from '../resources/call-headers.js';
 import { type Problem, WeftError } from '../resources/errors.js';
-import { lengthOf } from './bodies.js';
-import { type Admitted, type Entrance, RateLimited, type Target } from './entrance.js';
-import { ERROR_HEADER, forCaller, REQUEST_ID_HEADER, SANDBOX } from './headers.js';
+import { flushHead, lengthLast, lengthOf } from '../rpc/header-lists.js';
+import { type Admitted, type Callee, type Entrance, RateLimited } from './entrance.js';
+import { forCaller, SANDBOX } from './headers.js';
 import type { Answer, Flowing } from './paths.js';
 
 /** One HTTP call, from its arrival to the end of its answer. */
@@ -18,18 +19,23 @@ export class Exchange {
     readonly outgoing: ServerResponse,
     readonly entrance: Entrance,
   ) {
-    outgoing.on('close', () => {
+    const { socket } = incoming;
+    const close = (): void => {
+      socket.off('close', close);
       entrance.leave(this.life);
       if (!outgoing.writableFinished || !incoming.complete)
         this.life.abort(new WeftError('cancelled', 'the caller has left'));
-    });
+    };
+    outgoing.on('close', close);
+    // The answer to a pipelined call has no socket before its turn, and is not told when that closes.
+    if (!outgoing.socket) socket.setMaxListeners(0).on('close', close);
   }
 
   get body(): Flowing {
     return { stream: this.incoming, length: lengthOf(this.incoming) };
   }
 
-  async admit(target: Target, path: string | undefined): Promise<Admitted> {
+  async admit(target: Callee, path: string | undefined): Promise<Admitted> {
     const { method = 'GET', headers, rawHeaders, socket } = this.incoming;
     const arrival = { method, path, headers, rawHeaders, from: socket.remoteAddress, protocol: 'http' } as const;
     this.admitted = await this.entrance.admit(arrival, target, this.life);
@@ -59,7 +65,7 @@ export class Exchange {
       if (status < 200) throw new RangeError('an interim status');
       // Node checks a length against the body only on request. A longer body would pass for the next answer.
       outgoing.strictContentLength = true;
-      outgoing.writeHead(status, [...forCaller(headers), ...this.headers, ...extra]);
+      outgoing.writeHead(status, [...this.headers, ...extra, ...lengthLast(forCaller(headers))]);
     } catch {
       body.destroy();
       throw new WeftError('function_failed', 'the function answered with a status or a header that is not valid');
@@ -72,7 +78,7 @@ export class Exchange {
       }
     };
     // Events may be long in coming, but a short answer should leave in one packet.
-    const flush = setImmediate(() => outgoing.flushHeaders());
+    const flush = setImmediate(() => flushHead(outgoing));
     body.once('data', () => clearImmediate(flush));
     body.on('data', (chunk: Buffer) => pass(() => outgoing.write(chunk) || body.pause()));
     body.on('end', () => {
@@ -88,6 +94,8 @@ export class Exchange {
       json === undefined ? [] : ['content-type', status < 400 ? 'application/json' : 'application/problem+json'];
     const length = ['content-length', `${Buffer.byteLength(json ?? '')}`];
     this.outgoing.strictContentLength = false;
+    // A `writeHead` that failed has left its own text.
+    this.outgoing.statusMessage = STATUS_CODES[status] ?? '';
     this.outgoing
       .writeHead(status, [...this.headers, ...extra, ...type, ...length, 'cache-control', 'no-store'])
       .end(json);

@@ -6,7 +6,7 @@ import type { TLSSocket } from 'node:tls';
 import { Histogram, type Registry } from 'prom-client';
 import type { AgentConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
-import { parseDuration, parseSize } from '../resources/quantity.js';
+import { parseSize } from '../resources/quantity.js';
 import type { Log } from '../runtime/log.js';
 import { Bodies } from './bodies.js';
 import { Delivery } from './delivery.js';
@@ -40,7 +40,7 @@ export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
   const { config, warm, stored, deadlines, log, metrics } = options;
   const entrance = new Entrance(options);
   const bodies = new Bodies(config.limits);
-  const delivery = new Delivery({ warm, stored, bodies, waitMs: parseDuration(config.serving.wait) });
+  const delivery = new Delivery({ warm, stored, bodies, serving: config.serving, view: options.view });
   const nvcf = { delivery, stored, bodies, nesting: config.limits.nesting };
   const seconds = new Histogram({
     name: 'weft_invocation_seconds',

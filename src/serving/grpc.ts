@@ -2,12 +2,16 @@
 
 import { type ClientHttp2Stream, constants, type IncomingHttpHeaders, type ServerHttp2Stream } from 'node:http2';
 import { status } from '@grpc/grpc-js';
+import { ERROR_HEADER, REQUEST_ID_HEADER } from '../resources/call-headers.js';
 import { WeftError } from '../resources/errors.js';
+import { asList } from '../rpc/header-lists.js';
 import { type Entrance, RateLimited } from './entrance.js';
-import { asList, asRecord, ERROR_HEADER, forCaller, REQUEST_ID_HEADER, SANDBOX } from './headers.js';
+import { asRecord, forCaller, SANDBOX } from './headers.js';
 import type { WarmPath } from './paths.js';
 
 const GRPC_TYPE = 'application/grpc';
+/** How long a caller that is not gRPC has to read its refusal. */
+const LINGER_MS = 10_000;
 const BY_HTTP_STATUS: Record<number, status> = {
   400: status.INVALID_ARGUMENT,
   401: status.UNAUTHENTICATED,
@@ -39,9 +43,8 @@ export function refuseGrpc(caller: ServerHttp2Stream, error: WeftError): void {
 
 function relay(caller: ServerHttp2Stream, replica: ClientHttp2Stream, id: string, signal: AbortSignal): void {
   const failure = (): WeftError =>
-    signal.reason instanceof WeftError
-      ? signal.reason
-      : new WeftError('function_failed', 'the function broke the call off');
+    [signal.reason, replica.errored].find((cause) => cause instanceof WeftError) ??
+    new WeftError('function_failed', 'the function broke the call off');
   const safe = (headers: IncomingHttpHeaders): Record<string, string> => asRecord(forCaller(asList(headers)));
   // Node throws at a header that it does not like, and a tenant chose them.
   const guarded = (step: () => void): void => {
@@ -66,16 +69,24 @@ function relay(caller: ServerHttp2Stream, replica: ClientHttp2Stream, id: string
       const own = { ...asRecord(SANDBOX), [REQUEST_ID_HEADER]: id, ':status': headers[':status'] };
       caller.respond({ ...safe(headers), ...own }, { endStream, waitForTrailers: !endStream });
       if (endStream) caller.close();
-      else replica.on('end', () => caller.end()).pipe(caller, { end: false });
+      else replica.pipe(caller, { end: false });
+      replica.resume();
     }),
   );
   caller.on('wantTrailers', () =>
     guarded(() => {
-      caller.sendTrailers(trailers ? safe(trailers) : trailersOf(failure()));
+      // The function's status does not hold for an answer of which a part was dropped.
+      caller.sendTrailers(trailers && replica.readableEnded ? safe(trailers) : trailersOf(failure()));
       setImmediate(() => caller.close());
     }),
   );
-  replica.on('close', () => (caller.headersSent ? caller.end() : refuseGrpc(caller, failure())));
+  // What the function has not read of the request would keep the stream open, and with it the slot.
+  replica.on('end', () => replica.destroy());
+  replica.on('close', () => {
+    caller.unpipe(replica).resume();
+    if (caller.headersSent) caller.end();
+    else refuseGrpc(caller, failure());
+  });
   // A caller that cancels also ends its half, which the function must not take for a whole request.
   caller.on('end', () => caller.aborted || caller.rstCode || replica.end()).pipe(replica, { end: false });
 }
@@ -102,7 +113,12 @@ export async function serveGrpc(
     ).toProblem();
     caller.respond({ ':status': problem.status, 'content-type': 'application/problem+json' });
     if (!caller.writableEnded) caller.end(JSON.stringify(problem));
-    caller.resume();
+    // It may never end its request, nor read.
+    const linger = setTimeout(() => caller.destroy(), LINGER_MS).unref();
+    caller
+      .on('close', () => clearTimeout(linger))
+      .resume()
+      .close();
     return;
   }
   const [id, version] = [headers['function-id'], headers['function-version-id']].map((each) =>

@@ -1,32 +1,25 @@
 // What crosses between a caller and a tenant's code, in each direction. Lists hold names and values in turn.
 
-/** Set on Weft's own errors, which a function therefore cannot imitate. */
-export const ERROR_HEADER = 'weft-error';
-export const REQUEST_ID_HEADER = 'weft-request-id';
+import { HOP_BY_HOP, valueIn } from '../rpc/header-lists.js';
 
-const HOP_BY_HOP = 'connection|keep-alive|proxy-.*|te|trailer|transfer-encoding|upgrade|http2-settings|:.*';
+const ONE_HOP = [...HOP_BY_HOP, 'proxy-.*', ':.*'].join('|');
 const OURS = 'weft-.*|nvcf-.*';
 
 /** `proxy` becomes HTTP_PROXY under CGI. */
 const NOT_FOR_FUNCTIONS = new RegExp(
-  `^(${HOP_BY_HOP}|${OURS}|authorization|cookie|host|expect|content-length|proxy|forwarded|x-forwarded-.*|x-real-ip|function-(version-)?id)$`,
+  `^(${ONE_HOP}|${OURS}|authorization|cookie|host|content-length|proxy|forwarded|x-forwarded-.*|x-real-ip|function-(version-)?id)$`,
 );
 
 /** Each of these would change how a browser treats the whole origin, which the console shares. */
 const NOT_FOR_CALLERS = new RegExp(
-  `^(${HOP_BY_HOP}|${OURS}|set-cookie2?|set-login|clear-site-data|strict-transport-security|alt-svc|nel|report-to|reporting-endpoints|service-worker-allowed|accept-ch|critical-ch|origin-agent-cluster|refresh|www-authenticate|content-security-policy.*|x-content-type-options)$`,
+  `^(${ONE_HOP}|${OURS}|set-cookie2?|set-login|clear-site-data|strict-transport-security|alt-svc|nel|report-to|reporting-endpoints|service-worker-allowed|accept-ch|critical-ch|origin-agent-cluster|refresh|www-authenticate|content-security-policy.*|x-content-type-options)$`,
 );
 
 /** A page from a function gets an origin of its own, and runs no script. */
 export const SANDBOX = ['content-security-policy', "sandbox; default-src 'none'", 'x-content-type-options', 'nosniff'];
 
-export function headerOf(headers: readonly string[], name: string): string | undefined {
-  for (let at = 0; at < headers.length; at += 2) if (headers[at]?.toLowerCase() === name) return headers[at + 1];
-  return undefined;
-}
-
 export function without(headers: readonly string[], unwanted: RegExp): string[] {
-  const named = headerOf(headers, 'connection')?.toLowerCase().split(/ *, */);
+  const named = valueIn(headers, 'connection')?.toLowerCase().split(/ *, */);
   const kept: string[] = [];
   for (let at = 0; at < headers.length; at += 2) {
     const name = headers[at]?.toLowerCase() ?? '';
@@ -42,12 +35,6 @@ export function forFunction(headers: readonly string[]): string[] {
 
 export function forCaller(headers: readonly string[]): string[] {
   return without(headers, NOT_FOR_CALLERS);
-}
-
-export function asList(headers: NodeJS.Dict<string | string[] | number>): string[] {
-  return Object.entries(headers).flatMap(([name, values = []]) =>
-    [values].flat().flatMap((value) => [name, `${value}`]),
-  );
 }
 
 export function asRecord(headers: readonly string[]): Record<string, string> {

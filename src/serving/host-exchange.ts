@@ -1,9 +1,11 @@
 // One request to a host's proxy, through undici's dispatcher.
 
+import { Socket } from 'node:net';
 import { type Duplex, PassThrough, Readable } from 'node:stream';
 import type { Dispatcher } from 'undici';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
-import { endToEnd, MOST_DECLINE_BYTES, valueIn, wire } from '../rpc/proxy-wire.js';
+import { valueIn } from '../rpc/header-lists.js';
+import { endToEnd, MOST_DECLINE_BYTES, wire } from '../rpc/proxy-wire.js';
 import type { Answer, Flowing } from './paths.js';
 
 /** Above MOST_DECLINE_BYTES: a host closes after those, and undici takes a close while it is paused for a failure. */
@@ -17,6 +19,8 @@ export interface ProxyRequest {
   body?: Buffer | Flowing | undefined;
   upgrade?: string | undefined;
   signal?: AbortSignal | undefined;
+  /** How long the answer may lie unread while nothing is sent. The host's own close would wait behind it. */
+  timeoutMs?: number | undefined;
 }
 
 /** The host's own answer. `unreachable` means that nothing was sent. */
@@ -36,6 +40,10 @@ export interface Witness {
   onOver(broken: boolean): void;
 }
 
+export function stalled(timeoutMs: number): WeftError {
+  return new WeftError('function_timeout', `the call passed no byte for ${timeoutMs / 1000} s, the function's timeout`);
+}
+
 function textOf(raw: readonly (Buffer | string)[] | null): string[] {
   return (raw ?? []).map((each, at) => {
     const text = typeof each === 'string' ? each : each.toString('latin1');
@@ -43,13 +51,14 @@ function textOf(raw: readonly (Buffer | string)[] | null): string[] {
   });
 }
 
-export class Exchange implements Dispatcher.DispatchHandler {
+export class HostExchange implements Dispatcher.DispatchHandler {
   #abort: ((error: Error) => void) | undefined;
   #failure: Error | undefined;
   #body: Readable | undefined;
   #word: Word | undefined;
   #upload: { from: Readable; to: PassThrough } | undefined;
   #over = false;
+  #stall: NodeJS.Timeout | undefined;
 
   constructor(
     private readonly request: ProxyRequest,
@@ -80,6 +89,7 @@ export class Exchange implements Dispatcher.DispatchHandler {
       this.#upload?.from
         .on('error', () => {})
         .once('close', this.#onUploadClosed)
+        .on('data', this.#onUpload)
         .pipe(this.#upload.to);
   }
 
@@ -94,8 +104,12 @@ export class Exchange implements Dispatcher.DispatchHandler {
     }
     const body = new Readable({
       highWaterMark: BUFFER_BYTES,
-      // The connection may be another call's by now.
-      read: () => this.#over || resume(),
+      read: () => {
+        clearTimeout(this.#stall);
+        this.#stall = undefined;
+        // The connection may be another call's by now.
+        if (!this.#over) resume();
+      },
       destroy: (error, done) => {
         if (!this.#over) this.#cancel(error ?? new Error('nobody reads the answer'));
         done(error);
@@ -108,7 +122,10 @@ export class Exchange implements Dispatcher.DispatchHandler {
 
   onData(chunk: Buffer): boolean {
     this.witness.onHeard();
-    return this.#body?.push(chunk) ?? true;
+    if (this.#body?.push(chunk) ?? true) return true;
+    const { timeoutMs } = this.request;
+    if (timeoutMs && !this.#over) this.#stall ??= setTimeout(() => this.#cancel(stalled(timeoutMs)), timeoutMs).unref();
+    return false;
   }
 
   onComplete(): void {
@@ -121,6 +138,9 @@ export class Exchange implements Dispatcher.DispatchHandler {
     this.witness.onHeard();
     this.#abort = () => socket.destroy();
     socket.on('error', () => {}).once('close', () => this.#finish(false));
+    const { timeoutMs } = this.request;
+    if (timeoutMs && socket instanceof Socket)
+      socket.setTimeout(timeoutMs).on('timeout', () => socket.readableFlowing || socket.destroy(stalled(timeoutMs)));
     this.resolve({ headers: endToEnd(textOf(raw)), socket });
   }
 
@@ -148,6 +168,8 @@ export class Exchange implements Dispatcher.DispatchHandler {
     this.#cancel(reason instanceof Error ? reason : new Error('the call was called off'));
   };
 
+  readonly #onUpload = (): void => void this.#stall?.refresh();
+
   readonly #onUploadClosed = (): void => {
     if (!this.#upload?.from.readableEnded) this.#cancel(new WeftError('bad_request', "the call's body broke off"));
   };
@@ -163,8 +185,9 @@ export class Exchange implements Dispatcher.DispatchHandler {
   #finish(broken: boolean): void {
     if (this.#over) return;
     this.#over = true;
+    clearTimeout(this.#stall);
     this.request.signal?.removeEventListener('abort', this.#onSignal);
-    this.#upload?.from.off('close', this.#onUploadClosed).unpipe(this.#upload.to);
+    this.#upload?.from.off('close', this.#onUploadClosed).off('data', this.#onUpload).unpipe(this.#upload.to);
     // After an early answer, the rest of the body would stand before the caller's next request.
     if (this.#abort) this.#upload?.from.resume();
     this.witness.onOver(broken);

@@ -6,11 +6,12 @@ import { connect, type SecureContext, type TLSSocket } from 'node:tls';
 import { Pool } from 'undici';
 import { messageOf } from '../resources/errors.js';
 import { hostCertificateName } from '../resources/names.js';
-import { MOST_HEADER_BYTES, valueIn, wire } from '../rpc/proxy-wire.js';
+import { valueIn } from '../rpc/header-lists.js';
+import { MOST_HEADER_BYTES, wire } from '../rpc/proxy-wire.js';
 import { checkPeer } from '../rpc/transport.js';
 import type { Endpoint } from '../runtime/listen.js';
 import type { Log } from '../runtime/log.js';
-import { Exchange, type ProxyRequest, type Upgraded, type Word } from './host-exchange.js';
+import { HostExchange, type ProxyRequest, type Upgraded, type Word } from './host-exchange.js';
 import type { Answer } from './paths.js';
 
 /** Silence is counted in ticks, so that a gateway that was held up itself does not blame the host. */
@@ -84,7 +85,7 @@ export class HostLink {
         onOver(broken);
       },
     };
-    return new Promise((resolve, reject) => new Exchange(request, witness, resolve, reject).start(this.#pool));
+    return new Promise((resolve, reject) => new HostExchange(request, witness, resolve, reject).start(this.#pool));
   }
 
   /** For what is not a call. It never fails, and ends when the host is avoided. */

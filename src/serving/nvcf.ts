@@ -3,11 +3,13 @@
 import { codeOf, type Problem, quote, WeftError } from '../resources/errors.js';
 import { DEFAULT_POLL_SECONDS, execRequestSchema, MOST_POLL_SECONDS } from '../resources/nvcf.js';
 import { parseJson, validate } from '../resources/validation.js';
+import { valueIn } from '../rpc/header-lists.js';
 import type { Bodies } from './bodies.js';
 import type { Delivery } from './delivery.js';
 import { requestIdOf } from './entrance.js';
 import type { Exchange } from './exchange.js';
-import { headerOf, without } from './headers.js';
+import { without } from './headers.js';
+import { sourceOfMember } from './json-source.js';
 import type { Answer, StoredPath } from './paths.js';
 
 const ROUTE = /^\/v2\/nvcf\/(p?exec)\/(?:functions\/([^/?]+)(?:\/versions\/([^/?]+))?|status\/([^/?]+))\/?(?:\?.*)?$/s;
@@ -38,8 +40,13 @@ function jsonOf(text: string): unknown {
 
 function unwrap(whole: Buffer, nesting: number): { body: Buffer; seconds: number | undefined } {
   try {
-    const { requestBody, requestHeader } = validate(execRequestSchema, parseJson(whole.toString(), nesting));
-    return { body: Buffer.from(JSON.stringify(requestBody)), seconds: requestHeader?.pollDurationSeconds };
+    const text = whole.toString();
+    const { requestHeader } = validate(execRequestSchema, parseJson(text, nesting));
+    // As the caller wrote it, so that numbers keep their digits.
+    return {
+      body: Buffer.from(sourceOfMember(text, 'requestBody') ?? ''),
+      seconds: requestHeader?.pollDurationSeconds,
+    };
   } catch (error) {
     // NVCF has no 422.
     throw error instanceof WeftError && error.code === 'invalid'
@@ -78,7 +85,7 @@ async function reply(
     return exchange.send(202, wrapped ? JSON.stringify({ reqId: id, status: 'in-progress' }) : undefined, headers);
   }
   const fulfilled = ['nvcf-status', 'fulfilled'];
-  if (answer.status < 400 && (!wrapped || headerOf(answer.headers, 'content-type')?.startsWith('text/event-stream'))) {
+  if (answer.status < 400 && (!wrapped || valueIn(answer.headers, 'content-type')?.startsWith('text/event-stream'))) {
     // A client would take the function's own 202 as a reason to poll.
     return exchange.relay({ ...answer, status: answer.status === 202 ? 200 : answer.status }, fulfilled);
   }
@@ -87,7 +94,7 @@ async function reply(
   signal.addEventListener('abort', abandon);
   if (answer.status >= 400) return exchange.send(answer.status, JSON.stringify(await problemOf(answer)), NVCF_ERRORED);
   await bodies
-    .with(project, { stream: answer.body, length: undefined }, signal, async (whole) => {
+    .with(project, { stream: answer.body, length: undefined, mayPause: true }, signal, async (whole) => {
       const text = whole.toString();
       // As the function wrote it, so that large numbers keep their digits.
       const response = jsonOf(text) === undefined ? JSON.stringify(text) : text;
@@ -119,9 +126,15 @@ export async function serveNvcf(exchange: Exchange, { delivery, stored, bodies, 
     const caller = await exchange.entrance.identify(incoming.headers);
     const wanted = requestIdOf(requestId, 'the request id');
     exchange.identifyAs(wanted);
-    const found = await stored.collect(wanted, caller.mayCollect, seconds * 1000, life.signal);
+    let project = '';
+    const mayRead = (candidate: string, pool?: string): boolean => {
+      // Only the project that has the call is asked about with a pool.
+      if (pool !== undefined) project = candidate;
+      return caller.mayCollect(candidate, pool);
+    };
+    const found = await stored.collect(wanted, mayRead, seconds * 1000, life.signal);
     if (!found) throw new WeftError('not_found', `there is no stored call ${wanted}, or its result is no longer kept`);
-    return reply(exchange, { wrapped, id: wanted, project: caller.name }, found.answer, bodies);
+    return reply(exchange, { wrapped, id: wanted, project }, found.answer, bodies);
   }
   const admitted = await exchange.admit({ id: id.toLowerCase(), version: version?.toLowerCase() }, undefined);
   const { call } = admitted;

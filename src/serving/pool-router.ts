@@ -1,10 +1,13 @@
 // Gives the slots of one pool's replicas to this gateway's callers, first come first served.
 
 import { WeftError } from '../resources/errors.js';
-import { valueIn, wire } from '../rpc/proxy-wire.js';
+import type { StoredPool } from '../resources/stored-pool.js';
+import { valueIn } from '../rpc/header-lists.js';
+import { wire } from '../rpc/proxy-wire.js';
 import type { Word } from './host-exchange.js';
 import { detailOf, type HostAddress, type HostLink } from './host-link.js';
 import { choose, isContended, type Standing, seemsFree, serves, type Target, type Wish } from './routes.js';
+import { WaitClock, type WaitSettings } from './wait-clock.js';
 
 const FULL_MS = 250;
 const GONE_MS = 500;
@@ -20,7 +23,7 @@ export interface Lease {
   token?: string | undefined;
 }
 
-export interface Caller extends Wish {
+export interface SlotRequest extends Wish {
   /** On the clock of `performance.now`. A call that was refused keeps its place. */
   cameAt: number;
   signal: AbortSignal;
@@ -28,13 +31,13 @@ export interface Caller extends Wish {
 }
 
 interface Waiter {
-  caller: Caller;
+  caller: SlotRequest;
   settle(result: Lease | undefined | Error): void;
 }
 
 export interface RouterOptions {
   dc: string;
-  waitMs: number;
+  serving: WaitSettings;
   mostWaiting: number;
   linkTo(host: HostAddress): HostLink;
   onWait(): void;
@@ -46,14 +49,20 @@ export class PoolRouter {
   routes = new Map<string, Route>();
   #waiters: Waiter[] = [];
   #closed: WeftError | undefined;
+  readonly #clock: WaitClock;
+  #version: string | undefined;
 
-  constructor(private readonly options: RouterOptions) {}
+  constructor(private readonly options: RouterOptions) {
+    this.#clock = new WaitClock(options.serving);
+  }
 
   get waiting(): number {
     return this.#waiters.length;
   }
 
-  update(targets: readonly Target[]): void {
+  update(pool: StoredPool, targets: readonly Target[]): void {
+    this.#version = pool.current.version;
+    this.#clock.note(pool);
     const fresh = { inFlight: 0, inLine: 0, fullUntil: 0, goneUntil: 0, suspectUntil: 0 };
     const routeTo = (target: Target): Route =>
       Object.assign(this.routes.get(target.instance) ?? { ...fresh }, {
@@ -77,13 +86,16 @@ export class PoolRouter {
   }
 
   /** Undefined only with `orCold`. */
-  acquire(caller: Caller): Lease | undefined | Promise<Lease | undefined> {
-    const { waitMs, mostWaiting } = this.options;
+  acquire(caller: SlotRequest): Lease | undefined | Promise<Lease | undefined> {
+    const { mostWaiting } = this.options;
     const { signal, cameAt } = caller;
     signal.throwIfAborted();
     if (this.#closed) throw this.#closed;
-    const leftMs = cameAt + waitMs - performance.now();
-    const late = (): WeftError => new WeftError('no_replica', `no replica had a free slot within ${waitMs / 1000} s`);
+    const gone = this.#goneFor(caller);
+    if (gone) throw gone;
+    const leftMs = this.#clock.leftMs(cameAt);
+    const late = (): WeftError =>
+      new WeftError('no_replica', `no replica had a free slot within ${this.#clock.waitMs / 1000} s`);
     if (leftMs <= 0) throw late();
     const lease = this.#lease(caller);
     if (lease || (caller.orCold && !this.isWarm(caller))) return lease;
@@ -106,7 +118,12 @@ export class PoolRouter {
         else resolve(result);
       };
       const waiter = { caller, settle };
-      const timer = setTimeout(() => settle(late()), leftMs);
+      const check = (): void => {
+        const moreMs = this.#clock.leftMs(cameAt);
+        if (moreMs > 0) timer = setTimeout(check, moreMs);
+        else settle(late());
+      };
+      let timer = setTimeout(check, leftMs);
       signal.addEventListener('abort', onAbort);
       this.#waiters.splice(this.#waiters.findLastIndex((each) => each.caller.cameAt <= cameAt) + 1, 0, waiter);
       this.#serve();
@@ -133,9 +150,17 @@ export class PoolRouter {
 
   /** After a change in which replicas can be reached. */
   review(): void {
-    for (const { caller, settle } of this.#waiters.filter(({ caller }) => caller.orCold))
-      if (!this.isWarm(caller)) settle(undefined);
+    for (const { caller, settle } of [...this.#waiters]) {
+      const gone = this.#goneFor(caller);
+      if (gone || (caller.orCold && !this.isWarm(caller))) settle(gone);
+    }
     this.#serve();
+  }
+
+  #goneFor({ version }: Wish): WeftError | undefined {
+    if (version === undefined || version === this.#version) return undefined;
+    for (const { target } of this.routes.values()) if (target.version === version) return undefined;
+    return new WeftError('version_gone', `version ${version} no longer serves`);
   }
 
   #lease(wish: Wish): Lease | undefined {

@@ -3,6 +3,7 @@
 import type { State } from '../raft-view/state.js';
 import type { Serve } from '../resources/guest.js';
 import { isRoutable } from '../resources/stored.js';
+import type { StoredPool } from '../resources/stored-pool.js';
 import type { HostAddress } from './host-link.js';
 
 export interface Target {
@@ -10,6 +11,8 @@ export interface Target {
   version: string;
   protocol: Serve['protocol'];
   concurrency: number;
+  /** How long a call may pass no byte. */
+  timeoutMs: number;
   az: string;
   host: HostAddress;
 }
@@ -34,10 +37,8 @@ export interface Wish {
   version?: string | undefined;
 }
 
-/** In the same order on every gateway. Undefined if there is no such pool. */
-export function targetsOf(state: State, pool: string): Target[] | undefined {
-  const current = state.get('pools', pool)?.row.current;
-  if (!current) return undefined;
+/** In the same order on every gateway. */
+export function targetsOf(state: State, pool: string, { current }: StoredPool): Target[] {
   const targets = state.find('microvms', 'pool', pool).flatMap(({ row }): Target[] => {
     const { claim, replica } = row.internal;
     const host = claim && state.get('hosts', claim.host)?.row;
@@ -47,9 +48,9 @@ export function targetsOf(state: State, pool: string): Target[] | undefined {
     const { keyHash } = host.internal;
     const { az } = host.spec;
     if (!address || !port || !keyHash || current.azs?.includes(az) === false) return [];
-    const { version, concurrency } = replica.serving;
+    const { version, concurrency, timeoutMs } = replica.serving;
     const at = { name: claim.host, address, port, keyHash };
-    return [{ instance: claim.instance.id, version, protocol, concurrency, az, host: at }];
+    return [{ instance: claim.instance.id, version, protocol, concurrency, timeoutMs, az, host: at }];
   });
   return targets.sort((a, b) => (a.instance < b.instance ? -1 : 1));
 }

@@ -45,17 +45,17 @@ export class RoutingTable {
     if (known) return known;
     if (this.#closed) throw this.#closed;
     const { view, config } = this.options;
-    const targets = targetsOf(view, pool);
-    if (!targets) throw noSuchPool();
+    const row = view.get('pools', pool)?.row;
+    if (!row) throw noSuchPool();
     const router = new PoolRouter({
       ...this.events,
       dc: config.dc,
-      waitMs: parseDuration(config.serving.wait),
+      serving: config.serving,
       mostWaiting: config.limits.waitingCalls,
       linkTo: (host) => this.#linkTo(host),
     });
     this.routers.set(pool, router);
-    router.update(targets);
+    router.update(row, targetsOf(view, pool, row));
     return router;
   }
 
@@ -77,8 +77,8 @@ export class RoutingTable {
     });
     for (const pool of new Set(hostsChanged ? this.routers.keys() : touched)) {
       const router = this.routers.get(pool);
-      const targets = router && targetsOf(this.options.view, pool);
-      if (targets) router.update(targets);
+      const row = this.options.view.get('pools', pool)?.row;
+      if (row) router?.update(row, targetsOf(this.options.view, pool, row));
       else if (this.routers.delete(pool)) router?.close(noSuchPool());
     }
     if (hostsChanged || touched?.length) this.#retireLinks();

@@ -2,18 +2,18 @@ import type { ClientHttp2Stream } from 'node:http2';
 import { Counter, type Registry } from 'prom-client';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import type { Demand, Invocation } from '../resources/invocation.js';
-import { endToEnd, headerTable, valueIn, wire } from '../rpc/proxy-wire.js';
+import { headerTable, valueIn } from '../rpc/header-lists.js';
+import { endToEnd, wire } from '../rpc/proxy-wire.js';
 import { gauge } from '../runtime/metrics.js';
 import type { Running } from '../runtime/teardown.js';
 import { Notifier } from '../runtime/waiting.js';
-import type { ProxyRequest, Upgraded, Word } from './host-exchange.js';
+import { SMALL_BODY_BYTES } from './bodies.js';
+import { type ProxyRequest, stalled, type Upgraded, type Word } from './host-exchange.js';
 import { detailOf } from './host-link.js';
 import type { Answer, Flowing, WarmPath } from './paths.js';
-import type { Caller, Lease, Route } from './pool-router.js';
+import type { Lease, Route, SlotRequest } from './pool-router.js';
 import { type RoutingOptions, RoutingTable } from './routing-table.js';
 
-/** A larger body is not sent on the chance that a slot is free. */
-const SMALL_BODY_BYTES = 64 * 1024;
 const SUSPECT_MS = 10_000;
 /** A caller who leaves sooner than this says nothing about the replica. */
 const PATIENCE_MS = 1000;
@@ -67,6 +67,7 @@ export class WarmCalls implements WarmPath, Running {
     signal: AbortSignal,
     orCold = false,
   ): Promise<Answer | undefined> {
+    // A large body is not sent on the chance that a slot is free.
     const reserve = !Buffer.isBuffer(body) || body.length > SMALL_BODY_BYTES;
     const attempt = this.#overHttp(call, { body, signal });
     const reply = await this.#route(call, { protocol: 'http', signal, orCold }, reserve, attempt);
@@ -81,15 +82,19 @@ export class WarmCalls implements WarmPath, Running {
   }
 
   async openStream(call: Invocation, signal: AbortSignal): Promise<ClientHttp2Stream> {
-    const attempt: Attempt<ClientHttp2Stream> = async ({ link }, address, free) => {
+    const attempt: Attempt<ClientHttp2Stream> = async ({ link, target: { timeoutMs } }, address, free) => {
       const headers = headerTable([...endToEnd(call.headers, 'host'), ...address]);
       const stream = await link
         .openStream({ ...headers, ':method': call.method, ':path': call.path ?? '/' }, signal)
         .catch((error) => {
           throw new WeftError('bad_request', `the call cannot be passed on: ${messageOf(error)}`);
         });
-      if (stream) return stream.once('close', free);
-      return { outcome: 'unreachable', headers: [] };
+      if (!stream) return { outcome: 'unreachable', headers: [] };
+      // The host ends a silent call, but its word would wait behind what the caller does not read.
+      stream.setTimeout(timeoutMs);
+      return stream
+        .on('timeout', () => stream.readableFlowing || stream.destroy(stalled(timeoutMs)))
+        .once('close', free);
     };
     return this.#must(await this.#route(call, { protocol: 'grpc', signal, orCold: false }, true, attempt));
   }
@@ -122,7 +127,8 @@ export class WarmCalls implements WarmPath, Running {
         else over = true;
       };
 
-      const request = { ...more, method, path: path ?? '/', headers: [...headers, ...address] };
+      const { timeoutMs } = route.target;
+      const request = { ...more, timeoutMs, method, path: path ?? '/', headers: [...headers, ...address] };
       const reply = await route.link.send(request, onOver);
       if (!isWord(reply)) {
         answered = true;
@@ -142,7 +148,7 @@ export class WarmCalls implements WarmPath, Running {
 
   async #route<Result extends object>(
     { pool, version }: Invocation,
-    wish: Pick<Caller, 'protocol' | 'signal' | 'orCold'>,
+    wish: Pick<SlotRequest, 'protocol' | 'signal' | 'orCold'>,
     reserve: boolean,
     attempt: Attempt<Result>,
   ): Promise<Result | undefined> {
