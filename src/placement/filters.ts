@@ -55,7 +55,7 @@ const filters: Filter[] = [
   wrongHardware,
   tooSmall,
   ({ info }, { replica }) =>
-    replica && !info.proxies ? 'whose release is too old to run replicas or tasks' : undefined,
+    replica && !info.proxies ? 'with no proxy for replicas or tasks (an old release, or its port is taken)' : undefined,
   ({ info }, { home }) => (info.cordoned && !home ? 'cordoned' : undefined),
   ({ info }) => (info.ready ? undefined : 'not ready'),
   tooFull,
