@@ -2,6 +2,7 @@ import fc from 'fast-check';
 import { expect, test } from 'vitest';
 import { PoolClocks } from '../src/control/pool-clocks.js';
 import { afterFailure, mayStartAfter, planPool, rankAzs } from '../src/control/pool-plan.js';
+import { PoolRests } from '../src/control/pool-rests.js';
 
 const IDLE_MS = 60_000;
 const load = (inFlight, more = {}) => ({ load: { inFlight, stored: 0, idleMs: 0, ...more } });
@@ -36,6 +37,9 @@ test.each([
   ['meets a burst in one step', { backlog: 7 }, { start: 4 }],
   ['counts a stored call that runs once', { backlog: 2, replicas: { a: load(2, { stored: 2 }) } }, {}],
   ['adds warm calls to those that wait', { backlog: 1, replicas: { a: load(2) } }, { start: 1 }],
+  ['doubts one call too many', { doubtful: true, backlog: 1, replicas: { a: load(2) } }, {}],
+  ['does not doubt a burst', { doubtful: true, backlog: 3, replicas: { a: load(2) } }, { start: 2 }],
+  ['does not doubt a call from zero', { doubtful: true, backlog: 1 }, { start: 1 }],
   ['starts nothing for the calls of a replica that drains', { replicas: { a: draining } }, {}],
   ['keeps an idle replica for a call that waits', { backlog: 1, replicas: { a: idle } }, {}],
   ['keeps a replica that it has not heard of', { replicas: { a: { load: undefined }, b: idle } }, { stop: ['b'] }],
@@ -178,4 +182,18 @@ test('the peak is given once in each idle time that the pool had more than it ne
     peakAt(IDLE_MS + 2, 0),
     peakAt(IDLE_MS + 3, 0),
   ]).toEqual([undefined, undefined, undefined, undefined, 2, undefined]);
+});
+
+test('a blocked pool rests longer each time, until its obstacle or its project changes', () => {
+  const rests = new PoolRests();
+  const restAfter = (obstacle) => {
+    rests.note('pool', { project: 'acme', obstacle, hasGuests: false }, 0);
+    return [0, 1, 2, 4, 8, 16, 30].find((seconds) => !rests.isResting('pool', seconds * 1000));
+  };
+  expect([...'aaaaaaaabb'].map(restAfter)).toEqual([0, 1, 2, 4, 8, 16, 30, 30, 0, 1]);
+  const restsAfterChangeTo = (id) => {
+    rests.follow({ changes: [{ table: 'projects', id }] });
+    return rests.isResting('pool', 0);
+  };
+  expect(['other', 'acme'].map(restsAfterChangeTo)).toEqual([true, false]);
 });

@@ -407,6 +407,15 @@ describe.concurrent('a pool', () => {
     await expect.poll(counts).toEqual([0, 0, 1]);
   });
 
+  test('leaves an AZ that its spec forbids, although the version that does so fails', async ({ expect }) => {
+    const fn = await site(expect, 'narrow', { azs: ['x', 'y'] });
+    await fn.deploy({ azs: ['x'], scale: { min: 1 } });
+    await fn.ready(1);
+    await fn.deploy({ azs: ['y'], scale: { min: 1 }, command: ['crash'] });
+    await expect.poll(fn.versions).toEqual(['2 Failed', '1 Serving']);
+    await expect.poll(fn.vms).toMatchObject([{ spec: { command: ['serve'] }, status: { az: 'y' } }]);
+  });
+
   for (const [name, quota] of [
     ['free', undefined],
     ['tight', { vcpu: 1 }],

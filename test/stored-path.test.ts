@@ -1,17 +1,21 @@
 // The stored path of one real appliance, with a host's real worker. The guests are servers here.
+
 import { randomBytes, randomUUID } from 'node:crypto';
 import { once } from 'node:events';
 import { Readable } from 'node:stream';
 import { buffer, text } from 'node:stream/consumers';
 import { status as grpcStatus } from '@grpc/grpc-js';
 import { describe, expect, test, vi } from 'vitest';
+import { BlobStore } from '../src/jetstream/blob-store.js';
 import { CallStore } from '../src/jetstream/call-store.js';
+import { Turns } from '../src/jetstream/turns.js';
 import { dialRpc } from '../src/rpc/transport.js';
 import { workerService } from '../src/rpc/worker-contract.js';
 import { pause } from '../src/runtime/waiting.js';
 import { judge, turnOf } from '../src/serving/call-rules.js';
+import { Sweeper } from '../src/serving/sweeper.js';
 import { startAppliance } from './support/appliance.js';
-import { suiteScope } from './support/scope.js';
+import { quietLog, suiteScope } from './support/scope.js';
 import { addHost } from './support/scripted-host.js';
 import { addServingHost } from './support/serving-host.js';
 
@@ -25,7 +29,7 @@ vi.mock('../src/serving/stored-path.js', async (original) => {
 const MiB = 1024 * 1024;
 const scope = suiteScope();
 const appliance = await startAppliance(scope, {
-  limits: { invocation: '3Mi', queuedRequests: 12, projectQueue: '8Mi' },
+  limits: { invocation: '3Mi', queuedRequests: 12, projectQueue: '8Mi', waitingCalls: 16 },
   etcd: { heartbeat: '100ms', election: '1s' },
 });
 const { client } = appliance;
@@ -261,6 +265,52 @@ describe.concurrent('a stored call', () => {
     expect(await codeOf(answer())).toBe('version_gone');
   });
 
+  test('ends when its function turns to gRPC', async ({ expect }) => {
+    const fn = await deploy('turned', notBooting);
+    const { answer } = await fn.submit();
+    handlers.set('turned-next', () => echo);
+    await fn.put({ env: { NAME: 'turned-next' }, protocol: 'grpc' });
+    expect(await codeOf(answer())).toBe('cancelled');
+  });
+
+  test('runs behind an entry and a record that cannot be read, and keeps the fields of a later release', async ({
+    expect,
+  }) => {
+    const boot = gate();
+    const fn = await deploy('later', boot.opened);
+    await store.streams.append('queue', `a.${fn.pool}.any`, 'not JSON');
+    const broken = await fn.submit({ keep: true });
+    await store.streams.append('calls', `${broken.id}.${fn.uid}`, '{}');
+    const { id, answer } = await fn.submit({ keep: true });
+    await answer(0);
+    await store.update({ scope: fn.uid, id }, (record) => ({
+      ...record,
+      priority: 1,
+      entry: { ...record.entry, cost: 2 },
+    }));
+    boot.open(echo);
+    expect(await said(fn.collect(id))).toBe('hello');
+    expect((await store.read({ scope: fn.uid, id })).record).toMatchObject({ priority: 1, entry: { cost: 2 } });
+  });
+
+  test('starts no second replica for the call after it, nor for itself once it is adopted', async ({ expect }) => {
+    const slow = gate();
+    const handle = async (request, response) => {
+      if (String(await buffer(request)) === 'slow') await slow.opened;
+      response.end('done');
+    };
+    const fn = await deploy('single', handle, { scale: { max: 3, concurrency: 1 } });
+    const send = (raw, seconds) =>
+      appliance.call('POST', `/v2/nvcf/pexec/functions/${fn.pool}`, { raw, headers: { 'nvcf-poll-seconds': seconds } });
+    expect((await send('cold', '60')).status).toBe(200);
+    expect((await send('slow', '1')).status).toBe(202);
+    await pause(1500);
+    expect((await client.functions('single').get('fn')).status.replicas).toBe(1);
+    await send('beside it', '0');
+    await expect.poll(async () => (await client.functions('single').get('fn')).status.replicas).toBe(2);
+    slow.open();
+  });
+
   test('runs again with the same id, and is given up without the call beside it', async ({ expect }) => {
     const running = new Set();
     const [poison, innocent] = [randomUUID(), randomUUID()];
@@ -340,6 +390,17 @@ describe.concurrent('a stored call', () => {
   });
 });
 
+test("one project's long polls leave places for another's", async () => {
+  const [greedy, modest] = [await deploy('greedy', notBooting), await deploy('modest', notBooting)];
+  const [first, second] = [await greedy.submit({ keep: true }), await modest.submit({ keep: true })];
+  const codes = [];
+  const polls = Array.from({ length: 16 }, async () => codes.push(await codeOf(greedy.collect(first.id))));
+  await expect.poll(() => codes).toEqual(Array(8).fill('queue_full'));
+  expect(await modest.collect(second.id, 10)).toEqual({});
+  first.cancel();
+  await Promise.all(polls);
+});
+
 test('a call that no replica takes in time gets a stated error, which is kept for a while', async () => {
   const fn = await deploy('late', notBooting);
   Object.assign(started.buffer.settings, { queueMs: 200, keepMs: 2000 });
@@ -366,9 +427,72 @@ describe('the rules', () => {
     expect(judge(entry, found, { ...usual, ...circumstances }).is).toBe(verdict);
   });
 
+  test('a lost call is freed although one queue has no end and another cannot be read', async () => {
+    const peeks = {
+      endless: (seq) => ({ seq, is: 'doomed' }),
+      failing: () => Promise.reject(new Error('no answer')),
+      held: (seq) => seq === 0 && { seq, is: 'held', holder: { dc: 'a', token: 'lost' } },
+    };
+    const stop = new AbortController();
+    const means = {
+      config: { dc: 'a', dcs: [{ name: 'a' }] },
+      peers: { isHealthy: () => true },
+      view: { synced: true, slowness: 1 },
+      store: { peek: async ({ pool }, seq) => peeks[pool](seq), read: async () => undefined },
+      log: quietLog,
+      signal: stop.signal,
+    };
+    const depths = { queues: () => Object.keys(peeks).map((pool) => ({ queue: { pool, dc: 'a' } })) };
+    const freed = gate();
+    const ledger = { judge: (entry) => entry, doom: () => pause(1), release: (_, token) => freed.open(token) };
+    new Sweeper(means, depths, ledger, { isRunning: () => false, holds: () => false });
+    expect(await freed.opened).toBe('lost');
+    stop.abort();
+  });
+
+  test('projects take turns at transfers', async () => {
+    const turns = new Turns(1);
+    const order = [];
+    await turns.take('a', LONG);
+    expect(await turns.take('late', 1)).toBe(false);
+    const all = [...'aaab'].map((name) => turns.take(name, LONG).then(() => order.push(name) && turns.give()));
+    turns.give();
+    await Promise.all(all);
+    expect(order.join('')).toBe('abaa');
+  });
+
   test("another DC's call is taken if nobody there can, or it has waited, and after a replica's own", () => {
     expect(turnOf(entry, 'b', true, 100)).toBeUndefined();
     expect(turnOf(entry, 'b', true, 3000)).toBeDefined();
     expect(turnOf(entry, 'b', false, 100)).toBeGreaterThan(turnOf({ ...entry, storedAt: 90 }, 'a', false, 100));
   });
+});
+
+test('a full store refuses blobs and new calls, and lets the calls that it has accepted end', async () => {
+  const small = await startAppliance(scope, { nats: { storage: '16Mi' } });
+  const boot = gate();
+  await addServingHost(scope, small, 'host-small', ({ launch }) => (launch.env.BOOTS ? boot.opened : notBooting));
+  const {
+    service: { path },
+    buffer: { nats },
+  } = started;
+  const submitter = async (name, env) => {
+    const { status } = await small.client
+      .functions('acme')
+      .put(name, { spec: { image: 'busybox', flavor: 'tiny', port: 80, env } });
+    const call = { project: 'acme', pool: status.id, method: 'POST', headers: [] };
+    return (body) => path.submit({ ...call, id: randomUUID() }, body, { keep: true });
+  };
+  const [victim, hog] = [await submitter('victim', { BOOTS: 'yes' }), await submitter('hog', {})];
+  const accepted = await victim(Buffer.from('hello'));
+  const blobs = new BlobStore(nats);
+  const putBlob = (id) => codeOf(blobs.put({ project: 'acme', id, bytes: 4 * MiB }, [Buffer.alloc(4 * MiB)]));
+  expect([await putBlob('a'), await putBlob('b'), await putBlob('c')]).toEqual(['no error', 'no error', 'store_full']);
+  for (const bytes of [MiB, 100_000, 10_000, 1]) {
+    let code = 'no error';
+    while (code === 'no error') code = await codeOf(hog(Buffer.alloc(bytes)));
+    expect(code).toBe('unavailable');
+  }
+  boot.open(echo);
+  expect(await text((await accepted.answer(LONG, never)).body)).toBe('hello');
 });

@@ -5,7 +5,7 @@ import { Nats } from '../jetstream/connection.js';
 import { countCopies } from '../jetstream/copies.js';
 import type { AgentConfig } from '../resources/config.js';
 import { messageOf } from '../resources/errors.js';
-import { parseDuration } from '../resources/quantity.js';
+import { parseDuration, parseSize } from '../resources/quantity.js';
 import type { Endpoint } from '../runtime/listen.js';
 import type { Log } from '../runtime/log.js';
 import { gauge } from '../runtime/metrics.js';
@@ -42,13 +42,17 @@ interface BlobService extends Running {
 }
 
 function connect({ config, tls }: BlobOptions, servers: Endpoint[]): Nats {
-  return new Nats(servers, {
-    ...tls,
-    get cert() {
-      return tls.cert;
+  return new Nats(
+    servers,
+    {
+      ...tls,
+      get cert() {
+        return tls.cert;
+      },
+      servername: `api.${config.zone}`,
     },
-    servername: `api.${config.zone}`,
-  });
+    parseSize(config.nats.storage),
+  );
 }
 
 /** Serves the store from the time of one DC on loopback, and removes it once its blobs are in the replicated one. */

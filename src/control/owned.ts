@@ -37,10 +37,12 @@ export function startOwned(
   checkVolumes(draft, vm);
   const next = new Draft(draft);
   next.put('microvms', id, vm);
+  // It counts whether or not it is placed, and placing costs far more.
+  checkQuota(draft, next, project);
   placeWritten(next, [[vm]], reserveAfterMs, (vms, reasons) => {
     throw unplaceable(vms, reasons);
   });
-  checkQuota(draft, next, project);
+
   draft.absorb(next);
 }
 

@@ -1,4 +1,4 @@
-import { needOf, type PoolFacts } from './pool-plan.js';
+import { excessOf, needOf, type PoolFacts } from './pool-plan.js';
 
 /** How long a replica that has been healthy may be unhealthy, unless its start time is shorter. */
 const MOST_UNHEALTHY_MS = 30_000;
@@ -9,6 +9,13 @@ const LEAST_QUIET_MS = 10_000;
 export class PoolClocks {
   #replicas = new Map<string, { since: number; wasHealthy: boolean }>();
   #quiet: { since: number; peak: number; size: number } | undefined;
+  #shortSince: number | undefined;
+
+  /** For how long the pool has had more calls than slots. */
+  shortForMs(facts: PoolFacts, now: number): number {
+    this.#shortSince = excessOf(facts) > 0 ? (this.#shortSince ?? now) : undefined;
+    return now - (this.#shortSince ?? now);
+  }
 
   /** The replicas that have gone without health for too long, each with the reason. */
   overdue({ replicas }: PoolFacts, startMs: { current: number; next: number }, now: number): Map<string, string> {

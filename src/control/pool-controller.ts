@@ -12,7 +12,8 @@ import { type Loop, startLoop } from '../runtime/waiting.js';
 import type { LeaderOptions } from './leader-options.js';
 import { PoolClocks } from './pool-clocks.js';
 import { lastLinesOf } from './pool-logs.js';
-import { needOf } from './pool-plan.js';
+import { excessOf, needOf } from './pool-plan.js';
+import { PoolRests } from './pool-rests.js';
 import { type Failure, factsOf, type Observed, type PoolStatus, removeReplicas, stepPool } from './pool-step.js';
 import { replicasOf } from './replicas.js';
 import { isRestoring } from './restore.js';
@@ -20,6 +21,10 @@ import { whyUnsettled } from './settling.js';
 
 /** For what only time brings about. All that makes a pool grow wakes it. */
 const TICK_MS = 1000;
+/** The steps of one batch run without a break, and all other writes wait for them. */
+const MOST_STEPPING = 64;
+/** The buffer, the gateways and the hosts each tell of a call's end in their own time. */
+const DOUBT_MS = 500;
 /** Long enough for the step that uses them to be committed. */
 const KEEP_WORDS_MS = 10_000;
 
@@ -34,6 +39,11 @@ export class PoolController {
   /** Only of the pools that have replicas or want some. The others are not looked at until something happens. */
   readonly #clocks = new Map<string, PoolClocks>();
   readonly #due = new Set<string>();
+  /** Those that are due only because time has passed, and so go last. */
+  readonly #ticked = new Set<string>();
+  /** Those that are due at the next pass. */
+  readonly #doubting = new Set<string>();
+  readonly #rests = new PoolRests();
   readonly #stepping = new Set<string>();
   readonly #lastWords = new Map<string, { lines?: string[] }>();
   #backlog = new Map<string, Demand[]>();
@@ -69,7 +79,8 @@ export class PoolController {
       const load = told.get(claim?.instance?.id ?? '');
       if (!replica || !load) continue;
       own.set(load.instance, { ...load, stored: Math.min(load.stored, load.inFlight) });
-      if (load.inFlight > (before?.get(load.instance)?.inFlight ?? 0)) this.#wake(replica.pool);
+      if (load.inFlight > (before?.get(load.instance)?.inFlight ?? 0) || this.#doubting.has(replica.pool))
+        this.#wake(replica.pool);
     }
     this.#loads.set(host, own);
   }
@@ -91,6 +102,7 @@ export class PoolController {
       ? view.all('microvms')
       : changesTo('microvms', commit).map(({ before, after }) => after ?? before);
     if (whole || pools.length > 0) this.#hasPools = view.all('pools').length > 0;
+    if (commit) this.#rests.follow(commit);
     for (const { id } of pools) this.#wake(id);
     for (const vm of vms) if (vm?.row.internal.replica) this.#wake(vm.row.internal.replica.pool);
     for (const { id, after } of commit ? changesTo('hosts', commit) : []) if (!after) this.#loads.delete(id);
@@ -112,17 +124,21 @@ export class PoolController {
     this.#readBacklog();
     if (performance.now() - this.#tickedAt >= TICK_MS) {
       this.#tickedAt = performance.now();
-      for (const id of this.#clocks.keys()) this.#due.add(id);
+      for (const id of this.#clocks.keys()) if (!this.#rests.isResting(id, this.#tickedAt)) this.#ticked.add(id);
     }
-    for (const id of this.#due) {
+    for (const id of this.#doubting) this.#due.add(id);
+    this.#doubting.clear();
+    for (const id of [...this.#due, ...this.#ticked]) {
+      if (this.#stepping.size >= MOST_STEPPING) break;
       if (this.#stepping.has(id)) continue;
       this.#due.delete(id);
+      this.#ticked.delete(id);
       this.#stepping.add(id);
       this.#step(id)
         .catch((error) => this.#warn(error))
         .finally(() => {
           this.#stepping.delete(id);
-          if (this.#due.has(id)) this.#loop.wake();
+          if (this.#due.size + this.#ticked.size > 0) this.#loop.wake();
         });
     }
   }
@@ -135,6 +151,7 @@ export class PoolController {
       loadOf: ({ internal: { claim } }) => this.#loads.get(claim?.host ?? '')?.get(claim?.instance?.id ?? ''),
       overdue: new Map(),
       peak: undefined,
+      doubtful: true,
       reserveAfterMs: parseDuration(config.reserveAfter),
     };
     const timed = { ...observed, ...this.#readClocks(id, view.get('pools', id)?.row, observed) };
@@ -143,8 +160,13 @@ export class PoolController {
       const before = draft.get('pools', id)?.row;
       if (!before) return removeReplicas(draft, replicasOf(draft, id));
       // A burst may have grown while this waited for its batch.
-      const { pool, status } = stepPool(draft, id, before, { ...timed, backlog: this.#backlog.get(id) ?? [] });
+      const { pool, status, obstacle } = stepPool(draft, id, before, {
+        ...timed,
+        backlog: this.#backlog.get(id) ?? [],
+      });
       this.show(draft, pool, status);
+      const hasGuests = replicasOf(draft, id).some(({ internal }) => internal.claim);
+      this.#rests.note(id, obstacle ? { project: pool.project, obstacle, hasGuests } : undefined, performance.now());
     });
   }
 
@@ -153,6 +175,7 @@ export class PoolController {
     const facts = pool && factsOf(view, id, pool, observed);
     if (!pool || !facts || (facts.replicas.length === 0 && !facts.proving && needOf(facts) === 0)) {
       this.#clocks.delete(id);
+      this.#rests.note(id, undefined, performance.now());
       return {};
     }
     const clocks = this.#clocks.get(id) ?? new PoolClocks();
@@ -164,7 +187,9 @@ export class PoolController {
       const console = vm && this.#lastWordsOf(id, vm);
       if (console) overdue.set(name, { reason, console });
     }
-    return { overdue, peak: clocks.peak(facts, performance.now()) };
+    const doubtful = clocks.shortForMs(facts, performance.now()) < DOUBT_MS * view.slowness;
+    if (doubtful && excessOf(facts) === 1) this.#doubting.add(id);
+    return { overdue, doubtful, peak: clocks.peak(facts, performance.now()) };
   }
 
   /** A report has the console only of a guest that has ended. Undefined while its host is being asked. */

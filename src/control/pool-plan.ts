@@ -25,6 +25,8 @@ export interface PoolFacts {
   backlog: number;
   /** The most replicas that were needed during a whole quiet period, once one has passed. */
   peak: number | undefined;
+  /** Whether one call more than there are slots may just be one that has ended, and is still counted. */
+  doubtful?: boolean | undefined;
   /** How many may be on their way to health at once. Failures lower it. */
   mayStart: number;
 }
@@ -52,12 +54,22 @@ const isHealthy = ({ state }: ReplicaFacts): boolean => state === 'healthy';
 const isLive = ({ state }: ReplicaFacts): boolean => state !== 'lost' && state !== 'stopping';
 const namesOf = (replicas: readonly ReplicaFacts[]): string[] => replicas.map(({ name }) => name);
 
-/** How many replicas the calls of this moment fill, within `min` and `max`. */
-export function needOf({ scale, concurrency, replicas, backlog }: PoolFacts): number {
+function demandOf({ replicas, backlog }: PoolFacts): number {
   const stored = replicas.reduce((sum, { load }) => sum + (load?.stored ?? 0), 0);
   // A replica that drains finishes its own calls, and they need no other.
   const running = replicas.filter(isLive).reduce((sum, replica) => sum + callsOf(replica), 0);
-  const calls = running + Math.max(0, backlog - stored);
+  return running + Math.max(0, backlog - stored);
+}
+
+/** How many more calls there are than slots, with those of the replicas that are starting. */
+export function excessOf(facts: PoolFacts): number {
+  return demandOf(facts) - facts.replicas.filter(isLive).length * facts.concurrency;
+}
+
+/** How many replicas the calls of this moment fill, within `min` and `max`. */
+export function needOf(facts: PoolFacts): number {
+  const { scale, concurrency, replicas, doubtful } = facts;
+  const calls = demandOf(facts) - (doubtful && replicas.some(isHealthy) && excessOf(facts) === 1 ? 1 : 0);
   return Math.min(scale.max, Math.max(scale.min, Math.ceil(calls / concurrency)));
 }
 

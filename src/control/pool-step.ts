@@ -50,6 +50,7 @@ export interface Observed {
   /** The replicas that have gone without health for too long, by name. */
   overdue: ReadonlyMap<string, Failure>;
   peak: number | undefined;
+  doubtful: boolean;
   reserveAfterMs: number;
 }
 
@@ -143,6 +144,7 @@ export function factsOf(draft: State, id: string, pool: StoredPool, observed: Ob
     })),
     backlog: observed.backlog.reduce((sum, { calls }) => sum + calls, 0),
     peak: observed.peak,
+    doubtful: observed.doubtful,
     mayStart: mayStartAfter(failures, observed.now),
   };
 }
@@ -251,7 +253,7 @@ export function stepPool(
   id: string,
   before: StoredPool,
   observed: Observed,
-): { pool: StoredPool; status: PoolStatus } {
+): { pool: StoredPool; status: PoolStatus; obstacle: string | undefined } {
   let pool = judge(draft, id, before, observed);
   relabel(draft, id, pool);
   const plan = planPool(factsOf(draft, id, pool, observed));
@@ -277,5 +279,5 @@ export function stepPool(
     pool = { ...pool, current: { ...current, failures: { ...current.failures, recovered: true } } };
   pool = withHosts(pool, replicasOf(draft, id));
   if (pool !== before) draft.put('pools', id, pool);
-  return { pool, status: statusOf(pool, facts, obstacle) };
+  return { pool, status: statusOf(pool, facts, obstacle), obstacle };
 }

@@ -25,9 +25,9 @@ export function covers(allowed: readonly string[] | undefined, azs: readonly str
   return !allowed || (azs?.every((az) => allowed.includes(az)) ?? false);
 }
 
-/** Whether the replicas of `from` will all do for `to`. */
+/** Whether the replicas of `from` will do for `to`, in the AZs that it allows. */
 export function sharesReplicas(from: PoolVersion, to: PoolVersion): boolean {
-  return from.guest === to.guest && covers(to.azs, from.azs);
+  return from.guest === to.guest;
 }
 
 /** There is nothing to protect in a version that has been tried and has never worked. */
@@ -36,8 +36,10 @@ function isHopeless({ proven, failures }: PoolVersion): boolean {
 }
 
 export function withVersion(pool: StoredPool, version: PoolVersion): StoredPool {
-  const { current, next } = pool;
-  const settled = { ...pool, next: undefined, rejected: undefined };
+  const { next } = pool;
+  // Where a function may run does not wait for a rollout, which may fail.
+  const current = { ...pool.current, azs: version.azs };
+  const settled = { ...pool, current, next: undefined, rejected: undefined };
   if (sharesReplicas(current, version))
     return { ...settled, current: { ...version, proven: current.proven, failures: current.failures } };
   if (isHopeless(current)) return { ...settled, current: version };

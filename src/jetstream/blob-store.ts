@@ -27,6 +27,10 @@ export interface StoredBlob extends Blob {
   parts: string[];
 }
 
+function full(): WeftError {
+  return new WeftError('store_full', 'the blob store is full: remove images, or raise nats.storage on every appliance');
+}
+
 function within<Result>(work: Promise<Result>): Promise<Result> {
   const over = new AbortController();
   const late = pause(ATTEMPT_MS, over.signal).then(() => Promise.reject(new Error('no answer in time')));
@@ -76,7 +80,9 @@ export class BlobStore {
       // So that a stream that ends early cannot replace a whole part with a short one.
       if (part.length !== Math.min(PART_BYTES, bytes - written)) throw wrongSize();
       const name = `${project}/${id}/${written / PART_BYTES}`;
-      await this.#try((bucket) => bucket.putBlob({ name }, part));
+      const done = await this.nats.room.take('blob', part.length);
+      if (!done) throw full();
+      await this.#try((bucket) => bucket.putBlob({ name }, part)).finally(done);
       written += part.length;
     }
     if (written !== bytes) throw wrongSize();
@@ -138,11 +144,7 @@ export class BlobStore {
       try {
         return await within(work(connection));
       } catch (error) {
-        if (/insufficient (storage )?resources|resource limits exceeded/.test(messageOf(error)))
-          throw new WeftError(
-            'store_full',
-            'the blob store is full: remove images, or raise nats.storage on every appliance',
-          );
+        if (/insufficient (storage )?resources|resource limits exceeded/.test(messageOf(error))) throw full();
         if (performance.now() > deadline) throw unavailable(error);
         await pause(250);
       }

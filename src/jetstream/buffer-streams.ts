@@ -37,6 +37,8 @@ export interface Message {
   /** Without the stream's prefix. */
   subject: string;
   data: Uint8Array;
+  /** When NATS stored it, in milliseconds since 1970. */
+  at: number;
 }
 
 /** How many messages each subject had when the stream ended at `lastSeq`. */
@@ -145,7 +147,12 @@ export class BufferStreams {
     return this.#try(stream, async (manager) => {
       const found = await manager.streams.getMessage(nameOf(stream), query);
       if (!found) return undefined;
-      return { seq: found.seq, subject: found.subject.slice(prefixOf(stream).length), data: found.data };
+      return {
+        seq: found.seq,
+        subject: found.subject.slice(prefixOf(stream).length),
+        data: found.data,
+        at: found.time.getTime(),
+      };
     });
   }
 
@@ -231,8 +238,7 @@ export class BufferStreams {
         return result;
       } catch (error) {
         const cause = messageOf(error);
-        if (/insufficient (storage )?resources|resource limits exceeded/.test(cause))
-          throw new WeftError('unavailable', 'the request buffer is full: raise nats.storage on every appliance');
+        if (/insufficient (storage )?resources|resource limits exceeded/.test(cause)) throw bufferFull();
         if (apiCodeOf(error) === JetStreamApiCodes.StreamNotFound) this.#managers.delete(connection);
         this.#noteFailure(stream, cause);
         if (this.#isDown(stream) || performance.now() > deadline) {
@@ -243,6 +249,10 @@ export class BufferStreams {
       }
     }
   }
+}
+
+export function bufferFull(): WeftError {
+  return new WeftError('unavailable', 'the request buffer is full: raise nats.storage on every appliance');
 }
 
 function unavailable(cause: string): WeftError {

@@ -1,13 +1,42 @@
 // The shape of stored calls. Every later release must read it: add optional fields, and change none.
+// Records are rewritten by whichever agent takes the next step, so they keep the fields that it does not know.
 
 import { z } from 'zod';
-import { problemSchema } from '../resources/messages.js';
 import type { BufferStreams, Message } from './buffer-streams.js';
 import { Payloads } from './payloads.js';
 
-export const queueSchema = z.object({ pool: z.uuid(), dc: z.string(), version: z.uuid().optional() });
+export const queueSchema = z.looseObject({
+  pool: z.uuid(),
+  dc: z.string(),
+  version: z.uuid().optional(),
+  /** Its calls began on the warm path. */
+  adopted: z.boolean().optional(),
+});
 
-const entrySchema = z.object({
+/** The line before a stored body. */
+export const requestHeadSchema = z.object({
+  id: z.string(),
+  project: z.string(),
+  pool: z.string(),
+  version: z.string().optional(),
+  method: z.string(),
+  path: z.string().optional(),
+  headers: z.array(z.string()),
+  bodyBytes: z.int(),
+});
+
+/** The line before a stored result. */
+export const resultHeadSchema = z.object({ status: z.int(), headers: z.array(z.string()) });
+
+const problemSchema = z.object({
+  title: z.string(),
+  status: z.int(),
+  code: z.string(),
+  detail: z.string(),
+  errors: z.array(z.object({ field: z.string(), message: z.string() })).optional(),
+});
+
+const entrySchema = z.looseObject({
   /** The project's uid, so that a later project of the same name sees nothing of it. */
   scope: z.string(),
   id: z.uuid(),
@@ -20,7 +49,7 @@ const entrySchema = z.object({
   body: z.array(z.int()),
 });
 
-const recordSchema = z.object({
+const recordSchema = z.looseObject({
   entry: entrySchema.extend({ queue: queueSchema, seq: z.int() }),
   /** The DC whose gateway took the call. */
   gateway: z.string(),
@@ -28,9 +57,9 @@ const recordSchema = z.object({
   keep: z.boolean(),
   attempts: z.int(),
   /** The agent that is running it. The token names one attempt. */
-  holder: z.object({ dc: z.string(), token: z.string() }).optional(),
+  holder: z.looseObject({ dc: z.string(), token: z.string() }).optional(),
   /** Why the latest attempt failed, and when the next may start. */
-  retry: z.object({ cause: z.string(), at: z.number() }).optional(),
+  retry: z.looseObject({ cause: z.string(), at: z.number() }).optional(),
   /** With neither a result nor a problem, there is nothing to collect. */
   ended: z
     .object({ until: z.number(), result: z.array(z.int()).optional(), problem: problemSchema.optional() })
@@ -50,10 +79,11 @@ export interface Found {
 }
 
 const ANY_VERSION = 'any';
+const ADOPTED = 'adopted';
 const MOST_CONFLICTS = 20;
 
-export function queueName({ pool, dc, version = ANY_VERSION }: Queue): string {
-  return `${dc}.${pool}.${version}`;
+export function queueName({ pool, dc, version = ANY_VERSION, adopted }: Queue): string {
+  return `${dc}.${pool}.${version}${adopted ? `.${ADOPTED}` : ''}`;
 }
 
 export function callName({ id, scope }: CallKey): string {
@@ -61,12 +91,16 @@ export function callName({ id, scope }: CallKey): string {
 }
 
 function parseQueue(name: string): Queue {
-  const [dc = '', pool = '', version] = name.split('.');
-  return { pool, dc, version: version === ANY_VERSION ? undefined : version };
+  const [dc = '', pool = '', version, kind] = name.split('.');
+  return { pool, dc, version: version === ANY_VERSION ? undefined : version, adopted: kind === ADOPTED || undefined };
 }
 
 function jsonOf({ data }: Message): unknown {
-  return JSON.parse(Buffer.from(data).toString());
+  try {
+    return JSON.parse(Buffer.from(data).toString());
+  } catch {
+    return undefined;
+  }
 }
 
 function foundIn(message: Message): Found {
@@ -78,7 +112,10 @@ export class CallStore {
   readonly bodies: Payloads;
   readonly results: Payloads;
 
-  constructor(readonly streams: BufferStreams) {
+  constructor(
+    readonly streams: BufferStreams,
+    private readonly onUnreadable?: (seq: number) => void,
+  ) {
     this.bodies = new Payloads(streams, 'bodies');
     this.results = new Payloads(streams, 'results');
   }
@@ -87,10 +124,18 @@ export class CallStore {
     return { ...entry, queue, seq: await this.streams.append('queue', queueName(queue), JSON.stringify(entry)) };
   }
 
-  /** The queue's first entry from `seq` on. */
+  /** The queue's first entry from `seq` on. One that cannot be read is passed over, and removed once it is old. */
   async peek(queue: Queue, seq: number): Promise<Entry | undefined> {
-    const message = await this.streams.next('queue', queueName(queue), seq);
-    return message && { ...entrySchema.parse(jsonOf(message)), queue, seq: message.seq };
+    const { queueMs, keepMs } = this.streams.settings;
+    for (let from = seq; ; ) {
+      const message = await this.streams.next('queue', queueName(queue), from);
+      if (!message) return undefined;
+      const entry = entrySchema.safeParse(jsonOf(message)).data;
+      if (entry) return { ...entry, queue, seq: message.seq };
+      this.onUnreadable?.(message.seq);
+      if (Date.now() - message.at > queueMs + keepMs) await this.streams.remove('queue', message.seq);
+      from = message.seq + 1;
+    }
   }
 
   /** The entry goes last, so that whoever finds it can finish the job. */

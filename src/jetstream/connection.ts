@@ -3,9 +3,11 @@ import { hostPort } from '../resources/names.js';
 import type { Endpoint } from '../runtime/listen.js';
 import type { MutualTls } from '../runtime/pki.js';
 import type { Running } from '../runtime/teardown.js';
+import { Room } from './room.js';
 
 /** A connection to the first of `servers` that answers, made when it is needed. Nothing else waits for NATS. */
 export class Nats implements Running {
+  readonly room: Room;
   #connection: Promise<NatsConnection> | undefined;
   #stopped = false;
 
@@ -13,7 +15,10 @@ export class Nats implements Running {
     readonly servers: readonly Endpoint[],
     /** `servername` is in every appliance's certificate. `cert` is read for each connection. */
     private readonly tls: MutualTls & { servername: string },
-  ) {}
+    storageBytes = Number.POSITIVE_INFINITY,
+  ) {
+    this.room = new Room(() => this.connection(), storageBytes);
+  }
 
   connection(): Promise<NatsConnection> {
     if (this.#stopped) return Promise.reject(new Error('the appliance is stopping'));

@@ -9,7 +9,9 @@ const SUBJECT = 'weft.v1.notices';
 const noticeSchema = z.discriminatedUnion('kind', [
   /** The entry `seq` is new, or can be taken again. */
   z.object({ kind: z.enum(['stored', 'waiting']), queue: queueSchema, seq: z.int() }),
-  z.object({ kind: z.literal('ended'), scope: z.string(), id: z.string(), seq: z.int() }),
+  z.object({ kind: z.literal('ended'), scope: z.string(), id: z.string(), queue: queueSchema, seq: z.int() }),
+  /** The entry of a call that has ended is out of its queue. */
+  z.object({ kind: z.literal('removed'), seq: z.int() }),
 ]);
 
 export type Notice = z.output<typeof noticeSchema>;

@@ -2,8 +2,9 @@
 
 import type { z } from 'zod';
 import { WeftError } from '../resources/errors.js';
-import { Notifier, pause } from '../runtime/waiting.js';
+import { pause } from '../runtime/waiting.js';
 import { type BufferStreams, SLACK_MS } from './buffer-streams.js';
+import { Turns } from './turns.js';
 
 const KiB = 1024;
 /** NATS hands a part out in base64, which must fit a message too. */
@@ -19,8 +20,7 @@ export function chargeOf(head: object, bodyBytes: number): number {
 
 /** A payload is named by the sequence numbers of its parts. It belongs to a scope, which is a project's uid. */
 export class Payloads {
-  readonly #freed = new Notifier();
-  #transfers = 0;
+  readonly #turns = new Turns(MOST_TRANSFERS);
 
   constructor(
     private readonly streams: BufferStreams,
@@ -29,13 +29,15 @@ export class Payloads {
 
   /** A part's subject holds its size, since NATS counts a subject's messages and not its bytes. */
   put(scope: string, part: Uint8Array): Promise<number> {
-    return this.#inTurn(() => this.streams.append(this.stream, `${scope}.${Math.ceil(part.length / KiB)}`, part));
+    return this.#inTurn(scope, () =>
+      this.streams.append(this.stream, `${scope}.${Math.ceil(part.length / KiB)}`, part),
+    );
   }
 
   async get(scope: string, seq: number): Promise<Uint8Array> {
     // A new leader answers before it has caught up.
     for (const waitMs of [200, 1000, 0]) {
-      const part = await this.#inTurn(() => this.streams.at(this.stream, seq));
+      const part = await this.#inTurn(scope, () => this.streams.at(this.stream, seq));
       if (part?.subject.startsWith(`${scope}.`)) return part.data;
       await pause(waitMs);
     }
@@ -69,14 +71,12 @@ export class Payloads {
     return { bytes, lastSeq };
   }
 
-  async #inTurn<Result>(work: () => Promise<Result>): Promise<Result> {
-    const take = (): boolean => this.#transfers < MOST_TRANSFERS && ++this.#transfers > 0;
-    if (!(await this.#freed.until(take, TURN_MS))) throw new WeftError('unavailable', 'the request buffer is too busy');
+  async #inTurn<Result>(scope: string, work: () => Promise<Result>): Promise<Result> {
+    if (!(await this.#turns.take(scope, TURN_MS))) throw new WeftError('unavailable', 'the request buffer is too busy');
     try {
       return await work();
     } finally {
-      this.#transfers--;
-      this.#freed.notify();
+      this.#turns.give();
     }
   }
 }

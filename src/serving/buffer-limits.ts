@@ -1,3 +1,4 @@
+import { bufferFull } from '../jetstream/buffer-streams.js';
 import type { Payloads } from '../jetstream/payloads.js';
 import { WeftError } from '../resources/errors.js';
 import { parseSize } from '../resources/quantity.js';
@@ -5,6 +6,8 @@ import type { QueueDepths } from './queue-depths.js';
 import type { StoredMeans } from './stored-means.js';
 
 const COUNT_LASTS_MS = 1000;
+/** More than a call's entry and record take. */
+const RECORD_BYTES = 2048;
 
 /** Room that is taken. It is to be called once, with the number of the last message that went into it, if any did. */
 export type Filled = (seq: number | undefined) => void;
@@ -91,7 +94,7 @@ export class BufferLimits {
     });
   }
 
-  /** Throws `queue_full`. `release` is due once the agents have been told of the call, or it is given up. */
+  /** Throws `queue_full`, or `unavailable` if the store is full. `release` is due once the agents have been told of the call, or it is given up. */
   async admitCall(
     scope: string,
     pool: string,
@@ -101,8 +104,13 @@ export class BufferLimits {
       Promise.all([this.#bodies.refresh(scope, olderThanMs), this.#results.refresh(scope, olderThanMs)]);
     await refresh(COUNT_LASTS_MS);
     if (this.#refusal(scope, pool, bytes)) await Promise.all([refresh(0), this.depths.refresh()]);
+    const written = await this.means.store.streams.nats.room.take('call', bytes + RECORD_BYTES);
     const refusal = this.#refusal(scope, pool, bytes);
-    if (refusal) throw new WeftError('queue_full', refusal);
+    if (refusal) {
+      written?.();
+      throw new WeftError('queue_full', refusal);
+    }
+    if (!written) throw bufferFull();
     const place: { pool: string; seq?: number } = { pool };
     this.#storing.add(place);
     return {
@@ -110,7 +118,10 @@ export class BufferLimits {
       queued: (seq) => {
         place.seq = seq;
       },
-      release: () => this.#storing.delete(place),
+      release: () => {
+        this.#storing.delete(place);
+        written();
+      },
     };
   }
 
@@ -119,9 +130,19 @@ export class BufferLimits {
     const fits = (): boolean => this.#results.bytesOf(scope) + bytes <= this.#mostBytes;
     await this.#results.refresh(scope, COUNT_LASTS_MS);
     if (!fits()) await this.#results.refresh(scope, 0);
-    if (fits()) return this.#results.charge(scope, bytes);
-    const limit = `limits.projectQueue (${this.means.config.limits.projectQueue})`;
-    throw new WeftError('queue_full', `the call ran, but its result was not kept: the project's results fill ${limit}`);
+    const written = await this.means.store.streams.nats.room.take('result', bytes);
+    if (written && fits()) {
+      const filled = this.#results.charge(scope, bytes);
+      return (seq) => {
+        filled(seq);
+        written();
+      };
+    }
+    written?.();
+    const why = written
+      ? `the project's results fill limits.projectQueue (${this.means.config.limits.projectQueue})`
+      : 'the request buffer is full (nats.storage)';
+    throw new WeftError('queue_full', `the call ran, but its result was not kept: ${why}`);
   }
 
   #refusal(scope: string, pool: string, bytes: number): string | undefined {

@@ -63,7 +63,7 @@ export class CallLedger {
         room.filled(parts.at(-1));
         if (parts.length === 0) void writer.discard();
       }
-      const entry = await this.#enqueue(scope, call, parts, storedAt).catch((error) => {
+      const entry = await this.#enqueue(scope, call, parts, storedAt, holder && true).catch((error) => {
         void writer.discard();
         throw error;
       });
@@ -107,7 +107,8 @@ export class CallLedger {
     if (changed && cause !== undefined) this.#retried.inc();
     const verdict = this.judge(entry, found?.record);
     if (verdict.is === 'doomed') await this.doom(entry, found);
-    if (verdict.is === 'due') notices.tell({ kind: 'waiting', queue: entry.queue, seq: entry.seq });
+    if (verdict.is === 'due' || (verdict.is === 'resting' && entry.queue.adopted))
+      notices.tell({ kind: 'waiting', queue: entry.queue, seq: entry.seq });
   }
 
   /** Ends a call that cannot run, with the reason as its result. */
@@ -138,7 +139,7 @@ export class CallLedger {
     const found = await store.update(entry, close, guess);
     if (found?.record.entry.seq !== entry.seq || !found.record.ended) return found?.record;
     if (ending) this.#ended.inc({ outcome: outcomeOf(ending) });
-    notices.tell({ kind: 'ended', scope: entry.scope, id: entry.id, seq: entry.seq });
+    notices.tell({ kind: 'ended', scope: entry.scope, id: entry.id, queue: entry.queue, seq: entry.seq });
     // What is left after a failure here is swept up.
     await this.clear(entry, found).catch(() => {});
     return found.record;
@@ -146,8 +147,9 @@ export class CallLedger {
 
   /** Removes what an ended call no longer needs. */
   async clear(entry: Entry, found: Found | undefined): Promise<void> {
-    const { store } = this.means;
+    const { store, notices } = this.means;
     await store.dequeue(entry);
+    notices.tell({ kind: 'removed', seq: entry.seq });
     if (found?.record.entry.seq === entry.seq && !isCollectable(found.record, Date.now())) await store.forget(found);
   }
 
@@ -165,13 +167,19 @@ export class CallLedger {
     }
   }
 
-  #enqueue(scope: string, { id, pool, version }: Invocation, body: number[], since: number): Promise<Entry> {
+  #enqueue(
+    scope: string,
+    { id, pool, version }: Invocation,
+    body: number[],
+    since: number,
+    adopted: true | undefined,
+  ): Promise<Entry> {
     const { store, view, config, peers } = this.means;
     const dc = queueDc(view, pool, config.dc, (each) => peers.isHealthy(each));
     // The body's age counts from its first part.
     const startBy = since + store.streams.settings.queueMs;
     const { revision } = view;
-    return store.enqueue({ pool, dc, version }, { scope, id, storedAt: Date.now(), startBy, revision, body });
+    return store.enqueue({ pool, dc, version, adopted }, { scope, id, storedAt: Date.now(), startBy, revision, body });
   }
 
   async #commit(record: CallRecord, guess: Found | 'none'): Promise<Found> {

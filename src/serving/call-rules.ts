@@ -37,9 +37,11 @@ export function allows({ current: { azs } }: StoredPool, az: string): boolean {
 }
 
 /** Why no replica will ever take the queue's calls, if that is so. */
-export function doomOf(state: State, { pool, version }: Omit<Queue, 'dc'>): WeftError | undefined {
+export function doomOf(state: State, { pool, version }: Pick<Queue, 'pool' | 'version'>): WeftError | undefined {
   const current = state.get('pools', pool)?.row.current;
   if (!current) return new WeftError('cancelled', 'the function was deleted before the call could run');
+  if (current.protocol === 'grpc')
+    return new WeftError('cancelled', "the function's protocol became grpc before the call could run");
   if (version === undefined || version === current.version) return undefined;
   const serves = state
     .find('microvms', 'pool', pool)

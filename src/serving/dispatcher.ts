@@ -1,7 +1,6 @@
-import { z } from 'zod';
-import { type Entry, type Found, type Queue, queueName } from '../jetstream/call-store.js';
+import { type Entry, type Found, type Queue, queueName, requestHeadSchema } from '../jetstream/call-store.js';
 import { messageOf } from '../resources/errors.js';
-import { invocationSchema } from '../resources/invocation.js';
+
 import type { RunInput } from '../rpc/worker-contract.js';
 import { startLoop } from '../runtime/waiting.js';
 import type { Attempt, Attempts, Reply } from './attempts.js';
@@ -15,14 +14,14 @@ import type { Opening, WorkerService } from './worker-service.js';
 const LOOK_MS = 250;
 const MOST_CLAIMS = 64;
 
-const requestSchema = invocationSchema.extend({ bodyBytes: z.int() });
-
 /** This agent's place in one queue. It only goes back when told that a call before it can be taken. */
 interface Lane {
   queue: Queue;
   from: number;
   /** Undefined until it is read. */
   head: Entry | 'none' | undefined;
+  /** Whether its own DC can run its calls. It is worked out once in a pass. */
+  attended?: boolean | undefined;
   /** Set while the head is being read: the lowest entry that was announced meanwhile. */
   reading?: { announced: number } | undefined;
 }
@@ -52,7 +51,9 @@ export class Dispatcher {
     depths.changed.listen(loop.wake);
     workers.changed.listen(loop.wake);
     view.changed.listen(() => this.#lanes.size > 0 && loop.wake());
-    notices.heard.listen((notice) => notice.kind !== 'ended' && this.#rewind(notice.queue, notice.seq));
+    notices.heard.listen(
+      (notice) => (notice.kind === 'stored' || notice.kind === 'waiting') && this.#rewind(notice.queue, notice.seq),
+    );
   }
 
   #rewind(queue: Queue, seq: number): void {
@@ -74,6 +75,7 @@ export class Dispatcher {
     const byPool = new Map<string, Lane[]>();
     for (const [name, queue] of queues) {
       const lane = this.#lanes.get(name) ?? { queue, from: 0, head: undefined };
+      lane.attended = undefined;
       this.#lanes.set(name, lane);
       byPool.set(queue.pool, [...(byPool.get(queue.pool) ?? []), lane]);
     }
@@ -94,8 +96,8 @@ export class Dispatcher {
     for (const lane of lanes) {
       const { queue, head: entry } = lane;
       if (typeof entry !== 'object') continue;
-      const attended = queue.dc !== opening.az && !isLost(queue.dc) && hasReadyReplica(view, queue);
-      const turn = turnOf(entry, opening.az, attended, Date.now());
+      if (queue.dc !== opening.az) lane.attended ??= !isLost(queue.dc) && hasReadyReplica(view, queue);
+      const turn = turnOf(entry, opening.az, lane.attended ?? false, Date.now());
       if (turn !== undefined && turn < (best?.turn ?? Number.POSITIVE_INFINITY)) best = { lane, entry, turn };
     }
     if (!best) return;
@@ -170,7 +172,9 @@ export class Dispatcher {
     signal: AbortSignal,
     unreserve: () => void,
   ): Promise<Reply | undefined> {
-    const opened = await this.means.store.bodies.open(entry.scope, entry.body, requestSchema).catch(() => undefined);
+    const opened = await this.means.store.bodies
+      .open(entry.scope, entry.body, requestHeadSchema)
+      .catch(() => undefined);
     // The invitation holds the slot from here on.
     unreserve();
     if (!opened) return undefined;

@@ -9,6 +9,14 @@ const IDLE_MS = 60_000;
 /** Longer than an election, through which replicas should stay. */
 const BLIND_MS = 12_000;
 const MOST_UNCOUNTED = 10_000;
+/** In case the notice of an entry's removal is lost. */
+const REMOVED_WITHIN_MS = 2000;
+
+function tally(names: Iterable<string>): Map<string, number> {
+  const counts = new Map<string, number>();
+  for (const name of names) counts.set(name, (counts.get(name) ?? 0) + 1);
+  return counts;
+}
 
 /** How many calls each queue has, running ones too: NATS's latest count, and the calls heard of since. */
 export class QueueDepths {
@@ -16,6 +24,10 @@ export class QueueDepths {
 
   #queues = new Map<string, { queue: Queue; calls: number }>();
   readonly #uncounted = new Map<number, Queue>();
+  /** The calls that have ended, and that the count may still have. Any count that begins after `goneAt` does not. */
+  readonly #ended = new Map<number, { name: string; goneAt: number }>();
+  /** The adopted calls that have left the warm path, with their queues' names. The others are counted there. */
+  readonly #handedBack = new Map<number, string>();
   #lastSeq = 0;
   #everCounted = false;
   /** Since when counting has got no answer. */
@@ -37,11 +49,24 @@ export class QueueDepths {
       if (!hasPools && (commit?.changes.some(({ table }) => table === 'pools') ?? true)) loop.wake();
     });
     notices.heard.listen((notice) => {
-      if (notice.kind === 'ended') loop.wake();
-      if (notice.kind !== 'stored') return;
-      if (notice.seq > this.#lastSeq && this.#uncounted.size < MOST_UNCOUNTED) {
-        this.#uncounted.set(notice.seq, notice.queue);
-        this.#add(notice.queue);
+      const { seq } = notice;
+      if (notice.kind === 'removed') {
+        const ended = this.#ended.get(seq);
+        if (ended) ended.goneAt = performance.now();
+        return loop.wake();
+      }
+      const { kind, queue } = notice;
+      const name = queueName(queue);
+      if (kind === 'waiting') {
+        if (!queue.adopted || this.#handedBack.has(seq) || this.#handedBack.size >= MOST_UNCOUNTED) return;
+        this.#handedBack.set(seq, name);
+      } else if (kind === 'ended') {
+        this.#handedBack.delete(seq);
+        if (!this.#ended.has(seq) && this.#ended.size < MOST_UNCOUNTED)
+          this.#ended.set(seq, { name, goneAt: performance.now() + REMOVED_WITHIN_MS * view.slowness });
+      } else if (seq > this.#lastSeq && this.#uncounted.size < MOST_UNCOUNTED) {
+        this.#uncounted.set(seq, queue);
+        this.#add(queue);
       }
       this.changed.notify();
     });
@@ -66,10 +91,14 @@ export class QueueDepths {
     return [...this.#queues.values()];
   }
 
+  /** The calls that want a replica, and that the warm path does not count. */
   demand(): Demand[] {
+    const ended = tally([...this.#ended].flatMap(([seq, { name }]) => (this.includes(seq) ? name : [])));
+    const handedBack = tally(this.#handedBack.values());
     const sums = new Map<string, Demand>();
-    for (const { queue, calls } of this.#queues.values()) {
-      const { pool, dc } = queue;
+    for (const [name, { queue, calls: all }] of this.#queues) {
+      const { pool, dc, adopted } = queue;
+      const calls = adopted ? Math.min(all, handedBack.get(name) ?? 0) : Math.max(0, all - (ended.get(name) ?? 0));
       sums.set(`${pool} ${dc}`, { pool, dc, calls: calls + (sums.get(`${pool} ${dc}`)?.calls ?? 0) });
     }
     return [...sums.values()];
@@ -84,10 +113,12 @@ export class QueueDepths {
 
   async #count(): Promise<void> {
     const { notices, store } = this.means;
-    this.#askedAt ??= performance.now();
+    const begunAt = performance.now();
+    this.#askedAt ??= begunAt;
     await notices.subscribe();
     const { queues, lastSeq } = await store.depths();
-    const before = JSON.stringify(this.queues());
+    const summary = (): string => JSON.stringify([this.queues(), this.demand()]);
+    const before = summary();
     this.#queues = new Map(queues.map((each) => [queueName(each.queue), each]));
     this.#lastSeq = lastSeq;
     this.#everCounted = true;
@@ -96,7 +127,9 @@ export class QueueDepths {
       if (seq > lastSeq) this.#add(queue);
       else this.#uncounted.delete(seq);
     }
-    if (JSON.stringify(this.queues()) !== before) this.changed.notify();
+    for (const [seq, { goneAt }] of this.#ended) if (goneAt < begunAt) this.#ended.delete(seq);
+    for (const [seq, name] of this.#handedBack) if (!this.#queues.has(name)) this.#handedBack.delete(seq);
+    if (summary() !== before) this.changed.notify();
   }
 
   #add(queue: Queue): void {

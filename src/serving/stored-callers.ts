@@ -2,10 +2,10 @@
 
 import { Readable } from 'node:stream';
 import { z } from 'zod';
-import { type CallRecord, callName, type Entry } from '../jetstream/call-store.js';
+import { type CallRecord, callName, type Entry, resultHeadSchema } from '../jetstream/call-store.js';
 import { codeOf, WeftError } from '../resources/errors.js';
 import type { Invocation } from '../resources/invocation.js';
-import { answerHeadSchema } from '../rpc/worker-contract.js';
+
 import { Notifier } from '../runtime/waiting.js';
 import type { AnswerRelay } from './answer-relay.js';
 import type { Attempts, Runner } from './attempts.js';
@@ -16,6 +16,8 @@ import type { StoredMeans } from './stored-means.js';
 
 /** In case the notice of a call's end is lost. */
 const REREAD_MS = 2000;
+/** However many of a project's callers wait, they read no more often than this between them. */
+const REREAD_GAP_MS = 20;
 /** How long a ticket may go unused before its answer is stored instead. */
 const UNUSED_MS = 10_000;
 /** For a caller who may read more projects than this, one search is cheaper than a read in each. */
@@ -29,6 +31,31 @@ class Wait {
   answer: Answer | undefined;
   /** Whether the record is worth reading again. */
   news = false;
+}
+
+/** How many callers each project has here. */
+class Headcount {
+  readonly #counts = new Map<string, number>();
+  total = 0;
+
+  of(scope: string): number {
+    return this.#counts.get(scope) ?? 0;
+  }
+
+  async during<Result>(scope: string, work: () => Promise<Result>): Promise<Result> {
+    this.#add(scope, 1);
+    try {
+      return await work();
+    } finally {
+      this.#add(scope, -1);
+    }
+  }
+
+  #add(scope: string, change: number): void {
+    this.total += change;
+    this.#counts.set(scope, this.of(scope) + change);
+    if (this.of(scope) === 0) this.#counts.delete(scope);
+  }
 }
 
 function adopted(running: Promise<Answer | undefined>): Runner {
@@ -47,7 +74,9 @@ function adopted(running: Promise<Answer | undefined>): Runner {
 export class StoredCallers implements StoredPath {
   /** By call. */
   readonly #waits = new Map<string, Set<Wait>>();
-  #collecting = 0;
+  readonly #collecting = new Headcount();
+  /** Those who collect, and those who are held after `submit`. */
+  readonly #waiting = new Headcount();
 
   constructor(
     private readonly means: StoredMeans,
@@ -104,7 +133,7 @@ export class StoredCallers implements StoredPath {
         const stop = asked ? this.#watch(name, current) : leave;
         asked = true;
         try {
-          const outcome = await this.#await(record, current, waitMs, signal);
+          const outcome = await this.#waiting.during(scope, () => this.#await(record, current, waitMs, signal));
           if (outcome === 'gone')
             throw new WeftError('cancelled', 'the call was called off, or its result has expired');
           // If it is the relay that broke, the agent at its other end cannot call the next attempt off.
@@ -152,18 +181,27 @@ export class StoredCallers implements StoredPath {
     store.streams.requireUp();
     const record = (await this.#find(id, scopes)) ?? (await store.catchUp().then(() => this.#find(id, scopes)));
     if (!record || !mayRead(projects.get(record.entry.scope) ?? '', record.entry.queue.pool)) return undefined;
-    if (!record.ended && waitMs > 0 && this.#collecting >= config.limits.waitingCalls)
-      throw new WeftError('queue_full', 'too many callers wait for results at this gateway (limits.waitingCalls)');
+    const { scope } = record.entry;
+    // A project leaves as many places free as it has, so that there are always some for the next.
+    if (
+      !record.ended &&
+      waitMs > 0 &&
+      this.#collecting.of(scope) >= config.limits.waitingCalls - this.#collecting.total
+    )
+      throw new WeftError(
+        'queue_full',
+        "too many of the project's callers wait for results at this gateway (limits.waitingCalls)",
+      );
     const wait = new Wait();
     // It may have ended since it was read.
     wait.news = waitMs > 0;
     const stopWatching = this.#watch(callName(record.entry), wait);
-    this.#collecting++;
     try {
-      const answer = await this.#await(record, wait, waitMs, signal);
+      const answer = await this.#collecting.during(scope, () =>
+        this.#waiting.during(scope, () => this.#await(record, wait, waitMs, signal)),
+      );
       return answer === 'gone' ? undefined : { ...(answer && { answer }) };
     } finally {
-      this.#collecting--;
       stopWatching();
     }
   }
@@ -233,7 +271,8 @@ export class StoredCallers implements StoredPath {
       if (leftMs <= 0 || signal.aborted || stopping.aborted) return undefined;
       if (wait.news && !reading) look(this.#reread(known.entry));
       const isWorthIt = (): boolean => Boolean(wait.answer ?? outcome) || (wait.news && !reading) || stopping.aborted;
-      if (!(await wait.changed.until(isWorthIt, Math.min(leftMs, REREAD_MS), signal))) wait.news = true;
+      const rereadMs = Math.max(REREAD_MS, this.#waiting.of(known.entry.scope) * REREAD_GAP_MS);
+      if (!(await wait.changed.until(isWorthIt, Math.min(leftMs, rereadMs), signal))) wait.news = true;
     }
   }
 
@@ -252,7 +291,7 @@ export class StoredCallers implements StoredPath {
     if (!ended) return undefined;
     if (!isCollectable(record, Date.now())) return 'gone';
     if (ended.problem) throw new WeftError(ended.problem);
-    const { head, body } = await this.means.store.results.open(entry.scope, ended.result ?? [], answerHeadSchema);
+    const { head, body } = await this.means.store.results.open(entry.scope, ended.result ?? [], resultHeadSchema);
     return { ...head, body: Readable.from(body, { objectMode: false }).on('error', () => {}) };
   }
 

@@ -26,7 +26,7 @@ interface StoredOptions extends Pick<StoredMeans, 'config' | 'view' | 'peers' | 
 
 export interface StoredService extends Running {
   path: StoredPath;
-  /** The stored calls that have not ended, from all gateways. */
+  /** The stored calls that have not ended and are not on the warm path, from all gateways. */
   depths(): Demand[];
   /** Fires at once when a call is stored at any gateway, and when `depths` has changed otherwise. */
   changed: Notifier;
@@ -40,7 +40,12 @@ export interface StoredService extends Running {
 export function startStoredPath({ buffer, metrics, ...rest }: StoredOptions): StoredService {
   const teardown = new Teardown();
   const notices = new Notices(buffer.nats, rest.config.dc);
-  const means: StoredMeans = { ...rest, store: new CallStore(buffer), notices, signal: teardown.signal };
+  let warnedUpTo = 0;
+  const store = new CallStore(buffer, (seq) => {
+    if (seq > warnedUpTo) rest.log.warn({ seq }, 'skipping a queue entry that cannot be read');
+    warnedUpTo = Math.max(warnedUpTo, seq);
+  });
+  const means: StoredMeans = { ...rest, store, notices, signal: teardown.signal };
   const depths = new QueueDepths(means);
   const limits = new BufferLimits(means, depths);
   const ledger = new CallLedger(means, limits, metrics);
@@ -56,7 +61,7 @@ export function startStoredPath({ buffer, metrics, ...rest }: StoredOptions): St
   });
 
   gauge(metrics, 'weft_stored_calls', 'Stored calls that have not ended, from all gateways', () =>
-    depths.demand().reduce((sum, { calls }) => sum + calls, 0),
+    depths.queues().reduce((sum, { calls }) => sum + calls, 0),
   );
   gauge(metrics, 'weft_stored_calls_running', 'Stored calls that this agent is running', () => attempts.size);
   gauge(metrics, 'weft_worker_hosts', 'Hosts that pull stored calls from this agent', () => workers.hosts);

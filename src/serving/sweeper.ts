@@ -1,5 +1,5 @@
 import { type Entry, type Queue, queueName } from '../jetstream/call-store.js';
-import { messageOf } from '../resources/errors.js';
+import { codeOf, messageOf } from '../resources/errors.js';
 import { startLoop } from '../runtime/waiting.js';
 import { type Attempts, tokensSchema } from './attempts.js';
 import type { CallLedger } from './call-ledger.js';
@@ -13,6 +13,9 @@ const OTHERS_EVERY = 10;
 const WAITING_AT_HEAD = 3;
 const WAITING_BEHIND = 20;
 const MOST_AT_ONCE = 32;
+/** In one walk, so that one queue does not keep the others from their next pass. Ending a call takes several writes. */
+const MOST_SEEN = 256;
+const MOST_ENDED = 32;
 const ASK_MS = 2000;
 /** On top of the time after which a peer counts as silent. */
 const SILENT_MS = 1500;
@@ -26,6 +29,8 @@ export class Sweeper {
   #places = new Map<string, number>();
   readonly #silentSince = new Map<string, number>();
   #passes = 0;
+  readonly #wake: () => void;
+  #warnedUpTo = 0;
 
   constructor(
     private readonly means: StoredMeans,
@@ -33,10 +38,16 @@ export class Sweeper {
     private readonly ledger: CallLedger,
     private readonly attempts: Attempts,
   ) {
-    const { signal, log, view } = means;
-    const onError = (error: unknown): void => log.debug({ cause: messageOf(error) }, 'cannot sweep the stored calls');
-    startLoop(() => this.#pass(), { everyMs: SWEEP_MS * view.slowness, signal, onError });
+    const { signal, view } = means;
+    this.#wake = startLoop(() => this.#pass(), {
+      everyMs: SWEEP_MS * view.slowness,
+      signal,
+      onError: this.#onError,
+    }).wake;
   }
+
+  readonly #onError = (error: unknown): void =>
+    this.means.log.debug({ cause: messageOf(error) }, 'cannot sweep the stored calls');
 
   async #pass(): Promise<void> {
     const { config, peers, view } = this.means;
@@ -59,8 +70,10 @@ export class Sweeper {
     const queues = ++this.#passes % OTHERS_EVERY === 0 ? all : all.filter(isMine);
     const holds: Holds = new Map();
     for (let at = 0; at < queues.length; at += MOST_AT_ONCE)
-      await Promise.all(queues.slice(at, at + MOST_AT_ONCE).map((queue) => this.#sweep(queue, holds)));
-    await Promise.all([...holds].map(([dc, calls]) => this.#freeLost(dc, calls)));
+      await Promise.all(
+        queues.slice(at, at + MOST_AT_ONCE).map((queue) => this.#sweep(queue, holds).catch(this.#onError)),
+      );
+    await Promise.all([...holds].map(([dc, calls]) => this.#freeLost(dc, calls).catch(this.#onError)));
   }
 
   async #sweep(queue: Queue, holds: Holds): Promise<void> {
@@ -74,7 +87,7 @@ export class Sweeper {
   async #walk(queue: Queue, from: number, mostWaiting: number, holds: Holds): Promise<number> {
     const { store, notices, signal } = this.means;
     let next = from;
-    let waiting = 0;
+    let [seen, waiting, ended] = [0, 0, 0];
     for (let batch = mostWaiting; !signal.aborted; batch = Math.min(MOST_AT_ONCE, batch * 2)) {
       const entries: Entry[] = [];
       while (entries.length < batch) {
@@ -83,20 +96,33 @@ export class Sweeper {
         entries.push(entry);
         next = entry.seq + 1;
       }
-      const isDue = await Promise.all(entries.map((entry) => this.#tend(entry, holds)));
-      const due = entries.filter((_, index) => isDue[index]);
-      if (waiting === 0 && due[0]) notices.tell({ kind: 'waiting', queue, seq: due[0].seq });
+      const fates = await Promise.all(
+        entries.map((entry) => this.#tend(entry, holds).catch((error) => this.#skip(entry, error))),
+      );
+      const due = entries.filter((_, index) => fates[index] === 'waits');
+      // An adopted call counts as demand only once it is known to wait.
+      for (const { seq } of queue.adopted ? due : due.slice(0, waiting === 0 ? 1 : 0))
+        notices.tell({ kind: 'waiting', queue, seq });
+      seen += entries.length;
       waiting += due.length;
+      ended += fates.filter((fate) => fate === 'ended').length;
       if (entries.length < batch) break;
-      if (waiting >= mostWaiting) return next;
+      if (ended >= MOST_ENDED) this.#wake();
+      if (waiting >= mostWaiting || ended >= MOST_ENDED || seen >= MOST_SEEN) return next;
     }
     return 0;
   }
 
-  /** Gives whether the call just waits for a replica. */
-  async #tend(entry: Entry, holds: Holds): Promise<boolean> {
+  /** A record that cannot be read ages out, and then its entry is void. */
+  #skip({ id, seq }: Entry, error: unknown): undefined {
+    if (codeOf(error) === 'unavailable') throw error;
+    if (seq > this.#warnedUpTo) this.means.log.warn({ id, cause: messageOf(error) }, 'skipping a stored call');
+    this.#warnedUpTo = Math.max(this.#warnedUpTo, seq);
+  }
+
+  async #tend(entry: Entry, holds: Holds): Promise<'waits' | 'ended' | undefined> {
     const { store } = this.means;
-    if (this.attempts.isRunning(entry.seq)) return false;
+    if (this.attempts.isRunning(entry.seq)) return undefined;
     let found = await store.read(entry);
     if (this.ledger.judge(entry, found?.record).is === 'void') {
       await store.catchUp();
@@ -109,7 +135,8 @@ export class Sweeper {
       const { dc, token } = verdict.holder;
       holds.set(dc, (holds.get(dc) ?? new Map()).set(token, entry));
     }
-    return verdict.is === 'due';
+    if (verdict.is === 'due') return 'waits';
+    return ['void', 'over', 'doomed'].includes(verdict.is) ? 'ended' : undefined;
   }
 
   async #freeLost(dc: string, calls: Map<string, Entry>): Promise<void> {
