@@ -1,5 +1,6 @@
 // A restore, as the leader sees it: whether it may begin, and its steps. Each step is safe to repeat.
 
+import { roomFor } from '../jetstream/room.js';
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
 import type { View } from '../raft-view/view.js';
@@ -70,11 +71,11 @@ export function checkRestore(state: State, header: BackupHeader, { view, config,
       `this cluster's revision, ${view.revision}, is not above the backup's, ${header.revision}, so fencing tokens would go back. It comes from the clock, which said ${new Date(view.foundedAt / 1000).toISOString()} when the cluster formed: set the clock right, and reset the appliances`,
     );
   const needs = [
-    ['records', header.rowBytes, 'etcd.quota', config.etcd.quota],
-    ['images', header.blobBytes, 'nats.storage', config.nats.storage],
+    ['records', header.rowBytes, 'etcd.quota', config.etcd.quota, parseSize(config.etcd.quota)],
+    ['images', header.blobBytes, 'nats.storage', config.nats.storage, roomFor('blob', parseSize(config.nats.storage))],
   ] as const;
-  for (const [what, bytes, setting, limit] of needs)
-    if (bytes > parseSize(limit))
+  for (const [what, bytes, setting, limit, room] of needs)
+    if (bytes > room)
       throw new WeftError(
         'store_full',
         `the backup has ${roundSize(bytes)} of ${what}, and ${setting} is ${limit}: raise it on every appliance`,

@@ -15,6 +15,11 @@ const COUNT_MS = 2000;
 /** A stream that is electing a leader must not hold up writes to the others. */
 const WAIT_MS = 250;
 
+/** How full a write of this kind may make the store. */
+export function roomFor(kind: keyof typeof MARGINS, storageBytes: number): number {
+  return storageBytes - MARGINS[kind] * Math.min(MOST_MARGIN_BYTES, storageBytes / 8);
+}
+
 /** How full the store is: NATS's latest count, and what this agent has written since. */
 export class Room {
   readonly #sizes = new Map<string, number>();
@@ -30,7 +35,7 @@ export class Room {
 
   /** Undefined if there is no room. Otherwise what to call, once, when the write is over. */
   async take(kind: keyof typeof MARGINS, bytes: number): Promise<(() => void) | undefined> {
-    const most = this.storageBytes - MARGINS[kind] * Math.min(MOST_MARGIN_BYTES, this.storageBytes / 8);
+    const most = roomFor(kind, this.storageBytes);
     const fits = (): boolean =>
       [...this.#sizes.values()].reduce((sum, size) => sum + size, this.#writing + this.#written + bytes) <= most;
     if (!fits() || performance.now() - this.#countedAt > COUNT_LASTS_MS) await this.#refresh();
