@@ -5,6 +5,9 @@ const common = { testTimeout: 120_000, hookTimeout: 180_000, expect: { poll: { t
 // These run `weft dev` and emulated guests, which need the cores to themselves. The others mostly wait.
 const heavy = ['cli', 'dev', 'functions', 'guests', 'three-dcs'].map((name) => `test/${name}.test.ts`);
 
+// Three agents with short elections and certificates that last seconds.
+const alone = ['test/lab/membership.test.ts'];
+
 function project(name, groupOrder, maxWorkers, settings) {
   return { test: { ...common, name, maxWorkers, sequence: { groupOrder }, ...settings } };
 }
@@ -15,10 +18,11 @@ export default defineConfig({
     projects: [
       project('main-light', 1, 3, { include: ['test/*.test.ts'], exclude: heavy }),
       project('main-heavy', 2, 1, { include: heavy }),
-      project('lab', 3, 2, { include: ['test/lab/*.test.ts'], testTimeout: 600_000 }),
+      project('lab', 3, 2, { include: ['test/lab/*.test.ts'], exclude: alone, testTimeout: 600_000 }),
+      project('lab-alone', 4, 1, { include: alone, testTimeout: 600_000 }),
       // Each runs in a network namespace of its own: see `npm run test:faults` and `test:deployed`.
-      project('faults', 4, 1, { include: ['test/faults/*.test.ts'], testTimeout: 900_000 }),
-      project('deployed', 5, 1, { include: ['test/deployed/*.test.ts'], testTimeout: 900_000, bail: 1 }),
+      project('faults', 5, 1, { include: ['test/faults/*.test.ts'], testTimeout: 900_000 }),
+      project('deployed', 6, 1, { include: ['test/deployed/*.test.ts'], testTimeout: 900_000, bail: 1 }),
     ],
   },
 });
