@@ -362,6 +362,61 @@ describe.concurrent('a pool', () => {
     await expect.poll(fn.versions).toEqual(['2 Serving', '1 Retired']);
   });
 
+  test.for([
+    ['card', { inventory: oneGpu }, 'gpu'],
+    ['quota', { quota: { vcpu: 1 } }, 'tiny'],
+  ])(
+    'shares one %s with another pool: only an idle replica with no queue gives way, and neither starves',
+    async ([project, room, flavor], { expect }) => {
+      const fn = await site(expect, `share-${project}`, room);
+      const spec = {
+        image: 'busybox',
+        flavor,
+        port: 80,
+        command: ['serve', 'other'],
+        hostSelector: { project: `share-${project}` },
+      };
+      const other = (await client.functions(`share-${project}`).put('other', { spec })).status.id;
+      const queueOther = (calls) => {
+        demands.set(other, { pool: other, dc: 'a', calls });
+        backlog.changed.notify();
+      };
+      const staysWith = async (command) => {
+        await settle();
+        expect(fn.commands()).toEqual([command]);
+      };
+      fn.load = { idleMs: 10_000 };
+      await fn.deploy({ flavor });
+      fn.queue(1);
+      await fn.ready(1);
+      const [first] = fn.names();
+      queueOther(1);
+      await staysWith('serve');
+      fn.setLoad(first, { inFlight: 1, idleMs: 0 });
+      await staysWith('serve');
+      fn.queue(0);
+      await staysWith('serve');
+
+      // Its calls come back while it is still stopping, and must wait their turn.
+      fn.hosts[0].holds = () => true;
+      fn.setLoad(first, { inFlight: 0, idleMs: 10_000 });
+      await expect.poll(fn.commands).toEqual([]);
+      fn.queue(1);
+      await expect.poll(async () => (await fn.status()).reason).toBeDefined();
+      fn.script(fn.hosts[0]).obey();
+      await expect.poll(fn.commands).toEqual(['serve other']);
+      queueOther(0);
+      await expect.poll(fn.commands).toEqual(['serve']);
+
+      await fn.deploy({ flavor, scale: { min: 1 } });
+      await fn.ready(1);
+      fn.queue(0);
+      queueOther(1);
+      await staysWith('serve');
+      queueOther(0);
+    },
+  );
+
   test('backs off from a first version that never works, and lets the next take over at once', async ({ expect }) => {
     const fn = await site(expect, 'never');
     await fn.deploy({ command: ['crash'], scale: { min: 1 } });

@@ -44,6 +44,8 @@ export class PoolController {
   /** Those that are due at the next pass. */
   readonly #doubting = new Set<string>();
   readonly #rests = new PoolRests();
+  /** The project of each pool whose calls wait for another pool's room. The one that has waited longest is first. */
+  readonly #starved = new Map<string, string>();
   readonly #stepping = new Set<string>();
   readonly #lastWords = new Map<string, { lines?: string[] }>();
   #backlog = new Map<string, Demand[]>();
@@ -104,6 +106,9 @@ export class PoolController {
     if (whole || pools.length > 0) this.#hasPools = view.all('pools').length > 0;
     if (commit) this.#rests.follow(commit);
     for (const { id } of pools) this.#wake(id);
+
+    const projects = new Set(vms.map((vm) => vm?.row.project));
+    for (const [id, project] of this.#starved) if (projects.has(project)) this.#wake(id);
     for (const vm of vms) if (vm?.row.internal.replica) this.#wake(vm.row.internal.replica.pool);
     for (const { id, after } of commit ? changesTo('hosts', commit) : []) if (!after) this.#loads.delete(id);
   }
@@ -128,19 +133,36 @@ export class PoolController {
     }
     for (const id of this.#doubting) this.#due.add(id);
     this.#doubting.clear();
-    for (const id of [...this.#due, ...this.#ticked]) {
+    const begun = new Set<string>();
+    for (const due of [...this.#due, ...this.#ticked]) {
       if (this.#stepping.size >= MOST_STEPPING) break;
-      if (this.#stepping.has(id)) continue;
-      this.#due.delete(id);
-      this.#ticked.delete(id);
-      this.#stepping.add(id);
-      this.#step(id)
-        .catch((error) => this.#warn(error))
-        .finally(() => {
-          this.#stepping.delete(id);
-          if (this.#due.size + this.#ticked.size > 0) this.#loop.wake();
-        });
+      if (begun.has(due)) continue;
+      const turns = [...this.#aheadOf(due), due].filter((id) => !begun.has(id));
+      if (turns.some((id) => this.#stepping.has(id))) continue;
+      for (const id of turns) {
+        begun.add(id);
+        this.#begin(id);
+      }
     }
+  }
+
+  /** Those that take their steps just before this pool. Otherwise one that has given way could take its quota back. */
+  #aheadOf(id: string): string[] {
+    const project = this.#backlog.has(id) && this.options.view.get('pools', id)?.row.project;
+    const line = project ? [...this.#starved].flatMap(([pool, of]) => (of === project ? pool : [])) : [];
+    return line.includes(id) ? line.slice(0, line.indexOf(id)) : line;
+  }
+
+  #begin(id: string): void {
+    this.#due.delete(id);
+    this.#ticked.delete(id);
+    this.#stepping.add(id);
+    this.#step(id)
+      .catch((error) => this.#warn(error))
+      .finally(() => {
+        this.#stepping.delete(id);
+        if (this.#due.size + this.#ticked.size > 0) this.#loop.wake();
+      });
   }
 
   async #step(id: string): Promise<void> {
@@ -149,6 +171,7 @@ export class PoolController {
       now: Date.now(),
       backlog: this.#backlog.get(id) ?? [],
       loadOf: ({ internal: { claim } }) => this.#loads.get(claim?.host ?? '')?.get(claim?.instance?.id ?? ''),
+      hasBacklog: (pool) => this.#backlog.has(pool),
       overdue: new Map(),
       peak: undefined,
       doubtful: true,
@@ -158,15 +181,23 @@ export class PoolController {
     await this.term.reconcile((draft) => {
       if (isRestoring(draft)) return;
       const before = draft.get('pools', id)?.row;
+      if (!before) this.#starved.delete(id);
       if (!before) return removeReplicas(draft, replicasOf(draft, id));
       // A burst may have grown while this waited for its batch.
-      const { pool, status, obstacle } = stepPool(draft, id, before, {
+      const { pool, status, obstacle, starved } = stepPool(draft, id, before, {
         ...timed,
         backlog: this.#backlog.get(id) ?? [],
       });
       this.show(draft, pool, status);
       const hasGuests = replicasOf(draft, id).some(({ internal }) => internal.claim);
-      this.#rests.note(id, obstacle ? { project: pool.project, obstacle, hasGuests } : undefined, performance.now());
+      if (starved) this.#starved.set(id, pool.project);
+      else this.#starved.delete(id);
+      // No commit tells of a replica that has become idle.
+      this.#rests.note(
+        id,
+        obstacle && !starved ? { project: pool.project, obstacle, hasGuests } : undefined,
+        performance.now(),
+      );
     });
   }
 

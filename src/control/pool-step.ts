@@ -3,7 +3,6 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
-
 import type { Demand } from '../resources/invocation.js';
 import { recordId, type StoredMicroVm } from '../resources/stored.js';
 import type { PoolVersion, StoredPool } from '../resources/stored-pool.js';
@@ -18,6 +17,7 @@ import {
   type ReplicaFacts,
   rankAzs,
 } from './pool-plan.js';
+import { siblingsOf, type Usage, whoGivesWay } from './pool-sharing.js';
 import { covers, withoutNext } from './pool-versions.js';
 import {
   abandon,
@@ -43,10 +43,10 @@ export interface Failure {
 }
 
 /** What only the leader's memory holds. */
-export interface Observed {
+export interface Observed extends Usage {
   now: number;
   backlog: readonly Demand[];
-  loadOf(vm: Vm): ReplicaFacts['load'];
+
   /** The replicas that have gone without health for too long, by name. */
   overdue: ReadonlyMap<string, Failure>;
   peak: number | undefined;
@@ -222,6 +222,16 @@ function grow(draft: Draft, id: string, pool: StoredPool, plan: PoolPlan, observ
   );
 }
 
+/** Call it for a pool that cannot grow. Returns whether its calls have no replica, and wait for one of another pool to go. */
+function askSiblings(draft: Draft, id: string, pool: StoredPool, observed: Observed): boolean {
+  const hasRoom = replicasOf(draft, id).some((vm) => ['booting', 'unhealthy', 'healthy'].includes(stateOf(draft, vm)));
+  const siblings = hasRoom || !observed.hasBacklog(id) ? [] : siblingsOf(draft, { id, pool });
+  if (siblings.length === 0) return false;
+  const start = startOf(draft, id, pool, pool.next ?? pool.current, observed);
+  removeReplicas(draft, whoGivesWay(draft, start, siblings, observed));
+  return true;
+}
+
 function withHosts(pool: StoredPool, vms: readonly Vm[]): StoredPool {
   const present = new Set(vms.flatMap(({ internal }) => internal.claim?.host ?? []));
   if ([...present].every((host) => pool.hosts.includes(host))) return pool;
@@ -253,7 +263,7 @@ export function stepPool(
   id: string,
   before: StoredPool,
   observed: Observed,
-): { pool: StoredPool; status: PoolStatus; obstacle: string | undefined } {
+): { pool: StoredPool; status: PoolStatus; obstacle: string | undefined; starved: boolean } {
   let pool = judge(draft, id, before, observed);
   relabel(draft, id, pool);
   const plan = planPool(factsOf(draft, id, pool, observed));
@@ -263,6 +273,7 @@ export function stepPool(
     replicasOf(draft, id).filter(({ name }) => stopped.has(name)),
   );
   const obstacle = grow(draft, id, pool, plan, observed);
+  const starved = obstacle !== undefined && askSiblings(draft, id, pool, observed);
   const facts = factsOf(draft, id, pool, observed);
   const healthy = facts.replicas.filter(({ state, version }) => state === 'healthy' && version === 'current');
   const { current } = pool;
@@ -279,5 +290,5 @@ export function stepPool(
     pool = { ...pool, current: { ...current, failures: { ...current.failures, recovered: true } } };
   pool = withHosts(pool, replicasOf(draft, id));
   if (pool !== before) draft.put('pools', id, pool);
-  return { pool, status: statusOf(pool, facts, obstacle), obstacle };
+  return { pool, status: statusOf(pool, facts, obstacle), obstacle, starved };
 }
