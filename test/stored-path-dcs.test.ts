@@ -1,5 +1,8 @@
 // Stored calls across three real agents and NATS servers. The hosts' workers are real, and their guests servers here.
+
 import { randomUUID } from 'node:crypto';
+import { readdirSync } from 'node:fs';
+import { join } from 'node:path';
 import { text } from 'node:stream/consumers';
 import { expect, test } from 'vitest';
 import { WeftClient } from '../src/client/index.js';
@@ -20,6 +23,10 @@ test('no stored call is lost with the DC that holds its caller, runs it and lead
   );
   const { config, cluster } = (await (await nats.connection()).request('$JS.API.STREAM.INFO.weft-calls-v1')).json();
   expect(config.num_replicas).toBe(3);
+  // A stream that two agents made at once has two Raft groups, and splits at the next restart.
+  const groupsOf = ({ dir }) =>
+    readdirSync(join(dir, 'nats/jetstream/$SYS/_js_')).filter((name) => name.startsWith('S-'));
+  expect(new Set(dcs.flatMap(groupsOf)).size).toBe(5);
   const lost = dcs.find(({ name }) => name === cluster.leader);
   const [near, far] = dcs.filter((dc) => dc !== lost);
 

@@ -52,6 +52,7 @@ function connect({ config, tls }: BlobOptions, servers: Endpoint[]): Nats {
       servername: `api.${config.zone}`,
     },
     parseSize(config.nats.storage),
+    servers.length === 1 || config.dc === config.dcs[0]?.name,
   );
 }
 
@@ -112,8 +113,8 @@ export function startBlobService(options: BlobOptions): Promise<BlobService> {
     const pass = async (): Promise<void> => {
       if (!server) return;
       // Early, while all DCs are there. They do nothing once the streams exist.
-      await blobs.prepare();
       await buffer.prepare();
+      await blobs.prepare();
       const counted = await countCopies(nats);
       copies = blobs instanceof GrowingBlobStore && !blobs.copied ? 1 : counted;
       if (copies === dcs.length) await pause(4000, signal);

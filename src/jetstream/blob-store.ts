@@ -8,7 +8,7 @@ import type { Blob } from '../resources/image-source.js';
 import { MiB } from '../resources/quantity.js';
 import { randomId } from '../runtime/secrets.js';
 import { pause } from '../runtime/waiting.js';
-import type { Nats } from './connection.js';
+import { MAKE_STREAM_MS, type Nats } from './connection.js';
 import { findObject } from './direct-read.js';
 
 const BUCKET = 'weft-blobs-v1';
@@ -57,7 +57,7 @@ async function* inParts(data: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Ar
 
 /** Large things, replicated to every DC. A blob is written once, under an id that is never used again. */
 export class BlobStore {
-  readonly #buckets = new WeakMap<NatsConnection, ObjectStore>();
+  readonly #buckets = new WeakMap<NatsConnection, Promise<ObjectStore>>();
 
   constructor(private readonly nats: Nats) {}
 
@@ -122,11 +122,21 @@ export class BlobStore {
     for (const name of parts) await this.#try((bucket) => bucket.delete(name));
   }
 
-  async #bucket(connection: NatsConnection): Promise<ObjectStore> {
+  async #open(connection: NatsConnection): Promise<ObjectStore> {
     const options = { storage: StorageType.File, replicas: this.nats.servers.length };
-    const bucket =
-      this.#buckets.get(connection) ??
-      (await new Objm(jetstream(connection, { timeout: 3000 })).create(BUCKET, options));
+    const stores = (timeout: number): Objm => new Objm(jetstream(connection, { timeout }));
+    return stores(3000)
+      .open(BUCKET)
+      .catch(async (error) => {
+        if (!this.nats.makesStreams || !/not found/.test(messageOf(error))) throw error;
+        await stores(MAKE_STREAM_MS).create(BUCKET, options);
+        return stores(3000).open(BUCKET);
+      });
+  }
+
+  #bucket(connection: NatsConnection): Promise<ObjectStore> {
+    const bucket = this.#buckets.get(connection) ?? this.#open(connection);
+    if (!this.#buckets.has(connection)) bucket.catch(() => this.#buckets.delete(connection));
     this.#buckets.set(connection, bucket);
     return bucket;
   }

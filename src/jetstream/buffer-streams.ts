@@ -12,7 +12,7 @@ import { type NatsConnection, nanos } from '@nats-io/transport-node';
 import { messageOf, WeftError } from '../resources/errors.js';
 import { randomId } from '../runtime/secrets.js';
 import { pause } from '../runtime/waiting.js';
-import type { Nats } from './connection.js';
+import { MAKE_STREAM_MS, type Nats } from './connection.js';
 
 const STREAMS = ['queue', 'calls', 'bodies', 'results'] as const;
 export type Stream = (typeof STREAMS)[number];
@@ -169,7 +169,8 @@ export class BufferStreams {
         if (config.max_age !== ages.max_age) await manager.streams.update(name, ages);
       } catch (error) {
         if (apiCodeOf(error) !== JetStreamApiCodes.StreamNotFound) throw error;
-        await manager.streams.add({
+        const patient = await jetstreamManager(connection, { checkAPI: false, timeout: MAKE_STREAM_MS });
+        await patient.streams.add({
           name,
           subjects: [`${prefixOf(stream)}>`],
           storage: StorageType.File,
@@ -179,7 +180,7 @@ export class BufferStreams {
         });
       }
     };
-    await Promise.all(STREAMS.map(make));
+    for (const stream of this.nats.makesStreams ? STREAMS : []) await make(stream);
     return manager;
   }
 

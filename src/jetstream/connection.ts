@@ -5,6 +5,8 @@ import type { MutualTls } from '../runtime/pki.js';
 import type { Running } from '../runtime/teardown.js';
 import { Room } from './room.js';
 
+export const MAKE_STREAM_MS = 20_000;
+
 /** A connection to the first of `servers` that answers, made when it is needed. Nothing else waits for NATS. */
 export class Nats implements Running {
   readonly room: Room;
@@ -16,6 +18,11 @@ export class Nats implements Running {
     /** `servername` is in every appliance's certificate. `cert` is read for each connection. */
     private readonly tls: MutualTls & { servername: string },
     storageBytes = Number.POSITIVE_INFINITY,
+    /**
+     * True for one agent only. NATS 2.9 takes two requests for one stream that come together as two streams, and after a
+     * restart both have a leader. So that agent also sends one request at a time, and waits long for its answer.
+     */
+    readonly makesStreams = true,
   ) {
     this.room = new Room(() => this.connection(), storageBytes);
   }
