@@ -121,7 +121,8 @@ export async function startWorkload(scope, cluster, seed, { onlyLedger = false }
 export function runningQemus(dcs) {
   const found = readdirSync('/proc').flatMap((pid) => {
     try {
-      if (!/^\d+$/.test(pid) || !readFileSync(`/proc/${pid}/comm`, 'utf8').startsWith('qemu')) return [];
+      // Not by its name: the script that launches QEMU has the same, and so has that script's subshell.
+      if (!/^\d+$/.test(pid) || !/\/qemu[^/]*$/.test(readlinkSync(`/proc/${pid}/exe`))) return [];
       const cwd = readlinkSync(`/proc/${pid}/cwd`);
       const dc = dcs.find(({ nodeDir }) => cwd.startsWith(nodeDir));
       return dc
