@@ -1,3 +1,4 @@
+import { join } from 'node:path';
 import type { Registry } from 'prom-client';
 import { BlobStore } from '../jetstream/blob-store.js';
 import { BufferStreams } from '../jetstream/buffer-streams.js';
@@ -19,6 +20,7 @@ import type { Disk } from './disk.js';
 import { GrowingBlobStore } from './growing-blob-store.js';
 import { startNatsServer } from './nats-member.js';
 import { arrangeStores, dropAloneStore, NATS, NATS_ALONE } from './nats-store.js';
+import { syncNatsStore } from './nats-sync.js';
 
 interface BlobOptions {
   program: string;
@@ -109,6 +111,7 @@ export function startBlobService(options: BlobOptions): Promise<BlobService> {
     teardown.defer(() => buffer.close());
 
     let copies = 0;
+    let synced = 0;
     gauge(metrics, 'weft_blob_copies', 'How many DCs hold every blob', () => copies);
     const pass = async (): Promise<void> => {
       if (!server) return;
@@ -116,6 +119,8 @@ export function startBlobService(options: BlobOptions): Promise<BlobService> {
       await buffer.prepare();
       await blobs.prepare();
       const counted = await countCopies(nats);
+      if (counted > synced) await syncNatsStore(join(dataDir, NATS));
+      synced = counted;
       copies = blobs instanceof GrowingBlobStore && !blobs.copied ? 1 : counted;
       if (copies === dcs.length) await pause(4000, signal);
     };
