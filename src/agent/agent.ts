@@ -6,6 +6,7 @@ import { servePeers } from '../gateway/peer-server.js';
 import { Peers } from '../gateway/peers.js';
 import { startGateway } from '../gateway/server.js';
 import { createWritePath } from '../gateway/write-path.js';
+import { startRemotes } from '../inference/remotes.js';
 import { Etcd } from '../raft-view/etcd.js';
 import { Office } from '../raft-view/office.js';
 import { Replica } from '../raft-view/replica.js';
@@ -31,6 +32,7 @@ import { OpenCalls } from './open-calls.js';
 import { openAgentPki } from './own-certificate.js';
 import { startRequestPath } from './request-path.js';
 import { sponsorHandlers } from './sponsor.js';
+import { startUsage } from './usage-service.js';
 
 export interface Agent extends Running {
   /** Rejects if the appliance cannot go on. */
@@ -58,6 +60,9 @@ function describeState(metrics: Registry, view: View, office: Office, peers: Pee
     view.all('functions').map(({ row }) => row.status.phase),
   );
   census(metrics, 'weft_tasks', 'Tasks by phase', 'phase', () => view.all('tasks').map(({ row }) => row.status.phase));
+  census(metrics, 'weft_models', 'Models by phase', 'phase', () =>
+    view.all('models').map(({ row }) => row.status.phase),
+  );
   census(metrics, 'weft_hosts', 'Hosts by phase', 'phase', () => view.all('hosts').map(({ row }) => row.status.phase));
 }
 
@@ -145,6 +150,7 @@ export function startAgent(
       }),
     );
     const requests = teardown.add(startRequestPath({ config, pki, view, peers, buffer, log, metrics }));
+    const remotes = teardown.add(await startRemotes({ config, pki, view, log }));
     const control = teardown.add(
       await startControl({
         address,
@@ -154,6 +160,7 @@ export function startAgent(
         view,
         blobs,
         backlog: requests.backlog,
+        remotes,
         nodeServices: [requests.addWorkerService],
         log,
         leaderElsewhere: () => peers.leader,
@@ -170,6 +177,7 @@ export function startAgent(
       }),
     );
     const write = createWritePath(dc, view, peers, control.write);
+    const metering = teardown.add(await startUsage({ config, view, write, log, metrics }));
     teardown.add(
       await startGateway(
         {
@@ -181,6 +189,7 @@ export function startAgent(
           blobs,
           tools,
           paths: requests.paths,
+          models: { remotes, metering },
           cluster: () => ({ ...peers.describe(), blobCopies: copies() }),
         },
         addresses,

@@ -1,6 +1,8 @@
 import { flavorKind } from '../resources/flavor.js';
 import type { Applied, ManifestInput, Plan } from '../resources/manifest.js';
 import type { Caller, Capacity, Cluster, WellKnown } from '../resources/messages.js';
+import { modelKind } from '../resources/model.js';
+import { peerKind } from '../resources/peer.js';
 import { projectKind } from '../resources/project.js';
 import { registryKind } from '../resources/registry.js';
 import { ruleKind } from '../resources/rule.js';
@@ -27,6 +29,7 @@ export class WeftClient {
   readonly flavors: Collection<typeof flavorKind>;
   readonly hosts: Hosts;
   readonly registries: Collection<typeof registryKind>;
+  readonly peers: Collection<typeof peerKind>;
   readonly backups: Backups;
   readonly #transport: Transport;
 
@@ -38,6 +41,7 @@ export class WeftClient {
     this.hosts = new Hosts(this.#transport);
     this.backups = new Backups(this.#transport);
     this.registries = new Collection(this.#transport, registryKind);
+    this.peers = new Collection(this.#transport, peerKind);
   }
 
   microvms(project: string): MicroVms {
@@ -50,6 +54,10 @@ export class WeftClient {
 
   tasks(project: string): Tasks {
     return new Tasks(this.#transport, project);
+  }
+
+  models(project: string): Collection<typeof modelKind> {
+    return new Collection(this.#transport, modelKind, project);
   }
 
   apiKeys(project: string): ApiKeys {

@@ -12,6 +12,7 @@ import type { Manifest } from '../resources/manifest.js';
 import type { MicroVmAction } from '../resources/microvm.js';
 import { parseDuration } from '../resources/quantity.js';
 import { etagOf, publicRecord, type Tables } from '../resources/stored.js';
+import type { WeightFile } from '../resources/weights.js';
 import type { Keyring } from '../runtime/secrets.js';
 import type { Identity, Need } from './grants.js';
 
@@ -62,7 +63,10 @@ export type Command =
   | { op: 'join'; name: string; tokenHash: string; keyHash: string };
 
 /** What the gateway found for each record that names an image outside the store, by `KIND ID`. */
-export type Pins = Record<string, { source: ImageSource; shared?: boolean } | { problem: Problem }>;
+export type Pins = Record<
+  string,
+  { source: ImageSource; shared?: boolean } | { files: WeightFile[] } | { problem: Problem }
+>;
 
 export interface WriteRequest {
   identity: Identity;

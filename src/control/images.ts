@@ -39,7 +39,8 @@ export function sourceOf(
 ): ImageSource | undefined {
   if (parseReference(image)) {
     const pin = pins[pinKey(record)];
-    if (!pin) throw new WeftError('unavailable', 'the record changed while its image was looked up: try again');
+    if (!pin || 'files' in pin)
+      throw new WeftError('unavailable', 'the record changed while its image was looked up: try again');
     if ('source' in pin) return pin.source;
     throw pin.problem.code === 'invalid' ? invalidField(field, pin.problem.detail) : new WeftError(pin.problem);
   }

@@ -14,6 +14,8 @@ import { namesUser } from './grants.js';
 import { admitFlavor, admitImage, admitRegistry, usersOfImage } from './images.js';
 import { advance, hurried, withInternal } from './lifecycle.js';
 import { admitMicroVm, refuseIfOwned, writeMicroVm } from './microvm-admission.js';
+import { modelRules } from './models.js';
+import { peerRules, remoteUsersOf } from './remote-models.js';
 import type { KindRules } from './revise.js';
 import { type Incoming, revise } from './revise.js';
 import { openScheduler, waitingGroups } from './scheduling.js';
@@ -74,8 +76,8 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
     admit: admitProject,
     usedBy: (state, project) => [
       ...microVmsBy('project')(state, project),
-      ...(['rules', 'images', 'secrets', 'volumes', 'functions', 'tasks', 'api-keys'] as const).flatMap((plural) =>
-        state.find(plural, 'project', project.name).map(({ id }) => `${kinds[plural].noun} ${id}`),
+      ...(['rules', 'images', 'secrets', 'volumes', 'functions', 'tasks', 'models', 'api-keys'] as const).flatMap(
+        (plural) => state.find(plural, 'project', project.name).map(({ id }) => `${kinds[plural].noun} ${id}`),
       ),
       ...state.find('locks', 'project', project.name).map(({ id }) => `lock ${id}`),
     ],
@@ -142,7 +144,10 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
   },
   registries: { admit: admitRegistry, usedBy: () => [] },
   images: { admit: admitImage, usedBy: usersOfImage },
-  secrets: { admit: admitSecret, usedBy: usersOfSecret },
+  secrets: {
+    admit: admitSecret,
+    usedBy: (state, secret) => [...usersOfSecret(state, secret), ...remoteUsersOf(state, secret)],
+  },
   volumes: {
     admit: admitVolume,
     usedBy: usersOfVolume,
@@ -155,6 +160,8 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
   'api-keys': apiKeyRules,
   functions: functionRules,
   tasks: taskRules,
+  peers: peerRules,
+  models: modelRules,
   microvms: {
     admit: admitMicroVm,
     write: writeMicroVm,

@@ -2,6 +2,7 @@ import type { BlobStore } from '../jetstream/blob-store.js';
 import type { View } from '../raft-view/view.js';
 import type { AgentConfig } from '../resources/config.js';
 import type { Demand } from '../resources/invocation.js';
+import type { StoredModel } from '../resources/stored-model.js';
 import type { Log } from '../runtime/log.js';
 import type { AgentPki } from '../runtime/pki.js';
 import type { Notifier } from '../runtime/waiting.js';
@@ -13,11 +14,19 @@ export interface Backlog {
   read(): Demand[];
 }
 
+/** What this agent knows of the servers outside that models name. */
+export interface RemoteHealth {
+  readonly changed: Notifier;
+  /** Why a model that is external or a peer's is withdrawn, if it is. */
+  troubleOf(model: StoredModel): string | undefined;
+}
+
 export interface LeaderOptions {
   config: AgentConfig;
   pki: AgentPki;
   view: View;
   blobs: BlobStore;
   backlog: Backlog;
+  remotes: RemoteHealth;
   log: Log;
 }

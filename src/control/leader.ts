@@ -19,10 +19,12 @@ import { Locks } from './locks.js';
 import { Moves } from './moves.js';
 import { PoolController } from './pool-controller.js';
 import { snapshotKeepers } from './pool-versions.js';
+import { controlRemotes } from './remote-models.js';
 import { isRestoring, RESTORING } from './restore.js';
 import { placeWaiting } from './starting.js';
 import { controlTasks } from './task-controller.js';
 import { Tenures } from './tenures.js';
+import { controlUsage } from './usage.js';
 
 /** Admission and the controllers, for one term of office. All that they keep in memory starts afresh with the next. */
 export class Leader {
@@ -61,6 +63,8 @@ export class Leader {
     });
     this.#pools = new PoolController(term, options, showOnFunction);
     controlTasks(term, options);
+    controlRemotes(term, options);
+    controlUsage(term, options);
     const stopListening = view.changed.listen((commit) => this.#react(commit));
     signal.addEventListener('abort', () => {
       stopListening();

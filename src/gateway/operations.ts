@@ -7,6 +7,7 @@ import { imageRoutes } from './image-routes.js';
 import { lockRoutes } from './lock-routes.js';
 import { manifestRoutes } from './manifest-routes.js';
 import { microVmRoutes } from './microvm-routes.js';
+import { modelRoutes } from './model-routes.js';
 import { describeApi } from './openapi.js';
 import type { Operation } from './operation.js';
 import { recordRoutes } from './record-routes.js';
@@ -14,6 +15,7 @@ import { restoreRoutes } from './restore-routes.js';
 import { sessionRoutes } from './session-routes.js';
 import { strayRoutes } from './stray-routes.js';
 import { taskRoutes } from './task-routes.js';
+import { usageRoutes } from './usage-routes.js';
 
 /** Every route of the gateway. */
 export function allOperations(): Operation[] {
@@ -33,6 +35,8 @@ export function allOperations(): Operation[] {
     ...sessionRoutes(),
     ...functionRoutes(),
     ...taskRoutes(),
+    ...modelRoutes(),
+    ...usageRoutes(),
     ...imageRoutes(),
     ...lockRoutes(),
     ...manifestRoutes(),

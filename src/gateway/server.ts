@@ -7,6 +7,7 @@ import type { TLSSocket } from 'node:tls';
 import { getRequestListener } from '@hono/node-server';
 import type { Registry } from 'prom-client';
 import { Agent } from 'undici';
+import type { Metering, RemoteModels } from '../inference/model-call.js';
 import { codeOf, type Problem, WeftError } from '../resources/errors.js';
 import { applianceName } from '../resources/names.js';
 import { MiB, parseDuration, parseSize } from '../resources/quantity.js';
@@ -69,10 +70,12 @@ export function startGateway(
   {
     tools,
     paths,
+    models,
     ...parts
   }: Omit<Services, 'tokens' | 'pins'> & {
     tools: { skopeo: string };
     paths: { warm: WarmPath; stored: StoredPath };
+    models: { remotes: RemoteModels; metering: Metering };
   },
   addresses: readonly string[],
   log: Log,
@@ -120,6 +123,7 @@ export function startGateway(
     const services = { ...parts, pins, tokens: new TokenVerifier(oidc, jwks, parts.pki.adminPublicKey, parts.replica) };
     const doors = openFrontDoors({
       ...paths,
+      ...models,
       config: parts.config,
       view: parts.view,
       identify: invokersOf(services),

@@ -130,6 +130,7 @@ export const agentConfigSchema = z
     zone: zoneSchema.default(DEFAULT_ZONE),
     dataDir: pathSchema,
     pkiDir: pathSchema,
+    keyDir: pathSchema.optional(),
     ports: portsSchema(defaultPorts),
     tlsCertFile: pathSchema.optional(),
     tlsKeyFile: pathSchema.optional(),

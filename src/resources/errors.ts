@@ -33,14 +33,20 @@ export const errorStatuses = {
   function_failed: 502,
   /** A stored call that has used up its attempts. */
   given_up: 502,
+  /** An engine, a provider or a peer broke the call off, or refused the key that it was sent. */
+  model_failed: 502,
   /** No replica took the call in time. */
   no_replica: 503,
+  /** An external model or a peer's that is withdrawn. */
+  model_unavailable: 503,
   unavailable: 503,
   no_quorum: 503,
   /** A write whose fate is not known. */
   maybe_applied: 503,
   function_timeout: 504,
+  model_timeout: 504,
   store_full: 507,
+  loop_detected: 508,
 } as const;
 
 export type ErrorCode = keyof typeof errorStatuses;

@@ -1,14 +1,9 @@
 import { z } from 'zod';
 import { commonStatus, declareKind, type RecordOf } from './kind.js';
-import { portSchema } from './names.js';
+import { portSchema, urlPathSchema } from './names.js';
 import { duration } from './quantity.js';
 import { rateSchema } from './rate.js';
 import { azsSchema, templateFields, withCommandChecks } from './template.js';
-
-const urlPath = z
-  .string()
-  .max(1024)
-  .regex(/^\/[!-~]*$/, 'must be a URL path such as /run, with no space');
 
 const scale = z
   .strictObject({
@@ -20,7 +15,7 @@ const scale = z
   .refine(({ min, max = min }) => min <= max, { path: ['max'], error: 'must not be below min' });
 
 const health = z.strictObject({
-  path: urlPath
+  path: urlPathSchema
     .optional()
     .describe('A GET must answer 2xx. Left out, it is enough that the command listens on the port.'),
   timeout: duration('100ms', '1m').default('5s').describe('For one check.'),
@@ -35,7 +30,7 @@ const spec = withCommandChecks(
     azs: azsSchema,
     port: portSchema,
     protocol: z.enum(['http', 'grpc']).default('http').describe('What the port speaks: HTTP/1.1, or gRPC without TLS.'),
-    path: urlPath.default('/').describe('Where exec and pexec deliver.'),
+    path: urlPathSchema.default('/').describe('Where exec and pexec deliver.'),
     health: health.prefault({}),
     scale: scale.prefault({}),
     timeout: duration('1s', '1d').default('15m').describe('How long a call may pass no byte in either direction.'),

@@ -20,6 +20,8 @@ const serveSchema = z.object({
   healthTimeoutMs: z.int(),
   /** Set if it may start from a snapshot, or leave one. It changes with the image, the spec and the secrets. */
   snapshot: idSchema.optional(),
+  /** The variable in which its command gets the instance's engine key. */
+  keyVariable: z.string().optional(),
 });
 
 /** What makes an instance a replica. */
@@ -91,6 +93,8 @@ export const launchSchema = z.object({
   gpus: z.array(pciAddressSchema).default([]),
   gpuType: z.string().optional(),
   serve: serveSchema.optional(),
+  /** The disk at /weights. The host asks for the list of its files if it lacks it. */
+  weights: z.object({ id: idSchema, bytes: z.int() }).optional(),
   /** What makes an instance a task's. It is never launched twice. */
   task: z.object({ resultsBytes: z.int() }).optional(),
 });

@@ -4,6 +4,8 @@ import { functionKind } from './function.js';
 import { hostKind } from './host.js';
 import { imageKind } from './image.js';
 import { microVmKind } from './microvm.js';
+import { modelKind } from './model.js';
+import { peerKind } from './peer.js';
 import { projectKind } from './project.js';
 import { registryKind } from './registry.js';
 import { ruleKind } from './rule.js';
@@ -26,6 +28,8 @@ export const kinds = {
   'api-keys': apiKeyKind,
   functions: functionKind,
   tasks: taskKind,
+  peers: peerKind,
+  models: modelKind,
   microvms: microVmKind,
 };
 

@@ -43,6 +43,8 @@ export const manifestSchemas = {
   'api-keys': manifestOf(kinds['api-keys'], ignored),
   functions: manifestOf(kinds.functions, ignored),
   tasks: manifestOf(kinds.tasks, ignored),
+  peers: manifestOf(kinds.peers, ignored),
+  models: manifestOf(kinds.models, ignored),
   volumes: manifestOf(kinds.volumes, z.strictObject(kinds.volumes.status.shape).partial()),
   microvms: manifestOf(kinds.microvms, z.strictObject(kinds.microvms.status.shape).partial()),
 } satisfies Record<Plural, z.ZodType>;

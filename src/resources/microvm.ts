@@ -42,7 +42,7 @@ export const microVmKind = declareKind({
   status: z.object({
     ...commonStatus,
     phase: z.enum(['Pending', 'Starting', 'Running', 'Stopping', 'Stopped', 'Succeeded', 'Failed', 'Unknown']),
-    owner: z.string().optional().describe('The function or task that runs it, as KIND/NAME.'),
+    owner: z.string().optional().describe('The function, task or model that runs it, as KIND/NAME.'),
     reason: z.string().optional().describe('Why it is Pending, Failed or Unknown, or what it is doing while Starting.'),
     host: z.string().optional(),
     az: z.string().optional(),

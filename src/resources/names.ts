@@ -15,6 +15,11 @@ export const zoneSchema = z
 
 export const portSchema = z.int().min(1).max(65535);
 
+export const urlPathSchema = z
+  .string()
+  .max(1024)
+  .regex(/^\/[!-~]*$/, 'must be a URL path such as /run, with no space');
+
 export const addressSchema = z.union([z.ipv4(), z.ipv6()], { error: 'must be an IPv4 or IPv6 address' });
 
 /** One line of text, safe to show anywhere. */

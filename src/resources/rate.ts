@@ -6,6 +6,10 @@ export const rateSchema = z
   .string()
   .regex(/^[1-9]\d{0,8}-[SMHD](,[1-9]\d{0,8}-[SMHD]){0,3}$/, 'must be calls per S, M, H or D, such as 10-S,500-H');
 
+export const tokenRateSchema = z
+  .string()
+  .regex(/^[1-9]\d{0,11}-[SMHD](,[1-9]\d{0,11}-[SMHD]){0,3}$/, 'must be tokens per S, M, H or D, such as 90000-M');
+
 export interface Rate {
   calls: number;
   periodMs: number;

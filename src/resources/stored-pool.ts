@@ -4,7 +4,9 @@ import type { FunctionRecord, functionKind } from './function.js';
 import type { Serve, Serving } from './guest.js';
 import type { ImageSource } from './image-source.js';
 import type { Stored } from './kind.js';
+import type { Engine } from './model.js';
 import type { Template } from './template.js';
+import type { WeightSet } from './weights.js';
 
 export interface FunctionVersion {
   id: string;
@@ -52,7 +54,7 @@ export interface PoolVersion {
 /** Replicas of one template. Its id is its owner's `status.id`, and it lives as long as its owner. */
 export interface StoredPool {
   project: string;
-  owner: { kind: 'Function'; name: string; uid: string };
+  owner: { kind: 'Function' | 'Model'; name: string; uid: string };
   /** What takes the calls. While another version rolls out, its healthy replicas take calls too. */
   current: PoolVersion;
   /** It becomes `current` once a replica of it is healthy. */
@@ -65,6 +67,21 @@ export interface StoredPool {
   hosts: string[];
 }
 
+/** The weights that a replica of `pool` may need to boot. */
+export function weightSetsOf(_pool: StoredPool): WeightSet[] {
+  return []; // PLACEHOLDER
+}
+
+/** What a gateway needs to know of the profile that a model's replica runs. */
+export interface ReplicaProfile {
+  name: string;
+  engine: Engine;
+  priority: number;
+  weight: number;
+  /** The name that the engine knows the model by. */
+  model: string;
+}
+
 /** What a microVM of a pool knows of it. */
 export interface Membership {
   pool: string;
@@ -74,4 +91,5 @@ export interface Membership {
   azs?: string[] | undefined;
   /** The AZs to try first, in order. */
   prefer?: string[] | undefined;
+  profile?: ReplicaProfile | undefined;
 }

@@ -6,8 +6,10 @@ import type { ImageSource } from './image-source.js';
 import type { Kind, RecordOf, Stored } from './kind.js';
 import type { Kinds, Plural } from './kinds.js';
 import { apiKeyIndexes, type StoredApiKey } from './stored-api-key.js';
+import { modelIndexes, type StoredModel } from './stored-model.js';
 import { functionIndexes, type Membership, type StoredFunction, type StoredPool } from './stored-pool.js';
 import { type StoredTask, taskIndexes } from './stored-task.js';
+import { type StoredUsage, usageIndexes } from './stored-usage.js';
 
 export const STORE_FORMAT = 1;
 
@@ -70,10 +72,10 @@ interface Waiting {
 
 /** The record that a microVM runs for, in the same project, and what that adds to each launch. */
 export interface Owner {
-  kind: 'Function' | 'Task';
+  kind: 'Function' | 'Task' | 'Model';
   name: string;
   uid: string;
-  launch: Pick<Launch, 'serve' | 'task'>;
+  launch: Pick<Launch, 'serve' | 'task' | 'weights'>;
   /** Only hosts of these AZs. */
   azs?: string[] | undefined;
 }
@@ -152,6 +154,9 @@ export interface Tables {
   functions: StoredFunction;
   pools: StoredPool;
   tasks: StoredTask;
+  models: StoredModel;
+  peers: Stored<Kinds['peers']>;
+  usage: StoredUsage;
   'api-keys': StoredApiKey;
   replies: StoredReply;
   locks: StoredLock;
@@ -210,6 +215,8 @@ export const indexes = {
   },
   functions: functionIndexes,
   tasks: taskIndexes,
+  models: modelIndexes,
+  usage: usageIndexes,
   'api-keys': apiKeyIndexes,
   registries: { host: (registry) => registry.spec.host },
   images: { project: (image) => image.project },

@@ -1,0 +1,5 @@
+import type { Operation } from './operation.js';
+
+export function usageRoutes(): Operation[] {
+  return []; // PLACEHOLDER
+}

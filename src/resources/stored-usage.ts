@@ -1,0 +1,7 @@
+// Part of what is in etcd: see stored.ts.
+
+export interface StoredUsage {
+  project: string;
+}
+
+export const usageIndexes = { project: (row: StoredUsage) => row.project };
