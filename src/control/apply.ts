@@ -11,6 +11,7 @@ import type { Policy } from './commands.js';
 import { authorize, type Identity, requireProject } from './grants.js';
 import { kindRules } from './kind-rules.js';
 import { needsPlacing } from './microvm-admission.js';
+import { authorizeModel, writeModel } from './models.js';
 import { checkQuota } from './quotas.js';
 import { openScheduler } from './scheduling.js';
 import { placeWritten, unplaceable, whyNever } from './starting.js';
@@ -61,25 +62,33 @@ function diff(field: string, from: unknown, to: unknown): Diff {
 }
 
 export function authorizeRecords(state: State, identity: Identity, records: readonly Manifest[]): void {
-  for (const { kind, name, project } of records) {
+  for (const { kind, name, project, spec } of records) {
     authorize(state, identity, {
       access: kinds[pluralOf(kind)].access.write,
       project: kind === 'Project' ? name : project,
     });
+    if (kind === 'Model') authorizeModel(state, identity, { project, name, spec });
   }
 }
 
-function admitOne<P extends Plural>(draft: Draft, plural: P, record: Manifest, policy: Policy): Tables[P] {
-  const { noun }: Kind = kinds[plural];
+/** Runs `work`, and puts the record's name before its refusal. */
+function about<T>(record: Manifest, work: () => T): T {
+  const { noun }: Kind = kinds[pluralOf(record.kind)];
   try {
-    requireProject(draft, record.project);
-    const row = kindRules[plural].admit(draft, record, draft.get(plural, recordId(record))?.row, policy);
-    draft.put(plural, recordId(record), row);
-    return row;
+    return work();
   } catch (error) {
     if (!(error instanceof WeftError)) throw error;
     throw new WeftError({ ...error.toProblem(), detail: `${noun} ${recordId(record)}: ${error.message}` });
   }
+}
+
+function admitOne<P extends Plural>(draft: Draft, plural: P, record: Manifest, policy: Policy): Tables[P] {
+  return about(record, () => {
+    requireProject(draft, record.project);
+    const row = kindRules[plural].admit(draft, record, draft.get(plural, recordId(record))?.row, policy);
+    draft.put(plural, recordId(record), row);
+    return row;
+  });
 }
 
 function resultOf(before: State, after: State, record: Manifest): Applied['results'][number] {
@@ -103,6 +112,10 @@ export function applyBatch(
 ): Applied {
   const next = new Draft(draft);
   for (const record of records) if (record.kind !== 'MicroVM') admitOne(next, pluralOf(record.kind), record, policy);
+  for (const record of records.filter(({ kind }) => kind === 'Model')) {
+    const [row, old] = [next, draft].map((state) => state.get('models', recordId(record))?.row);
+    if (row) about(record, () => writeModel(next, row, old));
+  }
   const vms = records.filter((record) => record.kind === 'MicroVM');
   const groups: StoredMicroVm[][] = [];
   const scheduler = refuse && openScheduler(next);

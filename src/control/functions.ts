@@ -2,10 +2,9 @@
 
 import { randomUUID } from 'node:crypto';
 import { isDeepStrictEqual } from 'node:util';
-import { requestOf } from '../placement/model.js';
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
-import { invalidField, listSome, quote, WeftError } from '../resources/errors.js';
+import { invalidField, quote, WeftError } from '../resources/errors.js';
 import { functionKind } from '../resources/function.js';
 import { jsonBytes } from '../resources/names.js';
 import { parseDuration } from '../resources/quantity.js';
@@ -18,7 +17,7 @@ import { sourceOf } from './images.js';
 import type { PoolStatus } from './pool-step.js';
 import { poolVersion, sharesReplicas, withVersion } from './pool-versions.js';
 import { type Incoming, type KindRules, revise } from './revise.js';
-import { openScheduler } from './scheduling.js';
+import { checkAzs, whyNoHost } from './runnable.js';
 import { checkSecrets } from './secrets.js';
 import { currentSize } from './starting.js';
 
@@ -50,14 +49,8 @@ function checkRunnable(state: State, { project, name, spec }: Revised): void {
   if (spec.snapshot && size.gpu > 0)
     throw invalidField('spec.snapshot', `a guest with a GPU has no snapshot, and flavor ${spec.flavor} has one`);
   checkSecrets(state, { project, spec });
-  const known = [...new Set(state.all('hosts').map(({ row }) => row.spec.az))].sort();
-  const unknown = spec.azs?.find((az) => !known.includes(az));
-  if (unknown)
-    throw invalidField('spec.azs', `no host is in AZ ${quote(unknown)}; the AZs are: ${listSome(known, 10)}`);
-  const request = { ...requestOf(name, { hostSelector: spec.hostSelector }, size), azs: spec.azs };
-  const never = openScheduler(state)
-    .whyNever({ members: [request], peers: [] })
-    ?.join('; ');
+  checkAzs(state, spec.azs);
+  const never = whyNoHost(state, name, spec, spec.azs);
   if (never)
     throw new WeftError('unplaceable', `cannot place ${quote(name)} (flavor ${spec.flavor}): ${never}`, [
       { field: 'spec', message: never },

@@ -20,8 +20,10 @@ import { templateUses, usersOf } from './templates.js';
 /** A blob is written before the record that names it. */
 const UNCLAIMED_BLOB_MS = 10 * 60_000;
 
-export function pinKey(record: Target & { kind: string }): string {
-  return `${record.kind} ${recordId(record)}`;
+/** Only a model has several images. */
+export function pinKey(record: Target & { kind: string }, image?: string): string {
+  const key = `${record.kind} ${recordId(record)}`;
+  return record.kind === 'Model' && image ? `${key} image ${image}` : key;
 }
 
 export function allowanceOf(spec: Registry['spec'] | undefined): RegistryAccess['allowed'] {
@@ -38,7 +40,7 @@ export function sourceOf(
   { pins }: Policy,
 ): ImageSource | undefined {
   if (parseReference(image)) {
-    const pin = pins[pinKey(record)];
+    const pin = pins[pinKey(record, image)];
     if (!pin || 'files' in pin)
       throw new WeftError('unavailable', 'the record changed while its image was looked up: try again');
     if ('source' in pin) return pin.source;

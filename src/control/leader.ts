@@ -16,6 +16,7 @@ import { collectBlobs } from './images.js';
 import type { LeaderOptions } from './leader-options.js';
 import { advance } from './lifecycle.js';
 import { Locks } from './locks.js';
+import { showOnModels } from './model-status.js';
 import { Moves } from './moves.js';
 import { PoolController } from './pool-controller.js';
 import { snapshotKeepers } from './pool-versions.js';
@@ -61,7 +62,9 @@ export class Leader {
       signal,
       onError: (error) => log.debug({ cause: messageOf(error) }, 'cannot collect blobs'),
     });
-    this.#pools = new PoolController(term, options, showOnFunction);
+    this.#pools = new PoolController(term, options, (draft, pool, shown, id) =>
+      pool.owner.kind === 'Model' ? showOnModels(draft, id, pool, shown) : showOnFunction(draft, pool, shown),
+    );
     controlTasks(term, options);
     controlRemotes(term, options);
     controlUsage(term, options);

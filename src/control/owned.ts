@@ -31,7 +31,14 @@ export function startOwned(
   const vm: StoredMicroVm = {
     ...common,
     status: { ...common.status, phase: 'Pending' },
-    internal: { ...common.internal, ...bonds, goal: 'run', size: currentSize(draft, spec.flavor), source },
+    internal: {
+      ...common.internal,
+      ...bonds,
+      goal: 'run',
+      size: currentSize(draft, spec.flavor),
+      source,
+      configRevision: spec.config && 1,
+    },
   };
   checkSecrets(draft, vm);
   checkVolumes(draft, vm);

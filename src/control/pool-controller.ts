@@ -29,7 +29,17 @@ const DOUBT_MS = 500;
 const KEEP_WORDS_MS = 10_000;
 
 /** Writes a pool's state into the status of the record that owns it. */
-export type ShowPool = (draft: Draft, pool: StoredPool, status: PoolStatus) => void;
+export type ShowPool = (draft: Draft, pool: StoredPool, status: PoolStatus, id: string) => void;
+
+function mayFreeRoom(commit: Commit): boolean {
+  return (
+    changesTo('hosts', commit).length + changesTo('remnants', commit).length > 0 ||
+    changesTo('microvms', commit).some(
+      ({ before, after }) =>
+        before && (!after || (before.row.internal.claim?.instance && !after.row.internal.claim?.instance)),
+    )
+  );
+}
 
 /** Keeps every pool at the size that its calls ask for, for one term of office. */
 export class PoolController {
@@ -46,6 +56,8 @@ export class PoolController {
   readonly #rests = new PoolRests();
   /** The project of each pool whose calls wait for another pool's room. The one that has waited longest is first. */
   readonly #starved = new Map<string, string>();
+  /** Those that wait for room, and can use more kinds of it than they have queued for. */
+  readonly #flexible = new Set<string>();
   readonly #stepping = new Set<string>();
   readonly #lastWords = new Map<string, { lines?: string[] }>();
   #backlog = new Map<string, Demand[]>();
@@ -107,6 +119,7 @@ export class PoolController {
     if (commit) this.#rests.follow(commit);
     for (const { id } of pools) this.#wake(id);
 
+    if (this.#flexible.size > 0 && (!commit || mayFreeRoom(commit))) for (const id of this.#flexible) this.#wake(id);
     const projects = new Set(vms.map((vm) => vm?.row.project));
     for (const [id, project] of this.#starved) if (projects.has(project)) this.#wake(id);
     for (const vm of vms) if (vm?.row.internal.replica) this.#wake(vm.row.internal.replica.pool);
@@ -181,6 +194,7 @@ export class PoolController {
     await this.term.reconcile((draft) => {
       if (isRestoring(draft)) return;
       const before = draft.get('pools', id)?.row;
+      this.#flexible.delete(id);
       if (!before) this.#starved.delete(id);
       if (!before) return removeReplicas(draft, replicasOf(draft, id));
       // A burst may have grown while this waited for its batch.
@@ -188,7 +202,8 @@ export class PoolController {
         ...timed,
         backlog: this.#backlog.get(id) ?? [],
       });
-      this.show(draft, pool, status);
+      this.show(draft, pool, status, id);
+      if (obstacle && (pool.next ?? pool.current).alternatives) this.#flexible.add(id);
       const hasGuests = replicasOf(draft, id).some(({ internal }) => internal.claim);
       if (starved) this.#starved.set(id, pool.project);
       else this.#starved.delete(id);

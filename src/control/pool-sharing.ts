@@ -3,6 +3,7 @@
 import type { State } from '../raft-view/state.js';
 import type { StoredMicroVm } from '../resources/stored.js';
 import type { ReplicaFacts } from './pool-plan.js';
+import { covers } from './pool-versions.js';
 import { isOnSilentHost, replicasOf, type Start, stateOf, whoMakesRoom } from './replicas.js';
 
 type Vm = StoredMicroVm;
@@ -16,7 +17,20 @@ export interface Usage {
   hasBacklog(pool: string): boolean;
 }
 
-function spareIn(state: State, id: string, usage: Usage): Vm[] {
+/** Whether it holds the kind of room that one of the guests of `start` needs. */
+function isOfUse(state: State, { guests, version }: Start, { status, internal }: Vm): boolean {
+  const labels = state.get('hosts', status.host ?? '')?.row.labels ?? {};
+  return (
+    covers(version.azs, [status.az ?? '']) &&
+    guests.some(
+      ({ template: { flavor, hostSelector = {} } }) =>
+        state.get('flavors', flavor)?.row.spec.gpuType === internal.size.gpuType &&
+        Object.entries(hostSelector).every(([label, value]) => labels[label] === value),
+    )
+  );
+}
+
+function spareIn(state: State, id: string, usage: Usage, order: (a: Vm, b: Vm) => number): Vm[] {
   const pool = state.get('pools', id)?.row;
   // A replica that was started for a queue looks idle until it has pulled from it.
   if (!pool || pool.next || usage.hasBacklog(id)) return [];
@@ -24,7 +38,7 @@ function spareIn(state: State, id: string, usage: Usage): Vm[] {
   const idle = healthy.filter(
     (vm) => usage.loadOf(vm)?.inFlight === 0 && (usage.loadOf(vm)?.idleMs ?? 0) >= LEAST_IDLE_MS,
   );
-  return idle.slice(0, Math.max(0, healthy.length - pool.current.scale.min));
+  return idle.sort(order).slice(0, Math.max(0, healthy.length - pool.current.scale.min));
 }
 
 /** The replicas of the project's other pools, if it has any. */
@@ -40,12 +54,12 @@ export function siblingsOf(state: State, { id, pool }: Pick<Start, 'id' | 'pool'
 export function whoGivesWay(state: State, start: Start, siblings: readonly Vm[], usage: Usage): Vm[] {
   const pools = new Set(siblings.flatMap(({ internal }) => internal.replica?.pool ?? []));
   const idleMsOf = (vm: Vm): number => usage.loadOf(vm)?.idleMs ?? 0;
-  const spare = [...pools].flatMap((id) => spareIn(state, id, usage)).sort((a, b) => idleMsOf(b) - idleMsOf(a));
+  const byUse = (a: Vm, b: Vm): number => Number(isOfUse(state, start, b)) - Number(isOfUse(state, start, a));
+  const order = (a: Vm, b: Vm): number => byUse(a, b) || idleMsOf(b) - idleMsOf(a);
+  const spare = [...pools].flatMap((id) => spareIn(state, id, usage, order)).sort(order);
   if (spare.length === 0) return [];
   const stopping = siblings.filter((vm) => stateOf(state, vm) === 'stopping' && !isOnSilentHost(state, vm));
-  const gpuType = state.get('flavors', start.version.template.flavor)?.row.spec.gpuType;
-  const isOther = ({ internal }: Vm): number => Number(internal.size.gpuType !== gpuType);
-  const candidates = [...stopping, ...spare].sort((a, b) => isOther(a) - isOther(b));
+  const candidates = [...stopping, ...spare].sort(byUse);
   const waiting = replicasOf(state, start.id).filter((vm) => stateOf(state, vm) === 'pending');
   return whoMakesRoom(state, start, waiting, candidates);
 }

@@ -5,18 +5,11 @@ import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
 import type { Demand } from '../resources/invocation.js';
 import { recordId, type StoredMicroVm } from '../resources/stored.js';
-import type { PoolVersion, StoredPool } from '../resources/stored-pool.js';
+import { guestsOf, type PoolVersion, type StoredPool } from '../resources/stored-pool.js';
 import { withInternal } from './lifecycle.js';
 import { removeOwned } from './owned.js';
-import {
-  afterFailure,
-  mayStartAfter,
-  type PoolFacts,
-  type PoolPlan,
-  planPool,
-  type ReplicaFacts,
-  rankAzs,
-} from './pool-plan.js';
+import { guestsToTry, withFailure, withSuccess } from './pool-guests.js';
+import { mayStartAfter, type PoolFacts, type PoolPlan, planPool, type ReplicaFacts, rankAzs } from './pool-plan.js';
 import { siblingsOf, type Usage, whoGivesWay } from './pool-sharing.js';
 import { covers, withoutNext } from './pool-versions.js';
 import {
@@ -30,6 +23,7 @@ import {
   servingOf,
   startReplica,
   stateOf,
+  switchGuest,
   versionOf,
   whoMakesRoom,
   whyWaiting,
@@ -83,15 +77,14 @@ function exitOf({ internal, status }: Vm): Failure | undefined {
 function afterFailureOf(pool: StoredPool, vm: Vm, failure: Failure, now: number): StoredPool {
   const line = failure.console.findLast((each) => each.trim() !== '');
   const reason = line ? `${failure.reason}; its last output: ${JSON.stringify(line.trim())}` : failure.reason;
-  const blamed = (version: PoolVersion): PoolVersion => ({
-    ...version,
-    failures: afterFailure(version.failures, reason, Date.parse(vm.status.createdAt), now),
-  });
+  const blamed = (version: PoolVersion): PoolVersion =>
+    withFailure(version, vm.internal.replica?.guest ?? '', reason, Date.parse(vm.status.createdAt), now);
   const noted = { ...pool, lastFailure: { replica: vm.name, ...failure } };
-  if (runs(vm, pool.current)) return { ...noted, current: blamed(pool.current) };
+  if (versionOf(vm, pool) === 'current') return { ...noted, current: blamed(pool.current) };
   if (!pool.next || !runs(vm, pool.next)) return noted;
   const next = blamed(pool.next);
-  const mayRetry = vm.internal.goal === 'ended' && (next.failures?.count ?? 0) < MOST_EXITS;
+  const tries = (vm.internal.goal === 'ended' ? MOST_EXITS : 1) + (next.alternatives?.length ?? 0);
+  const mayRetry = (next.failures?.count ?? 0) < tries;
   return mayRetry ? { ...noted, next } : withoutNext({ ...noted, next }, reason);
 }
 
@@ -108,12 +101,15 @@ function judge(draft: Draft, id: string, before: StoredPool, { overdue, now }: O
     else if (failure || state === 'stopping') removeReplicas(draft, [vm]);
   }
   const healthy = replicasOf(draft, id).filter((vm) => stateOf(draft, vm) === 'healthy');
-  const { current, next } = pool;
-  if (next && healthy.some((vm) => runs(vm, next)))
-    return { ...pool, current: { ...next, proven: true, failures: undefined }, next: undefined };
-  return !current.proven && healthy.some((vm) => runs(vm, current))
-    ? { ...pool, current: { ...current, proven: true } }
-    : pool;
+  const { next } = pool;
+  const isProved = next && healthy.some((vm) => versionOf(vm, pool) === 'next');
+  let current = isProved ? { ...next, failures: undefined } : pool.current;
+  for (const vm of healthy) {
+    if (!runs(vm, current)) continue;
+    if (!current.proven) current = { ...current, proven: true };
+    current = withSuccess(current, vm.internal.replica?.guest ?? '', Date.parse(vm.status.createdAt));
+  }
+  return current === pool.current ? pool : { ...pool, current, next: isProved ? undefined : next };
 }
 
 /** Hands replicas over to the version that has their guest. */
@@ -122,9 +118,15 @@ function relabel(draft: Draft, id: string, pool: StoredPool): void {
     const { replica, goal } = vm.internal;
     const version = [pool.current, pool.next].find((each) => runs(vm, each));
     if (!replica || !version || goal !== 'run' || isFull(draft)) continue;
-    const wanted = { ...replica, serving: servingOf(version), azs: version.azs };
-    if (!isDeepStrictEqual([wanted.serving, wanted.azs], [replica.serving, replica.azs]))
-      draft.put('microvms', recordId(vm), withInternal(vm, { replica: wanted }));
+    const wanted = {
+      serving: servingOf(version),
+      azs: version.azs,
+      profile: guestsOf(version).find(({ guest }) => guest === replica.guest)?.profile,
+      proves: runs(vm, pool.next) ? replica.proves : undefined,
+    };
+    const { serving, azs, profile, proves } = replica;
+    if (!isDeepStrictEqual(wanted, { serving, azs, profile, proves }))
+      draft.put('microvms', recordId(vm), withInternal(vm, { replica: { ...replica, ...wanted } }));
   }
 }
 
@@ -168,7 +170,8 @@ function startOf(draft: Draft, id: string, pool: StoredPool, version: PoolVersio
     });
   const prefer = rankAzs(azs, version.scale.min, version.serving.concurrency);
   const mayWait = version === (pool.next ?? pool.current);
-  return { id, pool, version, prefer, mayWait, reserveAfterMs: observed.reserveAfterMs };
+  const guests = guestsToTry(version, observed.now);
+  return { id, pool, version, prefer, guests, mayWait, reserveAfterMs: observed.reserveAfterMs };
 }
 
 /** What runs on a silent host may be gone for good, so it does not keep its project from replacing it. */
@@ -192,7 +195,10 @@ function giveWay(draft: Draft, start: Start, plan: PoolPlan): boolean {
   const inState = (...states: ReplicaFacts['state'][]): Vm[] => vms.filter((vm) => states.includes(stateOf(draft, vm)));
   // What is starting frees the room of the replica that it replaces, with no gap.
   if (inState('booting', 'unhealthy').some((vm) => runs(vm, start.version))) return false;
-  const yielding = plan.yielding.flatMap((name) => draft.get('microvms', `${start.pool.project}/${name}`)?.row ?? []);
+  const yielding = plan.yielding
+    .flatMap((name) => draft.get('microvms', `${start.pool.project}/${name}`)?.row ?? [])
+    // The change does not touch these.
+    .filter((vm) => !runs(vm, start.pool.next) || isOnDrainingHost(draft, vm));
   const stopping = inState('stopping').filter((vm) => !isOnSilentHost(draft, vm));
   const going = whoMakesRoom(draft, start, inState('pending'), [...stopping, ...yielding]);
   removeReplicas(draft, [...going, ...yielding.filter((vm) => isOnDrainingHost(draft, vm))]);
@@ -210,7 +216,10 @@ function grow(draft: Draft, id: string, pool: StoredPool, plan: PoolPlan, observ
     return undefined;
   };
   const first = next ?? current;
-  const waiting = replicasOf(draft, id).find((vm) => stateOf(draft, vm) === 'pending');
+  const findWaiting = (): Vm | undefined => replicasOf(draft, id).find((vm) => stateOf(draft, vm) === 'pending');
+  const queued = first.alternatives && findWaiting();
+  if (queued) switchGuest(draft, startOf(draft, id, pool, first, observed), queued);
+  const waiting = findWaiting();
   const obstacle = startSome(first, next ? Number(plan.prove) : plan.start) ?? (waiting && whyWaiting(waiting));
   const backingOff = !next && mayStartAfter(current.failures, observed.now) === 0;
   const stuck = (obstacle !== undefined || backingOff) && (next !== undefined || plan.yielding.length > 0);
@@ -243,13 +252,15 @@ function statusOf(
   { current, next }: StoredPool,
   { replicas: all }: PoolFacts,
   obstacle: string | undefined,
+  isTryingAnother: boolean,
 ): PoolStatus {
   const replicas = all.filter(({ state }) => state !== 'lost' && state !== 'stopping').length;
   const ready = all.filter(({ state }) => state === 'healthy').length;
   const failing = current.failures?.recovered ? undefined : current.failures;
   const failure = next?.failures ?? failing;
   const reason = obstacle ?? (failure && `a replica failed: ${failure.reason}`);
-  const blocked = (failing && (failing.count > 1 || !current.proven)) || (obstacle && replicas === 0);
+  const blocked =
+    (failing && !isTryingAnother && (failing.count > 1 || !current.proven)) || (obstacle && replicas === 0);
   return {
     phase: ready > 0 ? 'Ready' : blocked ? 'Failing' : replicas > 0 ? 'Starting' : 'Idle',
     ready,
@@ -290,5 +301,12 @@ export function stepPool(
     pool = { ...pool, current: { ...current, failures: { ...current.failures, recovered: true } } };
   pool = withHosts(pool, replicasOf(draft, id));
   if (pool !== before) draft.put('pools', id, pool);
-  return { pool, status: statusOf(pool, facts, obstacle), obstacle, starved };
+  const isTryingAnother =
+    current.alternatives !== undefined &&
+    replicasOf(draft, id).some(
+      (vm) =>
+        ['booting', 'unhealthy'].includes(stateOf(draft, vm)) &&
+        !current.records?.[vm.internal.replica?.guest ?? '']?.failures,
+    );
+  return { pool, status: statusOf(pool, facts, obstacle, isTryingAnother), obstacle, starved };
 }

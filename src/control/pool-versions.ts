@@ -3,7 +3,7 @@
 import { createHash } from 'node:crypto';
 import { type Commit, changesTo } from '../raft-view/history.js';
 import type { State } from '../raft-view/state.js';
-import type { PoolVersion, StoredPool } from '../resources/stored-pool.js';
+import { guestsOf, type PoolVersion, type StoredPool } from '../resources/stored-pool.js';
 import { currentSize } from './starting.js';
 
 function withSortedKeys(_key: string, value: unknown): unknown {
@@ -11,7 +11,7 @@ function withSortedKeys(_key: string, value: unknown): unknown {
   return Object.fromEntries(Object.entries(value).sort(([a], [b]) => (a < b ? -1 : 1)));
 }
 
-function hashOf(value: unknown): string {
+export function hashOf(value: unknown): string {
   return createHash('sha256').update(JSON.stringify(value, withSortedKeys)).digest('hex').slice(0, 20);
 }
 
@@ -27,7 +27,11 @@ export function covers(allowed: readonly string[] | undefined, azs: readonly str
 
 /** Whether the replicas of `from` will do for `to`, in the AZs that it allows. */
 export function sharesReplicas(from: PoolVersion, to: PoolVersion): boolean {
-  return from.guest === to.guest;
+  return guestsOf(from).every(({ guest }) => hasGuest(to, guest));
+}
+
+export function hasGuest(version: PoolVersion, guest: string | undefined): boolean {
+  return version.guest === guest || (version.alternatives?.some((each) => each.guest === guest) ?? false);
 }
 
 /** There is nothing to protect in a version that has been tried and has never worked. */
@@ -44,6 +48,34 @@ export function withVersion(pool: StoredPool, version: PoolVersion): StoredPool 
     return { ...settled, current: { ...version, proven: current.proven, failures: current.failures } };
   if (isHopeless(current)) return { ...settled, current: version };
   return { ...settled, next: { ...version, failures: next?.guest === version.guest ? next.failures : undefined } };
+}
+
+/** `version`, with what `earlier` ones know of its guests. */
+function informed(version: PoolVersion, ...earlier: (PoolVersion | undefined)[]): PoolVersion {
+  const known = earlier.flatMap((each) => Object.entries(each?.records ?? {}));
+  const records = Object.fromEntries(known.filter(([guest]) => hasGuest(version, guest)));
+  const twin = earlier.find((each) => each && sharesReplicas(version, each));
+  const proven = Object.values(records).some((record) => record.proven) || undefined;
+  return { ...version, records, proven, failures: twin?.failures };
+}
+
+/** Whether `version` takes away something that works, with nothing that is known to work in its place. */
+function needsProof(current: PoolVersion, version: PoolVersion, running: ReadonlySet<string>): boolean {
+  const working = guestsOf(current).flatMap(({ guest }) => (current.records?.[guest]?.proven ? guest : []));
+  const dropped = working.filter((guest) => !hasGuest(version, guest));
+  if (dropped.length === 0) return false;
+  if (dropped.length === working.length) return true;
+  return dropped.some((guest) => running.has(guest)) && !sharesReplicas(version, current);
+}
+
+/** As `withVersion`, for a model. `running` has the guests that have a replica. */
+export function withProfiles(pool: StoredPool, version: PoolVersion, running: ReadonlySet<string>): StoredPool {
+  const { azs, scale, serving } = version;
+  const current = { ...pool.current, azs, scale, serving };
+  const settled = { ...pool, next: undefined, rejected: undefined };
+  if (!needsProof(current, version, running)) return { ...settled, current: informed(version, current, pool.next) };
+  const next = informed(version, current, pool.next);
+  return { ...settled, current, next: { ...next, failures: informed(version, pool.next).failures } };
 }
 
 export function withoutNext(pool: StoredPool, reason: string): StoredPool {

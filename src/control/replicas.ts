@@ -5,12 +5,12 @@ import type { State } from '../raft-view/state.js';
 import { WeftError } from '../resources/errors.js';
 import type { Serving } from '../resources/guest.js';
 import { recordId, type StoredMicroVm } from '../resources/stored.js';
-import type { PoolVersion, StoredPool } from '../resources/stored-pool.js';
+import type { PoolGuest, PoolVersion, StoredPool } from '../resources/stored-pool.js';
 import { randomId } from '../runtime/secrets.js';
 import { retire } from './lifecycle.js';
 import { startOwned } from './owned.js';
 import type { ReplicaFacts } from './pool-plan.js';
-import { covers, snapshotKey } from './pool-versions.js';
+import { covers, hasGuest, snapshotKey } from './pool-versions.js';
 
 type Vm = StoredMicroVm;
 
@@ -41,10 +41,11 @@ function isPlacedFor({ status: { az }, internal: { replica } }: Vm, { azs }: Poo
 }
 
 export function runs(vm: Vm, version: PoolVersion | undefined): boolean {
-  return version !== undefined && vm.internal.replica?.guest === version.guest && isPlacedFor(vm, version);
+  return version !== undefined && hasGuest(version, vm.internal.replica?.guest) && isPlacedFor(vm, version);
 }
 
 export function versionOf(vm: Vm, { current, next }: StoredPool): ReplicaFacts['version'] {
+  if (vm.internal.replica?.proves && runs(vm, next)) return 'next';
   if (runs(vm, current)) return 'current';
   if (runs(vm, next)) return 'next';
   return isPlacedFor(vm, current) && vm.internal.owner?.launch.serve?.protocol === current.protocol ? 'old' : 'barred';
@@ -59,6 +60,8 @@ export interface Start {
   pool: StoredPool;
   version: PoolVersion;
   prefer: string[];
+  /** Those of the version that it may get, best first. */
+  guests: PoolGuest[];
   /** Whether it may join the queue for room. */
   mayWait: boolean;
   reserveAfterMs: number;
@@ -66,28 +69,64 @@ export interface Start {
 
 export type Started = { placed: Vm } | { placed?: undefined; reason: string; overQuota: boolean };
 
-export function startReplica(draft: Draft, { id, pool, version, prefer, mayWait, reserveAfterMs }: Start): Started {
+function specOf(state: State, { template, gpusOption }: PoolGuest): PoolGuest['template'] {
+  const gpus = gpusOption ? (state.get('flavors', template.flavor)?.row.spec.gpu ?? 0) : 0;
+  return gpusOption && gpus > 1
+    ? { ...template, command: [...(template.command ?? []), gpusOption, String(gpus)] }
+    : template;
+}
+
+/** Writes the replica into `trial`, placed or waiting, unless it is refused. */
+function tryGuest(trial: Draft, { id, pool, version, prefer, reserveAfterMs }: Start, chosen: PoolGuest): Started {
   const { project, owner } = pool;
-  const { template, source, guest, azs, protocol } = version;
+  const { azs, protocol } = version;
+  const { source, guest, weights, profile } = chosen;
   const name = `${owner.name.slice(0, 52)}-${randomId().slice(0, 10)}`;
-  const serve = { ...version.serve, pool: id, protocol, snapshot: snapshotKey(draft, id, project, version) };
-  const replica = { pool: id, serving: servingOf(version), guest, azs, prefer };
-  const trial = new Draft(draft);
+  const serve = { ...chosen.serve, pool: id, protocol, snapshot: snapshotKey(trial, id, project, version) };
+  const proves = (version === pool.next && hasGuest(pool.current, guest)) || undefined;
+  const replica = { pool: id, serving: servingOf(version), guest, azs, prefer, profile, proves };
   try {
     startOwned(
       trial,
-      { project, name, spec: template, source, owner: { ...owner, launch: { serve } }, replica },
+      { project, name, spec: specOf(trial, chosen), source, owner: { ...owner, launch: { serve, weights } }, replica },
       reserveAfterMs,
     );
   } catch (error) {
     if (!(error instanceof WeftError)) throw error;
     // The error names the replica, which differs at each try, and so would change the status each time.
-    const reason = error.code === 'unplaceable' ? `no host can run it: ${error.errors[0]?.message}` : error.message;
+    const cause = error.errors[0]?.message;
+    const reason = error.code === 'unplaceable' ? `no host can run it: ${cause}` : (profile && cause) || error.message;
     return { reason, overQuota: error.code === 'quota_exceeded' };
   }
   const vm = trial.get('microvms', recordId({ project, name }))?.row;
-  if (vm?.internal.claim || mayWait) draft.absorb(trial);
   return vm?.internal.claim ? { placed: vm } : { reason: whyWaiting(vm), overQuota: false };
+}
+
+/** It gets the first guest that has room. If none has, it queues with the first that could have. */
+export function startReplica(draft: Draft, start: Start): Started {
+  const reasons: string[] = [];
+  let overQuota = false;
+  let queued: { trial: Draft; reason: string } | undefined;
+  for (const guest of start.guests) {
+    const trial = new Draft(draft);
+    const started = tryGuest(trial, start, guest);
+    if (started.placed) {
+      draft.absorb(trial);
+      return started;
+    }
+    if (trial.writes.size > 0) queued ??= { trial, reason: started.reason };
+    reasons.push(start.version.alternatives ? `profile ${guest.profile?.name}: ${started.reason}` : started.reason);
+    overQuota ||= started.overQuota;
+  }
+  if (queued && start.mayWait) draft.absorb(queued.trial);
+  return { reason: queued?.reason ?? reasons.join('; '), overQuota };
+}
+
+/** The queue serves a replica only with the guest that it waits with. This gives it any other that has room by now. */
+export function switchGuest(draft: Draft, start: Start, waiting: Vm): void {
+  const trial = new Draft(draft);
+  trial.delete('microvms', recordId(waiting));
+  if (startReplica(trial, start).placed) draft.absorb(trial);
 }
 
 export function whyWaiting(vm: Vm | undefined): string {

@@ -9,7 +9,7 @@ import { validate } from '../resources/validation.js';
 import { type Keyring, randomId, seal, unseal } from '../runtime/secrets.js';
 import type { Policy } from './commands.js';
 import { type Incoming, revise } from './revise.js';
-import { usersOf } from './templates.js';
+import { modelsUsing, usersOf } from './templates.js';
 
 type Values = Record<string, string>;
 
@@ -53,23 +53,38 @@ export function admitSecret(
 }
 
 export function usersOfSecret(state: State, { project = '', name }: Tables['secrets']): string[] {
-  return usersOf(
+  const users = usersOf(
     state,
     project,
     ({ pullSecret, secrets = [] }) => pullSecret === name || secrets.some((use) => use.name === name),
   );
+  return [...new Set([...users, ...modelsUsing(state, project, ({ token }) => token?.name === name)])];
 }
 
-/** Throws unless every secret that `vm` names is there, with its keys. */
-export function checkSecrets(state: State, { project, spec }: { project?: string | undefined; spec: Template }): void {
-  const check = (field: string, name: string, key: string): void => {
-    const keys = state.get('secrets', `${project}/${name}`)?.row.status.keys;
-    if (!keys) throw invalidField(field, `there is no secret ${quote(name)} in project ${project}`);
-    if (!keys.includes(key))
-      throw invalidField(field, `secret ${name} has no key ${quote(key)}; its keys are: ${listSome(keys)}`);
-  };
-  for (const [index, { name, key }] of (spec.secrets ?? []).entries()) check(`spec.secrets[${index}]`, name, key);
-  if (spec.pullSecret) for (const key of ['username', 'password']) check('spec.pullSecret', spec.pullSecret, key);
+export function checkSecretKey(
+  state: State,
+  project: string | undefined,
+  field: string,
+  name: string,
+  key: string,
+): void {
+  const keys = state.get('secrets', `${project}/${name}`)?.row.status.keys;
+  if (!keys) throw invalidField(field, `there is no secret ${quote(name)} in project ${project}`);
+  if (!keys.includes(key))
+    throw invalidField(field, `secret ${name} has no key ${quote(key)}; its keys are: ${listSome(keys)}`);
+}
+
+/** Throws unless every secret that the template names is there, with its keys. `at` is the template's own field. */
+export function checkSecrets(
+  state: State,
+  { project, spec }: { project?: string | undefined; spec: Template },
+  at = 'spec',
+): void {
+  const { secrets = [], pullSecret } = spec;
+  for (const [index, { name, key }] of secrets.entries())
+    checkSecretKey(state, project, `${at}.secrets[${index}]`, name, key);
+  if (pullSecret)
+    for (const key of ['username', 'password']) checkSecretKey(state, project, `${at}.pullSecret`, pullSecret, key);
 }
 
 export function credentialsOf({ username, password }: Values = {}): RegistryAccess['credentials'] {

@@ -1,10 +1,12 @@
 // Who may have a volume, and where. It has one writer or any number of readers.
+
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
 import { invalidField, quote, WeftError } from '../resources/errors.js';
 import type { Launch } from '../resources/guest.js';
 import { parseSize } from '../resources/quantity.js';
 import { type Claim, recordId, type StoredMicroVm, type Tables } from '../resources/stored.js';
+import { modelsUsing } from './templates.js';
 
 type Vm = StoredMicroVm;
 type Volume = Tables['volumes'];
@@ -134,5 +136,6 @@ export function usersOfVolume(state: State, volume: Volume): string[] {
         .find('tasks', 'unfinished', volume.project ?? '')
         .filter(({ row }) => row.spec.volumes?.some(({ name }) => name === volume.name))
         .map(({ id }) => `task ${id}`),
-    );
+    )
+    .concat(modelsUsing(state, volume.project ?? '', (use) => use.volume === volume.name));
 }

@@ -30,7 +30,7 @@ interface Wanted extends Target {
   pullSecret?: string | undefined;
 }
 
-/** The image that `record` names, unless it is pinned already. */
+/** The images that `record` names, but for those that are pinned already. */
 function wantedBy(state: State, record: Manifest): Wanted[] {
   const { kind, project, name } = record;
   if (record.kind === 'MicroVM' || record.kind === 'Function' || record.kind === 'Task') {
@@ -38,6 +38,12 @@ function wantedBy(state: State, record: Manifest): Wanted[] {
     return image === state.get(tables[record.kind], recordId(record))?.row.spec.image
       ? []
       : [{ kind, project, name, image, pullSecret, owner: project ?? '' }];
+  }
+  if (record.kind === 'Model') {
+    const pinned = state.get('models', recordId(record))?.row.spec.profiles ?? [];
+    return (record.spec.profiles ?? [])
+      .filter(({ image }) => !pinned.some((each) => each.image === image))
+      .map(({ image, pullSecret }) => ({ kind, project, name, image, pullSecret, owner: project ?? '' }));
   }
   const image = record.kind === 'Flavor' ? record.spec.driverImage : undefined;
   return image && image !== state.get('flavors', name)?.row.spec.driverImage
@@ -77,7 +83,7 @@ export class ImagePins {
         lookups.get(key) ??
         this.#lookUp(each.owner, each.reference, this.#accessFor(each, each.reference, records), signal);
       lookups.set(key, lookup);
-      return [pinKey(each), await lookup];
+      return [pinKey(each, each.image), await lookup];
     });
     return Object.fromEntries(await Promise.all(pins));
   }

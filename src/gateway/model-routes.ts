@@ -1,5 +1,16 @@
-import type { Operation } from './operation.js';
+import { requireRecord } from '../control/records.js';
+import { WeftError } from '../resources/errors.js';
+import { modelKind } from '../resources/model.js';
+import type { Call, Operation } from './operation.js';
+import { poolLogsRoute } from './pool-logs-route.js';
+
+function poolOf(call: Call): string {
+  const { id, row } = requireRecord(call.services.view, 'models', call);
+  if (!row.internal.pool)
+    throw new WeftError('conflict', `model ${id} runs outside this cluster, so its logs are not here`);
+  return row.internal.pool;
+}
 
 export function modelRoutes(): Operation[] {
-  return []; // PLACEHOLDER
+  return [poolLogsRoute(modelKind, poolOf)];
 }

@@ -41,6 +41,10 @@ export const profileSchema = z.strictObject({
 
 export type Profile = z.output<typeof profileSchema>;
 
+export function profileName({ name, flavor }: Profile): string {
+  return name ?? flavor;
+}
+
 const scale = z
   .strictObject({
     min: z.int().min(0).max(1000).optional().describe('Default: 0.'),
@@ -84,13 +88,27 @@ const spec = z
     callerTokenRateLimit: tokenRateSchema.optional().describe('Tokens, for each user or API key.'),
   })
   .check(({ value, issues }) => {
-    const refuse = (message: string, ...path: string[]): unknown =>
+    const refuse = (message: string, ...path: (string | number)[]): unknown =>
       issues.push({ code: 'custom', message, path, input: value });
     if ([value.profiles, value.external, value.peer].filter(Boolean).length !== 1)
       refuse('needs one of profiles, external and peer');
     else if (!value.profiles)
       for (const field of Object.keys(value))
         if (field in hostedFields) refuse('is only for a model with profiles', field);
+    const names = (value.profiles ?? []).map(profileName);
+    for (const [index, profile] of (value.profiles ?? []).entries()) {
+      if (names.indexOf(profileName(profile)) < index)
+        refuse(
+          `another profile is called ${profileName(profile)}: give this one a name of its own`,
+          'profiles',
+          index,
+          'name',
+        );
+      if (value.comfyui && profile.engine !== 'comfyui')
+        refuse('must be comfyui, since the model has spec.comfyui', 'profiles', index, 'engine');
+    }
+    if (!value.comfyui && value.profiles?.some(({ engine }) => engine === 'comfyui'))
+      refuse('is required with the engine comfyui', 'comfyui');
   });
 
 export const modelKind = declareKind({

@@ -16,6 +16,13 @@ export type StoredModel = Stored<
   }
 >;
 
+export function imageOf(
+  { images = {} }: Pick<StoredModel['internal'], 'images'>,
+  image: string,
+): ImageSource | undefined {
+  return Object.hasOwn(images, image) ? images[image] : undefined;
+}
+
 export const modelIndexes = {
   project: (row: StoredModel) => row.project,
   pool: (row: StoredModel) => row.internal.pool,

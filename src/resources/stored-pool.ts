@@ -1,9 +1,10 @@
 // Part of what is in etcd: see stored.ts.
 
 import type { FunctionRecord, functionKind } from './function.js';
-import type { Serve, Serving } from './guest.js';
+import type { Launch, Serve, Serving } from './guest.js';
 import type { ImageSource } from './image-source.js';
 import type { Stored } from './kind.js';
+import type { MicroVM } from './microvm.js';
 import type { Engine } from './model.js';
 import type { Template } from './template.js';
 import type { WeightSet } from './weights.js';
@@ -32,28 +33,53 @@ export interface Failures {
   recovered?: true | undefined;
 }
 
-export interface PoolVersion {
+/** One way to run a replica. A function has one, and a model one for each profile. */
+export interface PoolGuest {
+  /** A hash of all that a running replica cannot change. Versions that have the same can share those replicas. */
+  guest: string;
+  template: Template & Pick<MicroVM['spec'], 'volumes' | 'config'>;
+  source?: ImageSource | undefined;
+  serve: Pick<Serve, 'port' | 'healthPath' | 'healthTimeoutMs' | 'keyVariable'>;
+  weights?: Launch['weights'];
+  /** The option that tells its command the number of GPUs. That is known only at a start, since a flavor can change. */
+  gpusOption?: string | undefined;
+  profile?: ReplicaProfile | undefined;
+}
+
+/** It is its own first guest. */
+export interface PoolVersion extends PoolGuest {
   version: string;
   protocol: Serve['protocol'];
   azs?: string[] | undefined;
-  /** A hash of all that a running replica cannot change. Versions that have the same can share their replicas. */
-  guest: string;
-  template: Template;
-  source?: ImageSource | undefined;
-  serve: Pick<Serve, 'port' | 'healthPath' | 'healthTimeoutMs'>;
+  /** The guests to try next, in order. */
+  alternatives?: PoolGuest[] | undefined;
+  /** The files behind the `weights` of its guests. */
+  weightSets?: WeightSet[] | undefined;
   snapshot: boolean;
   serving: Omit<Serving, 'version'>;
   scale: { min: number; max: number; idleMs: number };
   /** How long a replica may run before it is healthy. */
   startMs: number;
-  /** Whether a replica of its guest has ever been healthy. */
+  /** Whether a replica of it has ever been healthy. */
+  proven?: true | undefined;
+  failures?: Failures | undefined;
+  /** Of a model: the same for each guest by itself, by its hash. */
+  records?: Record<string, GuestRecord> | undefined;
+}
+
+export interface GuestRecord {
   proven?: true | undefined;
   failures?: Failures | undefined;
 }
 
-/** Replicas of one template. Its id is its owner's `status.id`, and it lives as long as its owner. */
+export function guestsOf(version: PoolVersion): PoolGuest[] {
+  return [version, ...(version.alternatives ?? [])];
+}
+
+/** The replicas of a function, whose `status.id` is its id, or of the models whose `internal.pool` is. It goes with them. */
 export interface StoredPool {
   project: string;
+  /** For ComfyUI models it names their environment, which has no record. */
   owner: { kind: 'Function' | 'Model'; name: string; uid: string };
   /** What takes the calls. While another version rolls out, its healthy replicas take calls too. */
   current: PoolVersion;
@@ -68,8 +94,11 @@ export interface StoredPool {
 }
 
 /** The weights that a replica of `pool` may need to boot. */
-export function weightSetsOf(_pool: StoredPool): WeightSet[] {
-  return []; // PLACEHOLDER
+export function weightSetsOf({ current, next }: StoredPool): WeightSet[] {
+  // Of two with one id, the newer has the better URLs and tokens.
+  return [...(next?.weightSets ?? []), ...(current.weightSets ?? [])].filter(
+    ({ id }, index, all) => all.findIndex((each) => each.id === id) === index,
+  );
 }
 
 /** What a gateway needs to know of the profile that a model's replica runs. */
@@ -80,16 +109,20 @@ export interface ReplicaProfile {
   weight: number;
   /** The name that the engine knows the model by. */
   model: string;
+  /** In a ComfyUI environment: the names of the models whose files it has. */
+  members?: string[] | undefined;
 }
 
 /** What a microVM of a pool knows of it. */
 export interface Membership {
   pool: string;
   serving: Serving;
-  /** As in its `PoolVersion`. */
+  /** As in its `PoolGuest`. */
   guest: string;
   azs?: string[] | undefined;
   /** The AZs to try first, in order. */
   prefer?: string[] | undefined;
+  /** Set if it was started to prove the next version, with a guest that the current one has too. */
+  proves?: true | undefined;
   profile?: ReplicaProfile | undefined;
 }
