@@ -2,7 +2,7 @@ import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { beforeAll, describe, expect, it } from 'vitest';
 import { admit } from '../src/control/admission.js';
-import { authorizeInvoke, identityOfKey, mayCollect } from '../src/control/grants.js';
+import { authorizeCall, identityOfKey, mayCall } from '../src/control/grants.js';
 import { KeyVerifier } from '../src/gateway/key-verifier.js';
 import { Draft } from '../src/raft-view/draft.js';
 import { Replica } from '../src/raft-view/replica.js';
@@ -136,9 +136,9 @@ describe('an API key', () => {
     for (const role of ['viewer', 'member'])
       callers[role] = { user: role, subject: role, groups: [`weft:project:acme:${role}`], admin: false };
     const decide = (identity, project, name) => {
-      const collects = mayCollect(replica.view, identity, project, name);
+      const collects = mayCall(replica.view, identity, { plural: 'functions', project: project, name: name });
       try {
-        authorizeInvoke(replica.view, identity, project, name);
+        authorizeCall(replica.view, identity, { plural: 'functions', project, name });
         return collects && 'ok';
       } catch ({ status }) {
         return collects || status;

@@ -10,7 +10,7 @@ import type { Log } from '../runtime/log.js';
 import type { AgentPki } from '../runtime/pki.js';
 import { type Running, Teardown } from '../runtime/teardown.js';
 import { ClusterBacklog, WAITING_ROUTE } from '../serving/backlog.js';
-import type { StoredPath, WarmPath } from '../serving/paths.js';
+import type { EnginePath, StoredPath, WarmPath } from '../serving/paths.js';
 import { startStoredPath } from '../serving/stored-path.js';
 import { WarmCalls } from '../serving/warm-calls.js';
 
@@ -25,7 +25,7 @@ interface RequestPathOptions {
 }
 
 interface RequestPath extends Running {
-  paths: { warm: WarmPath; stored: StoredPath };
+  paths: { warm: WarmPath & EnginePath; stored: StoredPath };
   backlog: Backlog;
   addWorkerService(server: Server): void;
   peerHandlers: PeerHandlers;

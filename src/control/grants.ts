@@ -2,6 +2,7 @@ import type { State } from '../raft-view/state.js';
 import { hasExpired, type KeyRole } from '../resources/api-key.js';
 import { quote, WeftError } from '../resources/errors.js';
 import { type Access, type Role, roles } from '../resources/kind.js';
+import { kinds } from '../resources/kinds.js';
 import { recordId, type Tables } from '../resources/stored.js';
 import type { StoredApiKey } from '../resources/stored-api-key.js';
 import { HASHED_USER_NAME } from '../resources/user.js';
@@ -81,7 +82,7 @@ export function noSuch(noun: string, name: string): WeftError {
 export function authorize(state: State, identity: Identity, { access, project, forInvokers }: Need): void {
   const key = checkKey(state, identity);
   if (key?.spec.role === 'invoker' && !forInvokers && (project === undefined || project === key.project))
-    throw new WeftError('forbidden', 'this API key may only invoke functions');
+    throw new WeftError('forbidden', 'this API key may only invoke functions and models');
   if (identity.admin || access === 'signed-in') return;
   const record = project === undefined ? undefined : state.get('projects', project)?.row;
   const role = record && roleIn(key ? identityOfKey(key) : identity, record);
@@ -93,24 +94,32 @@ export function authorize(state: State, identity: Identity, { access, project, f
   }
 }
 
-function keyMayCall({ spec }: StoredApiKey, functionName: string | undefined): boolean {
-  return spec.role !== 'viewer' && (functionName === undefined || (spec.functions?.includes(functionName) ?? true));
+/** Without a name it stands for any. */
+export interface Callable {
+  plural: 'functions' | 'models';
+  project: string;
+  name: string | undefined;
 }
 
-/** Throws unless `identity` may call the function. It does not say whether there is one. */
-export function authorizeInvoke(state: State, identity: Identity, project: string, functionName: string): void {
+function keyMayCall({ spec }: StoredApiKey, { plural, name }: Callable): boolean {
+  if (!spec.functions && !spec.models) return spec.role !== 'viewer';
+  return name === undefined ? spec[plural] !== undefined : (spec[plural]?.includes(name) ?? false);
+}
+
+/** Throws unless `identity` may call it. It does not say whether there is one. */
+export function authorizeCall(state: State, identity: Identity, callable: Callable): void {
+  const { plural, project, name = '' } = callable;
   const key = checkKey(state, identity);
   if (key?.spec.role !== 'invoker' || key.project !== project)
     authorize(state, identity, { access: 'member', project });
-  else if (!keyMayCall(key, functionName))
-    throw new WeftError('forbidden', `this API key may not invoke the function ${quote(functionName)}`);
+  else if (!keyMayCall(key, callable))
+    throw new WeftError('forbidden', `this API key may not invoke the ${kinds[plural].noun} ${quote(name)}`);
 }
 
-/** Whether `identity` may have the results of the project's calls, or of those to one function. */
-export function mayCollect(state: State, identity: Identity, project: string, functionName?: string): boolean {
+export function mayCall(state: State, identity: Identity, callable: Callable): boolean {
   const key = currentKey(state, identity);
-  if (key) return typeof key !== 'string' && key.project === project && keyMayCall(key, functionName);
-  const record = state.get('projects', project)?.row;
+  if (key) return typeof key !== 'string' && key.project === callable.project && keyMayCall(key, callable);
+  const record = state.get('projects', callable.project)?.row;
   const role = record && roleIn(identity, record);
   return role === 'member' || role === 'admin';
 }

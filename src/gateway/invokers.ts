@@ -1,4 +1,4 @@
-import { authorizeInvoke, mayCollect } from '../control/grants.js';
+import { authorizeCall, mayCall } from '../control/grants.js';
 import type { Caller } from '../serving/entrance.js';
 import { Callers } from './callers.js';
 import type { Services } from './operation.js';
@@ -12,10 +12,17 @@ export function invokersOf(services: Services): (authorization: string | undefin
     return {
       name: identity.user,
       subject: identity.subject,
-      authorize: (project, name) => authorizeInvoke(view, identity, project, name),
+      authorize: (project, name) => authorizeCall(view, identity, { plural: 'functions', project, name }),
       // A function that is gone has no name that a key could list.
       mayCollect: (project, pool) =>
-        mayCollect(view, identity, project, pool && (view.get('pools', pool)?.row.owner.name ?? '')),
+        mayCall(view, identity, {
+          plural: 'functions',
+          project,
+          name: pool && (view.get('pools', pool)?.row.owner.name ?? ''),
+        }),
+      project: identity.apiKey?.project,
+      mayUseModel: (project, name) => mayCall(view, identity, { plural: 'models', project, name }),
+      authorizeModel: (project, name) => authorizeCall(view, identity, { plural: 'models', project, name }),
     };
   };
 }

@@ -7,6 +7,7 @@ import type { TLSSocket } from 'node:tls';
 import { getRequestListener } from '@hono/node-server';
 import type { Registry } from 'prom-client';
 import { Agent } from 'undici';
+import { openModelDoor } from '../inference/door.js';
 import type { Metering, RemoteModels } from '../inference/model-call.js';
 import { codeOf, type Problem, WeftError } from '../resources/errors.js';
 import { applianceName } from '../resources/names.js';
@@ -17,7 +18,7 @@ import { gauge } from '../runtime/metrics.js';
 import { Outbound } from '../runtime/outbound.js';
 import { assemble, type Running } from '../runtime/teardown.js';
 import { openFrontDoors } from '../serving/front-doors.js';
-import type { StoredPath, WarmPath } from '../serving/paths.js';
+import type { EnginePath, StoredPath, WarmPath } from '../serving/paths.js';
 import { createApp } from './app.js';
 import { AuditLog } from './audit-log.js';
 import { BodyDeadlines } from './body-deadlines.js';
@@ -74,7 +75,7 @@ export function startGateway(
     ...parts
   }: Omit<Services, 'tokens' | 'pins'> & {
     tools: { skopeo: string };
-    paths: { warm: WarmPath; stored: StoredPath };
+    paths: { warm: WarmPath & EnginePath; stored: StoredPath };
     models: { remotes: RemoteModels; metering: Metering };
   },
   addresses: readonly string[],
@@ -123,7 +124,6 @@ export function startGateway(
     const services = { ...parts, pins, tokens: new TokenVerifier(oidc, jwks, parts.pki.adminPublicKey, parts.replica) };
     const doors = openFrontDoors({
       ...paths,
-      ...models,
       config: parts.config,
       view: parts.view,
       identify: invokersOf(services),
@@ -133,6 +133,19 @@ export function startGateway(
       metrics,
       signal: teardown.signal,
     });
+    const { entrance, bodies } = doors;
+    const takeModelCall = openModelDoor({
+      ...models,
+      entrance,
+      bodies,
+      deadlines,
+      view: parts.view,
+      engines: paths.warm,
+      keyring: parts.pki.keyring,
+      log,
+      signal: teardown.signal,
+    });
+    const takeCall: typeof doors.takeCall = (...call) => doors.takeCall(...call) || takeModelCall(...call);
     const app = createApp(services, audit, deadlines, log, metrics);
     const badTarget = JSON.stringify(
       new WeftError('bad_request', 'the URL or the Host header is not valid').toProblem(),
@@ -157,7 +170,7 @@ export function startGateway(
           connectionsCheckingInterval: 1000,
         },
         (incoming, outgoing) => {
-          if (doors.takeCall(incoming, outgoing, false)) return;
+          if (takeCall(incoming, outgoing, false)) return;
           deadlines.start(incoming);
           void listener(incoming, outgoing);
         },
@@ -181,7 +194,7 @@ export function startGateway(
         // Node does this only for the responses that it made itself.
         socket.on('drain', () => outgoing.emit('drain'));
         outgoing.on('finish', () => incoming.socket.destroySoon());
-        if (!doors.takeCall(incoming, outgoing, true)) void listener(incoming, outgoing);
+        if (!takeCall(incoming, outgoing, true)) void listener(incoming, outgoing);
       });
       teardown.add(await listen(server, 'the gateway', { address, port: ports.gateway }));
     }

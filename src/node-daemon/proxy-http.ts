@@ -3,7 +3,7 @@
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import { type Duplex, type Readable, Transform } from 'node:stream';
 import { flushHead, lengthLast, lengthOf } from '../rpc/header-lists.js';
-import { endToEnd, MOST_DECLINE_BYTES, type Outcome, wire } from '../rpc/proxy-wire.js';
+import { endToEnd, MOST_DECLINE_BYTES, type Outcome, TUNNEL, wire } from '../rpc/proxy-wire.js';
 import { asCallError } from './guest-http.js';
 import type { ReplicaSlot } from './replica.js';
 
@@ -100,19 +100,17 @@ export async function relayUpgrade(slot: ReplicaSlot, request: IncomingMessage, 
   const leave = (): void => void socket.destroy();
   socket.once('close', () => slot.release()).once('end', leave);
   try {
-    const answer = await slot.ask(callOf(request), undefined, 0, request.headers.upgrade);
-    const { statusCode = 0, rawHeaders, socket: guest } = answer;
-    const headers = endToEnd(rawHeaders, 'content-length');
-    if (statusCode !== 101) {
+    const { upgrade = '' } = request.headers;
+    const answer = upgrade === TUNNEL ? undefined : await slot.ask(callOf(request), undefined, 0, upgrade);
+    const guest = answer?.socket ?? (await slot.connect());
+    const headers = endToEnd(answer?.rawHeaders ?? [], 'content-length');
+    if (answer && answer.statusCode !== 101) {
       const body = await readSome(answer, MOST_DECLINE_BYTES);
       slot.release();
-      socket.write(headOf(statusCode, [...headers, 'content-length', String(body.length)]), 'latin1');
+      socket.write(headOf(answer.statusCode ?? 0, [...headers, 'content-length', String(body.length)]), 'latin1');
       return void socket.resume().end(body);
     }
-    socket.write(
-      headOf(101, [...headers, 'connection', 'upgrade', 'upgrade', request.headers.upgrade ?? '']),
-      'latin1',
-    );
+    socket.write(headOf(101, [...headers, 'connection', 'upgrade', 'upgrade', upgrade]), 'latin1');
     const linger = (): void => void setTimeout(leave, LINGER_MS).unref();
     guest.once('close', () => {
       slot.release();

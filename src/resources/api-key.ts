@@ -14,8 +14,14 @@ const spec = z
     role: z
       .enum(keyRoles)
       .default('invoker')
-      .describe("An invoker may only call the project's functions. The others are as for a user."),
-    functions: z.array(nameSchema).min(1).max(100).optional().describe('The only ones that an invoker may call.'),
+      .describe("An invoker may only call the project's functions and models. The others are as for a user."),
+    functions: z
+      .array(nameSchema)
+      .min(1)
+      .max(100)
+      .optional()
+      .describe('With this or models, an invoker may call only what they list.'),
+    models: z.array(nameSchema).min(1).max(100).optional().describe('By name, not by alias.'),
     expiresAt: z.iso
       .datetime({ offset: true, error: 'must be a time such as 2030-01-31T00:00:00Z' })
       .max(40)
@@ -25,6 +31,10 @@ const spec = z
   .refine(({ role, functions }) => role === 'invoker' || !functions, {
     path: ['functions'],
     error: 'is only for the role invoker: a viewer can call no function, and a member can change them all',
+  })
+  .refine(({ role, models }) => role === 'invoker' || !models, {
+    path: ['models'],
+    error: 'is only for the role invoker: a viewer can call no model, and a member can change them',
   });
 
 export function hasExpired({ expiresAt }: { expiresAt?: string | undefined }): boolean {
@@ -44,9 +54,10 @@ export const apiKeyKind = declareKind({
     createdBy: z.string().describe("A user's name. The key does not depend on that user's grants."),
     key: z.string().optional().describe('Only in the answer to the PUT that creates it.'),
   }),
-  columns: ({ role, functions, expiresAt }, { createdBy }) => ({
+  columns: ({ role, functions, models, expiresAt }, { createdBy }) => ({
     ROLE: role,
     FUNCTIONS: functions?.join(', '),
+    MODELS: models?.join(', '),
     EXPIRES: hasExpired({ expiresAt }) ? 'expired' : (expiresAt ?? 'never'),
     CREATOR: createdBy,
   }),

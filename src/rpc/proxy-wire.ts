@@ -22,6 +22,9 @@ export const wire = {
   detail: `${PREFIX}detail`,
 } as const;
 
+/** The upgrade that a host answers itself, with a connection to the replica's port. */
+export const TUNNEL = `${PREFIX}tunnel`;
+
 /** No replica has seen the call. */
 export type Refusal = 'full' | 'gone';
 export type Outcome = Refusal | 'done' | 'failed' | 'timeout';

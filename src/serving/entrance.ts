@@ -24,6 +24,11 @@ export interface Caller {
   authorize(project: string, name: string): void;
   /** Without `pool`: whether they may for any. */
   mayCollect(project: string, pool?: string): boolean;
+  /** The project of an API key. */
+  project: string | undefined;
+  mayUseModel(project: string, name: string): boolean;
+  /** Throws the reason, unless they may use it now. */
+  authorizeModel(project: string, name: string): void;
 }
 
 export type Callee = { project: string; name: string } | { id: string; version: string | undefined };
@@ -45,10 +50,10 @@ export interface Admitted {
 
 export class RateLimited extends WeftError {
   constructor(
-    name: string,
+    message: string,
     readonly waitMs: number,
   ) {
-    super('rate_limited', `function ${name} is called more often than its rate limit allows`);
+    super('rate_limited', message);
   }
 }
 
@@ -88,25 +93,15 @@ export class Entrance {
 
   /** `life` is aborted if the caller loses the right to the call. Pass it to `leave` at the end. */
   async admit(arrival: Arrival, target: Callee, life: AbortController): Promise<Admitted> {
-    const { view, catchUp } = this.options;
     const caller = await this.identify(arrival.headers);
-    let found: { row: StoredFunction; pool: StoredPool };
-    try {
-      found = this.#find(caller, target);
-    } catch (refusal) {
-      // It may have been deployed, or the grant made, a moment ago through another DC.
-      if (!view.fresh) throw refusal;
-      await catchUp(CATCH_UP_MS).catch(() => {});
-      found = this.#find(caller, target);
-    }
-    const { row, pool } = found;
+    const { row, pool } = await this.lookUp(() => this.#find(caller, target));
     const { project } = pool;
     if (pool.current.protocol !== arrival.protocol)
       throw new WeftError('bad_request', `function ${row.name} has the protocol ${pool.current.protocol}`);
     const chosen = arrival.headers[REQUEST_ID_HEADER];
     const id = chosen === undefined ? randomUUID() : requestIdOf(chosen, 'Weft-Request-Id');
     this.#count(row, pool, caller);
-    if (!life.signal.aborted) this.#underWay.set(life, () => caller.authorize(project, row.name));
+    this.watch(life, () => caller.authorize(project, row.name));
     const headers = forFunction(arrival.rawHeaders);
     headers.push('nvcf-reqid', id, 'nvcf-function-id', row.status.id, 'nvcf-function-name', row.name);
     headers.push('nvcf-sub', caller.subject.toWellFormed().replace(/[^!-$&-~]/gu, encodeURIComponent));
@@ -114,6 +109,23 @@ export class Entrance {
     const { method, path } = arrival;
     const version = 'version' in target ? target.version : undefined;
     return { call: { id, project, pool: row.status.id, version, method, path, headers }, named: chosen !== undefined };
+  }
+
+  /** What `find` misses may have been deployed, or granted, a moment ago through another DC. */
+  async lookUp<Found>(find: () => Found): Promise<Found> {
+    const { view, catchUp } = this.options;
+    try {
+      return find();
+    } catch (refusal) {
+      if (!view.fresh) throw refusal;
+      await catchUp(CATCH_UP_MS).catch(() => {});
+      return find();
+    }
+  }
+
+  /** Aborts `life` once `authorize` throws. */
+  watch(life: AbortController, authorize: () => void): void {
+    if (!life.signal.aborted) this.#underWay.set(life, authorize);
   }
 
   leave(life: AbortController): void {
@@ -134,6 +146,7 @@ export class Entrance {
         `there is no function ${quote('id' in target ? target.id : `${target.project}/${target.name}`)}`,
       );
     const byId = 'id' in target ? view.get('pools', target.id)?.row : undefined;
+    if (byId && byId.owner.kind !== 'Function') throw missing();
     const { project, name } = 'id' in target ? { project: byId?.project, name: byId?.owner.name } : target;
     if (project === undefined || name === undefined) throw missing();
     try {
@@ -163,7 +176,8 @@ export class Entrance {
       ...(rateLimit ? [{ key: id, rate: rateLimit }] : []),
       ...(callerRateLimit ? [{ key: `${id}/${caller.name}`, rate: callerRateLimit }] : []),
     ]);
-    if (waitMs > 0) throw new RateLimited(row.name, waitMs);
+    if (waitMs > 0)
+      throw new RateLimited(`function ${row.name} is called more often than its rate limit allows`, waitMs);
   }
 
   #recheck(): void {
@@ -171,7 +185,7 @@ export class Entrance {
       try {
         authorize();
       } catch {
-        life.abort(new WeftError('forbidden', 'the right to call this function was withdrawn'));
+        life.abort(new WeftError('forbidden', 'the right to make this call was withdrawn'));
       }
     }
   }

@@ -89,9 +89,9 @@ export class Exchange {
     body.resume();
   }
 
-  send(status: number, json: string | undefined, extra: string[] = []): void {
+  send(status: number, json: string | undefined, extra: string[] = [], isProblem = status >= 400): void {
     const type =
-      json === undefined ? [] : ['content-type', status < 400 ? 'application/json' : 'application/problem+json'];
+      json === undefined ? [] : ['content-type', isProblem ? 'application/problem+json' : 'application/json'];
     const length = ['content-length', `${Buffer.byteLength(json ?? '')}`];
     this.outgoing.strictContentLength = false;
     // A `writeHead` that failed has left its own text.

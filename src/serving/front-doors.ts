@@ -34,6 +34,9 @@ export interface FrontDoors {
   /** False if the route is none of these. With `upgrade`, Node has let go of the socket. */
   takeCall(incoming: IncomingMessage, outgoing: ServerResponse, upgrade: boolean): boolean;
   takeHttp2(socket: TLSSocket): void;
+  /** For other doors onto the same replicas. */
+  entrance: Entrance;
+  bodies: Bodies;
 }
 
 export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
@@ -90,6 +93,8 @@ export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
   );
 
   return {
+    entrance,
+    bodies,
     takeHttp2: (socket) => void http2.emit('connection', socket),
     takeCall(incoming, outgoing, upgrade) {
       const route = incoming.url?.startsWith('/fn/')

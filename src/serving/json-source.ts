@@ -1,22 +1,56 @@
-/** The text of a member of the object that `json` is known to be. Of two with one name, the last counts, as in JSON.parse. */
-export function sourceOfMember(json: string, name: string): string | undefined {
-  let found: string | undefined;
-  let key: unknown;
-  let from = 0;
+// Works on the text of a JSON object, so that what is passed on keeps every digit. The text is known to be valid.
+
+export interface MemberSource {
+  name: string;
+  /** Where its name begins, where its value does, and where that ends. */
+  start: number;
+  valueStart: number;
+  end: number;
+}
+
+function closingQuote(json: string, opening: number): number {
+  for (let at = json.indexOf('"', opening + 1); at >= 0; at = json.indexOf('"', at + 1)) {
+    let backslashes = 0;
+    while (json[at - 1 - backslashes] === '\\') backslashes++;
+    if (backslashes % 2 === 0) return at;
+  }
+  return json.length;
+}
+
+export function membersOf(json: string): MemberSource[] {
+  const members: MemberSource[] = [];
+  let member: MemberSource | undefined;
   for (let at = 0, depth = 0; at < json.length; at++) {
     const char = json[at];
     if (char === '"') {
       const start = at;
-      for (at++; at < json.length && json[at] !== '"'; at++) if (json[at] === '\\') at++;
-      key ??= JSON.parse(json.slice(start, at + 1));
+      at = closingQuote(json, at);
+      member ??= { name: JSON.parse(json.slice(start, at + 1)), start, valueStart: 0, end: 0 };
     } else if (char === '{' || char === '[') depth++;
     else if (depth > 1) {
       if (char === '}' || char === ']') depth--;
-    } else if (char === ':') from = at + 1;
-    else if (char === ',' || char === '}') {
-      if (key === name) found = json.slice(from, at).trim();
-      key = undefined;
+    } else if (member && char === ':') member.valueStart = at + 1;
+    else if (member && (char === ',' || char === '}')) {
+      member.end = at;
+      members.push(member);
+      member = undefined;
     }
   }
-  return found;
+  return members;
+}
+
+/** Of two with one name, the last counts, as in JSON.parse. */
+export function sourceOfMember(json: string, name: string): string | undefined {
+  const member = membersOf(json).findLast((each) => each.name === name);
+  return member && json.slice(member.valueStart, member.end).trim();
+}
+
+/** The object with `edits` as its last members. Go's parser ignores letter case, so every namesake of theirs goes. */
+export function withMembers(json: Buffer, edits: Readonly<Record<string, unknown>>): Buffer {
+  const edited = Object.keys(edits).map((name) => name.toLowerCase());
+  // In Latin-1 each byte is one character, and no byte of a longer UTF-8 character looks like punctuation.
+  const text = json.toString('latin1');
+  const kept = membersOf(text).filter(({ name }) => !edited.includes(name.toLowerCase()));
+  const head = `{${kept.map(({ start, end }) => `${text.slice(start, end)},`).join('')}`;
+  return Buffer.concat([Buffer.from(head, 'latin1'), Buffer.from(JSON.stringify(edits).slice(1))]);
 }

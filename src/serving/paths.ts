@@ -3,6 +3,7 @@
 import type { ClientHttp2Stream } from 'node:http2';
 import type { Duplex, Readable } from 'node:stream';
 import type { Invocation } from '../resources/invocation.js';
+import type { Target } from './routes.js';
 
 /** What a replica answered. Its headers are a tenant's word. Whoever gets one must read or destroy its body. */
 export interface Answer {
@@ -32,6 +33,32 @@ export interface WarmPath {
   upgrade(call: Invocation, signal: AbortSignal): Promise<Answer | { headers: string[]; socket: Duplex }>;
   /** A gRPC call, with a slot taken and its headers sent. The slot is held until the stream closes. */
   openStream(call: Invocation, signal: AbortSignal): Promise<ClientHttp2Stream>;
+}
+
+/** What a call to a model asks of its pool. */
+export interface EngineWish {
+  pool: string;
+  /** How long it may wait for a slot. Then it gets `no_replica`. */
+  waitMs: number;
+  /** Instances that have failed it. With any, it does not wait for a replica to start, and gets undefined. */
+  avoid: ReadonlySet<string>;
+  signal: AbortSignal;
+}
+
+/** The warm path, for callers whose request depends on the replica that takes it. */
+export interface EnginePath {
+  /** `prepare` is called for each replica that is tried. Only the last can have seen its request. */
+  post(
+    wish: EngineWish,
+    large: boolean,
+    prepare: (target: Target) => { path: string; headers: string[]; body: Buffer },
+  ): Promise<Answer | undefined>;
+  /** A connection to a replica's port, which holds a slot until it is closed. The signal only aborts the wait for it. */
+  connect(wish: EngineWish, onTry: (target: Target) => void): Promise<Duplex | undefined>;
+  /** Makes a replica the last choice for a while. */
+  suspect(pool: string, instance: string): void;
+  /** Keeps a replica wanted for a caller who was turned away: for `withinMs`, but only `afterReadyMs` once there is one. */
+  expectBack(pool: string, withinMs: number, afterReadyMs: number): void;
 }
 
 /** A stored call, as the gateway that holds its caller sees it. */

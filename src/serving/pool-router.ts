@@ -28,6 +28,8 @@ export interface SlotRequest extends Wish {
   cameAt: number;
   signal: AbortSignal;
   orCold: boolean;
+  /** In place of `serving.wait`, on the same clock. */
+  until?: number | undefined;
 }
 
 interface Waiter {
@@ -51,6 +53,7 @@ export class PoolRouter {
   #closed: WeftError | undefined;
   readonly #clock: WaitClock;
   #version: string | undefined;
+  #wanted: { until: number; afterReadyMs: number } | undefined;
 
   constructor(private readonly options: RouterOptions) {
     this.#clock = new WaitClock(options.serving);
@@ -58,6 +61,21 @@ export class PoolRouter {
 
   get waiting(): number {
     return this.#waiters.length;
+  }
+
+  /** Those who wait, or else one for a caller who is expected back. */
+  get demand(): number {
+    const wanted = this.#wanted;
+    if (!wanted) return this.waiting;
+    const now = performance.now();
+    if (this.isWarm({ protocol: 'http' })) wanted.until = Math.min(wanted.until, now + wanted.afterReadyMs);
+    return Math.max(this.waiting, wanted.until > now ? 1 : 0);
+  }
+
+  /** It ends early when a call gets a slot. */
+  expectBack(withinMs: number, afterReadyMs: number): void {
+    this.#wanted = { until: performance.now() + withinMs, afterReadyMs };
+    this.options.onWait();
   }
 
   update(pool: StoredPool, targets: readonly Target[]): void {
@@ -88,19 +106,25 @@ export class PoolRouter {
   /** Undefined only with `orCold`. */
   acquire(caller: SlotRequest): Lease | undefined | Promise<Lease | undefined> {
     const { mostWaiting } = this.options;
-    const { signal, cameAt } = caller;
+    const { signal, cameAt, until } = caller;
     signal.throwIfAborted();
     if (this.#closed) throw this.#closed;
     const gone = this.#goneFor(caller);
     if (gone) throw gone;
-    const leftMs = this.#clock.leftMs(cameAt);
+    const timeLeft = (): number => (until === undefined ? this.#clock.leftMs(cameAt) : until - performance.now());
+    const leftMs = timeLeft();
     const late = (): WeftError =>
-      new WeftError('no_replica', `no replica had a free slot within ${this.#clock.waitMs / 1000} s`);
-    if (leftMs <= 0) throw late();
+      new WeftError(
+        'no_replica',
+        `no replica had a free slot within ${Math.round(until === undefined ? this.#clock.waitMs : until - cameAt) / 1000} s`,
+      );
+    // A caller who will not wait at all still takes a slot that is free.
+    if (leftMs <= 0 && until === undefined) throw late();
     const lease = this.#lease(caller);
     if (lease || (caller.orCold && !this.isWarm(caller))) return lease;
+    if (leftMs <= 0) throw late();
     if (this.#waiters.length >= mostWaiting)
-      throw new WeftError('queue_full', `${mostWaiting} calls already wait for this function at this gateway`);
+      throw new WeftError('queue_full', `${mostWaiting} calls already wait for these replicas at this gateway`);
 
     return new Promise((resolve, reject) => {
       const leave = (): void => {
@@ -119,7 +143,7 @@ export class PoolRouter {
       };
       const waiter = { caller, settle };
       const check = (): void => {
-        const moreMs = this.#clock.leftMs(cameAt);
+        const moreMs = timeLeft();
         if (moreMs > 0) timer = setTimeout(check, moreMs);
         else settle(late());
       };
@@ -165,8 +189,10 @@ export class PoolRouter {
 
   #lease(wish: Wish): Lease | undefined {
     const route = choose(this.routes.values(), wish, this.options.dc, performance.now());
-    if (route) route.inFlight++;
-    return route && { route };
+    if (!route) return undefined;
+    route.inFlight++;
+    this.#wanted = undefined;
+    return { route };
   }
 
   #serve(): void {

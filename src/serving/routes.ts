@@ -3,7 +3,7 @@
 import type { State } from '../raft-view/state.js';
 import type { Serve } from '../resources/guest.js';
 import { isRoutable } from '../resources/stored.js';
-import type { StoredPool } from '../resources/stored-pool.js';
+import type { ReplicaProfile, StoredPool } from '../resources/stored-pool.js';
 import type { HostAddress } from './host-link.js';
 
 export interface Target {
@@ -15,6 +15,8 @@ export interface Target {
   timeoutMs: number;
   az: string;
   host: HostAddress;
+  /** Of a model's replica. */
+  profile: ReplicaProfile | undefined;
 }
 
 /** What this gateway has learnt of a replica. Times are on the clock of `performance.now`. */
@@ -35,6 +37,8 @@ export interface Standing {
 export interface Wish {
   protocol: Serve['protocol'];
   version?: string | undefined;
+  /** Instances that have failed the call. */
+  avoid?: ReadonlySet<string> | undefined;
 }
 
 /** In the same order on every gateway. */
@@ -50,15 +54,34 @@ export function targetsOf(state: State, pool: string, { current }: StoredPool): 
     if (!address || !port || !keyHash || current.azs?.includes(az) === false) return [];
     const { version, concurrency, timeoutMs } = replica.serving;
     const at = { name: claim.host, address, port, keyHash };
-    return [{ instance: claim.instance.id, version, protocol, concurrency, timeoutMs, az, host: at }];
+    return [
+      {
+        instance: claim.instance.id,
+        version,
+        protocol,
+        concurrency,
+        timeoutMs,
+        az,
+        host: at,
+        profile: replica.profile,
+      },
+    ];
   });
   return targets.sort((a, b) => (a.instance < b.instance ? -1 : 1));
 }
 
 /** Whether it could take the call, if it had a slot. */
-export function serves({ target, link, goneUntil }: Standing, { protocol, version }: Wish, now: number): boolean {
+export function serves(
+  { target, link, goneUntil }: Standing,
+  { protocol, version, avoid }: Wish,
+  now: number,
+): boolean {
   return (
-    link.answers && goneUntil <= now && target.protocol === protocol && (version ?? target.version) === target.version
+    link.answers &&
+    goneUntil <= now &&
+    target.protocol === protocol &&
+    (version ?? target.version) === target.version &&
+    !avoid?.has(target.instance)
   );
 }
 
@@ -68,6 +91,20 @@ export function isContended({ inLine, fullUntil }: Standing, now: number): boole
 
 export function seemsFree(route: Standing, now: number): boolean {
   return route.inFlight < route.target.concurrency && !isContended(route, now);
+}
+
+/** Above any other cost. */
+const SUSPECT_COST = 1e9;
+/** Above any load. */
+const PRIORITY_COST = 1e5;
+/** Below any difference in load. */
+const TIE_COST = 1e-7;
+
+/** A function's call stays in its DC if it can. A model's takes so long that the load matters more than the distance. */
+function costOf({ target: { az, concurrency, profile }, inFlight }: Standing, dc: string): number {
+  const far = az === dc ? 0 : 1;
+  if (!profile) return far + inFlight / concurrency;
+  return profile.priority * PRIORITY_COST + (inFlight + 1) / profile.weight + far * TIE_COST;
 }
 
 /** Among equals the first wins, so that replicas that are not needed get no calls, and idle out. */
@@ -81,8 +118,7 @@ export function choose<Route extends Standing>(
   let least = Number.POSITIVE_INFINITY;
   for (const route of routes) {
     if (!serves(route, wish, now) || !seemsFree(route, now)) continue;
-    const { az, concurrency } = route.target;
-    const cost = (route.suspectUntil > now ? 2 : 0) + (az === dc ? 0 : 1) + route.inFlight / concurrency;
+    const cost = (route.suspectUntil > now ? SUSPECT_COST : 0) + costOf(route, dc);
     if (cost < least) [best, least] = [route, cost];
   }
   return best;

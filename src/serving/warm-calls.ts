@@ -1,17 +1,19 @@
 import type { ClientHttp2Stream } from 'node:http2';
+import type { Duplex } from 'node:stream';
 import { Counter, type Registry } from 'prom-client';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import type { Demand, Invocation } from '../resources/invocation.js';
 import { headerTable, valueIn } from '../rpc/header-lists.js';
-import { endToEnd, wire } from '../rpc/proxy-wire.js';
+import { endToEnd, TUNNEL, wire } from '../rpc/proxy-wire.js';
 import { gauge } from '../runtime/metrics.js';
 import type { Running } from '../runtime/teardown.js';
 import { Notifier } from '../runtime/waiting.js';
 import { SMALL_BODY_BYTES } from './bodies.js';
 import { type ProxyRequest, stalled, type Upgraded, type Word } from './host-exchange.js';
 import { detailOf } from './host-link.js';
-import type { Answer, Flowing, WarmPath } from './paths.js';
+import type { Answer, EnginePath, EngineWish, Flowing, WarmPath } from './paths.js';
 import type { Lease, Route, SlotRequest } from './pool-router.js';
+import type { Target } from './routes.js';
 import { type RoutingOptions, RoutingTable } from './routing-table.js';
 
 const SUSPECT_MS = 10_000;
@@ -21,12 +23,24 @@ const PATIENCE_MS = 1000;
 /** Sends a call to one replica, and calls `free` when that is over. A `Word` means that no replica has seen it. */
 type Attempt<Result> = (route: Route, address: string[], free: () => void) => Promise<Result | Word>;
 
+type SlotWish = Omit<SlotRequest, 'cameAt' | 'version'>;
+
 function isWord(reply: object): reply is Word {
   return 'outcome' in reply;
 }
 
+function plain(reply: Answer | Upgraded | undefined): Answer | undefined {
+  if (!reply || 'body' in reply) return reply;
+  reply.socket.destroy();
+  throw new WeftError('function_failed', 'the replica switched protocols unasked');
+}
+
+function slotWishOf({ waitMs, avoid, signal }: EngineWish): SlotWish {
+  return { protocol: 'http', signal, avoid, orCold: avoid.size > 0, until: performance.now() + waitMs };
+}
+
 /** The warm path of one gateway. */
-export class WarmCalls implements WarmPath, Running {
+export class WarmCalls implements WarmPath, EnginePath, Running {
   /** Fires when a call begins to wait. */
   readonly grew = new Notifier();
   readonly #table: RoutingTable;
@@ -47,13 +61,13 @@ export class WarmCalls implements WarmPath, Running {
     });
     gauge(metrics, 'weft_warm_calls_in_flight', 'Calls between this gateway and a replica', () => this.#inFlight);
     gauge(metrics, 'weft_warm_calls_waiting', 'Calls that wait at this gateway for a slot', () =>
-      this.waiting().reduce((sum, { calls }) => sum + calls, 0),
+      [...this.#table.routers.values()].reduce((sum, { waiting }) => sum + waiting, 0),
     );
   }
 
   waiting(): Demand[] {
     const { dc } = this.options.config;
-    return [...this.#table.routers].flatMap(([pool, { waiting }]) => (waiting > 0 ? { pool, dc, calls: waiting } : []));
+    return [...this.#table.routers].flatMap(([pool, { demand }]) => (demand > 0 ? { pool, dc, calls: demand } : []));
   }
 
   isWarm({ pool, version }: Pick<Invocation, 'pool' | 'version'>): boolean {
@@ -70,10 +84,7 @@ export class WarmCalls implements WarmPath, Running {
     // A large body is not sent on the chance that a slot is free.
     const reserve = !Buffer.isBuffer(body) || body.length > SMALL_BODY_BYTES;
     const attempt = this.#overHttp(call, { body, signal });
-    const reply = await this.#route(call, { protocol: 'http', signal, orCold }, reserve, attempt);
-    if (!reply || 'body' in reply) return reply;
-    reply.socket.destroy();
-    throw new WeftError('function_failed', 'the replica switched protocols unasked');
+    return plain(await this.#route(call, { protocol: 'http', signal, orCold }, reserve, attempt));
   }
 
   async upgrade(call: Invocation, signal: AbortSignal): Promise<Answer | Upgraded> {
@@ -99,6 +110,42 @@ export class WarmCalls implements WarmPath, Running {
     return this.#must(await this.#route(call, { protocol: 'grpc', signal, orCold: false }, true, attempt));
   }
 
+  async post(
+    wish: EngineWish,
+    large: boolean,
+    prepare: Parameters<EnginePath['post']>[2],
+  ): Promise<Answer | undefined> {
+    const attempt: Attempt<Answer | Upgraded> = (route, address, free) => {
+      const { path, headers, body } = prepare(route.target);
+      return this.#overHttp({ method: 'POST', path, headers }, { body, signal: wish.signal })(route, address, free);
+    };
+    return plain(await this.#route(wish, slotWishOf(wish), large, attempt));
+  }
+
+  async connect(wish: EngineWish, onTry: (target: Target) => void): Promise<Duplex | undefined> {
+    const opening = new AbortController();
+    const giveUp = (): void => opening.abort(wish.signal.reason);
+    wish.signal.throwIfAborted();
+    wish.signal.addEventListener('abort', giveUp);
+    const open = this.#overHttp({ method: 'GET', path: '/', headers: [] }, { upgrade: TUNNEL, signal: opening.signal });
+    const reply = await this.#route(wish, slotWishOf(wish), false, (route, address, free) => {
+      onTry(route.target);
+      return open(route, address, free);
+    }).finally(() => wish.signal.removeEventListener('abort', giveUp));
+    if (!reply || 'socket' in reply) return reply?.socket;
+    reply.body.destroy();
+    throw new WeftError('function_failed', "the replica's host runs an older release");
+  }
+
+  suspect(pool: string, instance: string): void {
+    const route = this.#table.routers.get(pool)?.routes.get(instance);
+    if (route) route.suspectUntil = performance.now() + SUSPECT_MS;
+  }
+
+  expectBack(pool: string, withinMs: number, afterReadyMs: number): void {
+    this.#table.routers.get(pool)?.expectBack(withinMs, afterReadyMs);
+  }
+
   async stop(): Promise<void> {
     this.#table.close();
   }
@@ -108,7 +155,10 @@ export class WarmCalls implements WarmPath, Running {
     return result;
   }
 
-  #overHttp(call: Invocation, more: Pick<ProxyRequest, 'body' | 'upgrade' | 'signal'>): Attempt<Answer | Upgraded> {
+  #overHttp(
+    call: Pick<Invocation, 'method' | 'path' | 'headers'>,
+    more: Pick<ProxyRequest, 'body' | 'upgrade' | 'signal'>,
+  ): Attempt<Answer | Upgraded> {
     const { method, path } = call;
     const headers = endToEnd(call.headers, 'content-length');
     if (path === undefined) headers.push(wire.ownPath, '1');
@@ -147,8 +197,8 @@ export class WarmCalls implements WarmPath, Running {
   }
 
   async #route<Result extends object>(
-    { pool, version }: Invocation,
-    wish: Pick<SlotRequest, 'protocol' | 'signal' | 'orCold'>,
+    { pool, version }: Pick<Invocation, 'pool' | 'version'>,
+    wish: SlotWish,
     reserve: boolean,
     attempt: Attempt<Result>,
   ): Promise<Result | undefined> {

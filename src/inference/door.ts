@@ -1,0 +1,154 @@
+// OpenAI's routes. Like those of functions, they pass by the API's router.
+
+import { randomUUID } from 'node:crypto';
+import type { IncomingMessage } from 'node:http';
+import { unescape as percentDecode } from 'node:querystring';
+import type { View } from '../raft-view/view.js';
+import { REQUEST_ID_HEADER } from '../resources/call-headers.js';
+import { invalidField, quote, WeftError } from '../resources/errors.js';
+import { recordId } from '../resources/stored.js';
+import type { StoredModel } from '../resources/stored-model.js';
+import type { Log } from '../runtime/log.js';
+import type { Bodies } from '../serving/bodies.js';
+import type { Caller, Entrance } from '../serving/entrance.js';
+import { Exchange } from '../serving/exchange.js';
+import type { FrontDoorOptions, FrontDoors } from '../serving/front-doors.js';
+import { withMembers } from '../serving/json-source.js';
+import { fieldsOf, tagsOf, viaOf } from './call-input.js';
+import { Catalogue, noSuchModel } from './catalogue.js';
+import { Fallbacks, type Progress, takesRoute } from './fallbacks.js';
+import type { HostedOptions } from './hosted.js';
+import {
+  type Metering,
+  type ModelCall,
+  type ModelRoute,
+  modelRoutes,
+  type RemoteModels,
+  type Served,
+} from './model-call.js';
+import { refusalOf } from './openai-errors.js';
+
+export interface ModelDoorOptions extends HostedOptions, Pick<FrontDoorOptions, 'deadlines'> {
+  view: View;
+  entrance: Entrance;
+  bodies: Bodies;
+  remotes: RemoteModels;
+  metering: Metering;
+  log: Log;
+  signal: AbortSignal;
+}
+
+function entryOf(model: StoredModel): object {
+  const { project, spec, status } = model;
+  const created = Math.floor(Date.parse(status.createdAt) / 1000);
+  return { id: recordId(model), object: 'model', created, owned_by: project, aliases: spec.aliases ?? [] };
+}
+
+/** The route, if it is one that takes a POST, or else the id under /v1/models. */
+function targetOf({ url = '' }: IncomingMessage): { route: ModelRoute } | { listed: string } {
+  const path = url.slice('/v1/'.length).split('?', 1)[0]?.replace(/\/$/, '') ?? '';
+  const route = modelRoutes.find((each) => each === path);
+  if (route) return { route };
+  if (/^models(\/|$)/.test(path)) return { listed: percentDecode(path.slice('models/'.length)) };
+  throw new WeftError(
+    'not_found',
+    `there is no route ${quote(`/v1/${path}`)}; the routes are: ${['models', ...modelRoutes].join(', ')}`,
+  );
+}
+
+class ModelDoor {
+  readonly #catalogue: Catalogue;
+  readonly #fallbacks: Fallbacks;
+
+  constructor(private readonly options: ModelDoorOptions) {
+    this.#catalogue = new Catalogue(options.view, options.signal);
+    this.#fallbacks = new Fallbacks(options);
+  }
+
+  async serve(exchange: Exchange, upgrade: boolean): Promise<void> {
+    const { entrance, bodies, remotes } = this.options;
+    const { incoming, life } = exchange;
+    const cameAt = performance.now();
+    const id = randomUUID();
+    exchange.headers.push(REQUEST_ID_HEADER, id, 'x-request-id', id);
+    const target = targetOf(incoming);
+    const method = 'route' in target ? 'POST' : 'GET';
+    if (incoming.method !== method) {
+      exchange.headers.push('allow', method);
+      throw new WeftError('method_not_allowed', `${incoming.method} is not allowed here; use ${method}`);
+    }
+    if (upgrade) throw new WeftError('bad_request', 'this route takes no upgrade');
+    const caller = await entrance.identify(incoming.headers);
+    const via = viaOf(incoming.headers, remotes.clusterId);
+    if ('listed' in target) return exchange.send(200, JSON.stringify(await this.#list(caller, target.listed, via)));
+    const tags = tagsOf(incoming.headers);
+    await bodies.with(caller.project ?? caller.name, exchange.body, life.signal, async (body) => {
+      const { fields, model: name } = fieldsOf(body);
+      const model = await entrance.lookUp(() => this.#catalogue.resolve(caller, name));
+      const { route } = target;
+      if (!takesRoute(model, route))
+        throw invalidField('model', `${recordId(model)} only makes images, at /v1/images/generations`);
+      entrance.watch(life, () => caller.authorizeModel(model.project ?? '', model.name));
+      const { signal } = life;
+      await this.#answer(
+        exchange,
+        { id, route, model, caller: caller.name, fields, bytes: body.length, tags, via, cameAt, signal },
+        body,
+      );
+    });
+  }
+
+  refuse(exchange: Exchange, thrown: unknown): void {
+    const { incoming, outgoing, life } = exchange;
+    if (incoming.socket.destroyed) return;
+    if (outgoing.headersSent) return void outgoing.destroy();
+    const error: unknown = life.signal.reason ?? thrown;
+    if (!(error instanceof WeftError)) this.options.log.error({ err: error }, 'a call to a model failed');
+    const { status, headers, body } = refusalOf(
+      error instanceof WeftError
+        ? error
+        : new WeftError('internal', 'something went wrong in the appliance; its log has the cause'),
+    );
+    exchange.send(status, body, headers, false);
+    // Closing with input unread would reset the connection, and lose the answer.
+    incoming.resume();
+  }
+
+  async #list(caller: Caller, name: string, via: readonly string[]): Promise<object> {
+    const { entrance, remotes } = this.options;
+    const isOffered = (model: StoredModel): boolean =>
+      model.spec.profiles !== undefined || !remotes.troubleOf(model, via);
+    if (name === '') return { object: 'list', data: this.#catalogue.usableBy(caller).filter(isOffered).map(entryOf) };
+    const model = await entrance.lookUp(() => this.#catalogue.resolve(caller, name));
+    if (!isOffered(model)) throw noSuchModel(name);
+    return entryOf(model);
+  }
+
+  async #answer(exchange: Exchange, call: Omit<ModelCall, 'body'>, body: Buffer): Promise<void> {
+    const meter = this.options.metering.open(call);
+    const progress: Progress = {};
+    let served: Served;
+    try {
+      served = await this.#fallbacks.serve(
+        { ...call, body: (model) => withMembers(body, { ...meter.edits, model }) },
+        progress,
+      );
+    } catch (error) {
+      if (call.signal.aborted) meter.giveUp('cancelled', progress.working);
+      else meter.giveUp(error instanceof WeftError ? error.code : 'internal');
+      throw error;
+    }
+    exchange.relay({ ...served.answer, body: meter.watch(served) }, ['weft-model', recordId(served.by)]);
+  }
+}
+
+export function openModelDoor(options: ModelDoorOptions): FrontDoors['takeCall'] {
+  const door = new ModelDoor(options);
+  return (incoming, outgoing, upgrade) => {
+    if (!incoming.url?.startsWith('/v1/')) return false;
+    const exchange = new Exchange(incoming, outgoing, options.entrance);
+    outgoing.on('finish', () => incoming.complete || options.deadlines.start(incoming));
+    door.serve(exchange, upgrade).catch((error) => door.refuse(exchange, error));
+    return true;
+  };
+}
