@@ -136,7 +136,7 @@ describe('an API key', () => {
     for (const role of ['viewer', 'member'])
       callers[role] = { user: role, subject: role, groups: [`weft:project:acme:${role}`], admin: false };
     const decide = (identity, project, name) => {
-      const collects = mayCall(replica.view, identity, { plural: 'functions', project: project, name: name });
+      const collects = mayCall(replica.view, identity, { plural: 'functions', project, name });
       try {
         authorizeCall(replica.view, identity, { plural: 'functions', project, name });
         return collects && 'ok';

@@ -3,6 +3,7 @@ import { z } from 'zod';
 import { problemSchema } from '../resources/messages.js';
 import { nameSchema } from '../resources/names.js';
 import { invocationRoutes } from './invocation-api.js';
+import { openAiRoutes } from './openai-api.js';
 import type { Operation } from './operation.js';
 import { requestHeaders } from './request-input.js';
 
@@ -67,7 +68,7 @@ export function describeApi(operations: readonly Operation[]): object {
     scheme: 'bearer',
     bearerFormat: 'JWT',
   });
-  for (const route of [...operations.map(describeOperation), ...invocationRoutes()])
+  for (const route of [...operations.map(describeOperation), ...invocationRoutes(), ...openAiRoutes()])
     app.openAPIRegistry.registerPath(route);
   const description =
     'Answers carry Weft-Revision; Weft-Stale, in seconds, when the view has lost the quorum; and an ETag when they hold one record.';

@@ -1,0 +1,81 @@
+import fc from 'fast-check';
+import { describe, expect, it } from 'vitest';
+import { engineKeyOf } from '../src/runtime/engine-keys.js';
+import { createKeyring } from '../src/runtime/secrets.js';
+import { withMembers } from '../src/serving/json-source.js';
+import { choose } from '../src/serving/routes.js';
+
+function replica(instance, { priority = 0, weight = 1, az = 'a', concurrency = 8, ...standing } = {}) {
+  const target = { instance, az, concurrency, protocol: 'http', profile: { priority, weight } };
+  return {
+    target,
+    link: { answers: true },
+    inFlight: 0,
+    inLine: 0,
+    fullUntil: 0,
+    goneUntil: 0,
+    suspectUntil: 0,
+    ...standing,
+  };
+}
+
+/** Who gets each of `count` calls, none of which ends. */
+function spread(count, routes, avoid?) {
+  const takers = Array.from({ length: count }, () => {
+    const route = choose(routes, { protocol: 'http', avoid }, 'a', 1);
+    if (route) route.inFlight++;
+    return route?.target.instance ?? '-';
+  });
+  return takers.join('');
+}
+
+describe("a model's next call", () => {
+  it.each([
+    [
+      'goes to the least loaded, also in another DC',
+      [replica('x', { inFlight: 2 }), replica('y', { az: 'b' })],
+      'yyxy',
+    ],
+    ['stays in its DC among equals', [replica('x', { az: 'b' }), replica('y')], 'yxyx'],
+    ['is shared by weight', [replica('x'), replica('y', { weight: 3 })], 'yyxyyyxy'],
+    [
+      'goes to a later priority only when the first is full',
+      [replica('x', { priority: 1, weight: 9, concurrency: 1 }), replica('y', { concurrency: 2 })],
+      'yyx-',
+    ],
+    [
+      'takes one that has failed last',
+      [replica('x', { suspectUntil: 9 }), replica('y', { priority: 9, concurrency: 1 })],
+      'yx',
+    ],
+  ])('%s', (_, routes, takers) => {
+    expect(spread(takers.length, routes)).toBe(takers);
+  });
+
+  it('does not go back to a replica that has failed it', () => {
+    expect(spread(2, [replica('x'), replica('y', { concurrency: 1 })], new Set('x'))).toBe('y-');
+  });
+});
+
+it('sets members of any JSON object, and leaves the others', () => {
+  const objects = fc.dictionary(
+    fc.oneof(fc.constant('model'), fc.string({ unit: 'grapheme' })),
+    fc.jsonValue({ stringUnit: 'binary' }),
+  );
+  const holds = (object, indent) => {
+    const text = JSON.stringify(object, null, indent);
+    expect(JSON.parse(`${withMembers(Buffer.from(text), { model: 'é"' })}`)).toEqual({
+      ...JSON.parse(text),
+      model: 'é"',
+    });
+  };
+  fc.assert(fc.property(objects, fc.nat(2), holds), { seed: 8 });
+});
+
+it('derives an engine key from the cluster and the replica, and the same one in every release', () => {
+  const keyring = { current: 'k', keys: { k: Buffer.alloc(32).toString('base64') } };
+  expect(engineKeyOf(keyring, 'one')).toBe('ef5690688b5ebcbec6a1965a551db67354d2280c1c479e5d150e8a8bd6b8b0dc');
+  expect(
+    new Set([engineKeyOf(keyring, 'one'), engineKeyOf(keyring, 'two'), engineKeyOf(createKeyring(), 'one')]).size,
+  ).toBe(3);
+});
