@@ -4,6 +4,7 @@ import { Readable } from 'node:stream';
 import { setTimeout as delay } from 'node:timers/promises';
 import { checkServerIdentity } from 'node:tls';
 import { buildConnector, type Dispatcher, Pool } from 'undici';
+import { z } from 'zod';
 import { ERROR_HEADER, REQUEST_ID_HEADER } from '../resources/call-headers.js';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { problemSchema } from '../resources/messages.js';
@@ -51,6 +52,8 @@ export interface Delivery extends CallOptions {
   path: string;
   headers: Record<string, string | string[]>;
   body: string | Uint8Array | AsyncIterable<Uint8Array> | undefined;
+  /** Hand over Weft's own errors too, but for those after which another gateway is tried. */
+  withErrors?: boolean;
 }
 
 export interface Answer {
@@ -193,7 +196,7 @@ export class Transport {
   }
 
   /** Returns an error after which the call can be sent elsewhere, and throws any other. */
-  async #offer(target: Target, { body, ...delivery }: Delivery): Promise<Dispatcher.ResponseData | Error> {
+  async #offer(target: Target, { body, withErrors, ...delivery }: Delivery): Promise<Dispatcher.ResponseData | Error> {
     const upload: { begun?: true; failure?: unknown } = {};
     async function* noting(chunks: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Array> {
       upload.begun = true;
@@ -222,6 +225,7 @@ export class Transport {
       if (code === undefined) return response;
       admitted = REQUEST_ID_HEADER in response.headers;
       const { statusCode: status } = response;
+      if (withErrors && (admitted || status !== 503)) return response;
       const text = await response.body.text();
       // The answer to a HEAD has no body.
       problem = text
@@ -372,9 +376,18 @@ async function* refreshing(timer: NodeJS.Timeout, chunks: AsyncIterable<Uint8Arr
   }
 }
 
+/** As the routes under /v1 answer. An engine's own may have a number for a code, or none. */
+const openAiErrorSchema = z.object({
+  error: z.object({ message: z.string(), code: z.string().catch('model_failed') }),
+});
+
 export function problemOf({ status, text }: Pick<Answer, 'status' | 'text'>): WeftError {
   try {
-    return new WeftError(problemSchema.parse(JSON.parse(text)));
+    const body: unknown = JSON.parse(text);
+    const { error } = openAiErrorSchema.safeParse(body).data ?? {};
+    return new WeftError(
+      error ? { title: '', status, code: error.code, detail: error.message } : problemSchema.parse(body),
+    );
   } catch {
     return new WeftError({
       title: '',

@@ -1,7 +1,6 @@
 import { flavorKind } from '../resources/flavor.js';
 import type { Applied, ManifestInput, Plan } from '../resources/manifest.js';
 import type { Caller, Capacity, Cluster, WellKnown } from '../resources/messages.js';
-import { modelKind } from '../resources/model.js';
 import { peerKind } from '../resources/peer.js';
 import { projectKind } from '../resources/project.js';
 import { registryKind } from '../resources/registry.js';
@@ -17,6 +16,7 @@ import { Hosts } from './hosts.js';
 import { Images } from './images.js';
 import { Locks } from './locks.js';
 import { MicroVms } from './microvms.js';
+import { Models } from './models.js';
 import { Tasks } from './tasks.js';
 import { type CallOptions, type ClientOptions, Transport } from './transport.js';
 
@@ -56,8 +56,8 @@ export class WeftClient {
     return new Tasks(this.#transport, project);
   }
 
-  models(project: string): Collection<typeof modelKind> {
-    return new Collection(this.#transport, modelKind, project);
+  models(project: string): Models {
+    return new Models(this.#transport, project);
   }
 
   apiKeys(project: string): ApiKeys {

@@ -30,11 +30,11 @@ export function programs(options?) {
   return provide({ ...agentTools, ...hostTools, ...testTools }, options);
 }
 
-/** For the lab only: a program that Debian lacks. */
-export async function fromConda(name) {
+/** For the lab only: a program that Debian lacks. `spec` is its package, if that has another name. */
+export async function fromConda(name, spec = name) {
   const prefix = join(userFolder('CACHE'), `test-${name}`);
   const path = findOnPath(name) ?? join(prefix, 'bin', name);
   const create = ['create', '--yes', '--quiet', '--prefix', prefix, '--override-channels', '--channel', 'conda-forge'];
-  if (!existsSync(path)) await runProgram(['micromamba', ...create, name], { timeoutMs: 170_000 });
+  if (!existsSync(path)) await runProgram(['micromamba', ...create, spec], { timeoutMs: 170_000 });
   return path;
 }

@@ -2,6 +2,7 @@
 
 import { invalidField, quote } from '../../resources/errors.js';
 import { type FunctionRecord, functionKind } from '../../resources/function.js';
+import { isField, merged, mergedSecrets, without } from './spec-edits.js';
 import { specOf, type TemplateOptions, templateOf } from './template.js';
 
 type Spec = FunctionRecord['spec'];
@@ -25,29 +26,10 @@ export interface SpecOptions extends Partial<TemplateOptions> {
   unset?: string[];
 }
 
-function isMap(value: unknown): value is Record<string, unknown> {
-  return typeof value === 'object' && value !== null && !Array.isArray(value);
-}
-
-function merged(old: unknown, given: unknown): unknown {
-  if (!isMap(old) || !isMap(given)) return given ?? old;
-  const fields = new Map(Object.entries(old));
-  for (const [key, value] of Object.entries(given)) fields.set(key, merged(fields.get(key), value));
-  return Object.fromEntries(fields);
-}
-
-/** A field that is absent already is no error, so that the same command can be run again. */
-function without(spec: Record<string, unknown>, field: string): Record<string, unknown> {
-  // Only at the first dot: a label's key may hold more.
-  const [, top = '', key] = /^([^.]*)(?:\.(.*))?$/s.exec(field) ?? [];
+function checkUnset(field: string): void {
   const { shape } = functionKind.spec;
-  const inner = top === 'scale' || top === 'health' ? shape[top].unwrap().shape : undefined;
-  const isKnown = key === undefined || (inner ? Object.hasOwn(inner, key) : ['env', 'hostSelector'].includes(top));
-  if (!Object.hasOwn(shape, top) || !isKnown)
+  if (!isField(field, shape, { scale: shape.scale.unwrap().shape, health: shape.health.unwrap().shape }))
     throw invalidField('--unset', `a function's spec has no field ${quote(field)}`);
-  const map = spec[top];
-  const rest = key !== undefined && isMap(map) ? Object.entries(map).filter(([name]) => name !== key) : [];
-  return { ...spec, [top]: rest.length > 0 ? Object.fromEntries(rest) : undefined };
 }
 
 /** Maps are changed key by key, and secrets target by target. Any other list is replaced. */
@@ -61,14 +43,11 @@ export function specToDeploy(old: Spec | undefined, options: SpecOptions, comman
   }
   const { protocol, path, min, max, concurrency, idle, drainTime, snapshot, rateLimit, callerRateLimit } = options;
   const template = templateOf({ ...options, image, flavor }, command);
-  const targets = template.secrets?.map(({ env, file }) => env ?? file) ?? [];
-  const otherSecrets = unset.includes('secrets')
-    ? []
-    : (old?.secrets ?? []).filter(({ env, file }) => !targets.includes(env ?? file));
+  unset.forEach(checkUnset);
   const given = {
     ...template,
     ...{ port, protocol, path, drainTime, rateLimit, callerRateLimit },
-    secrets: template.secrets && [...otherSecrets, ...template.secrets],
+    secrets: mergedSecrets(unset.includes('secrets') ? [] : old?.secrets, template.secrets),
     azs: options.az,
     timeout: options.callTimeout,
     snapshot: snapshot || undefined,
@@ -76,5 +55,5 @@ export function specToDeploy(old: Spec | undefined, options: SpecOptions, comman
     scale: { min, max, concurrency, idle },
   };
   const kept = [...unset, ...(snapshot === false ? ['snapshot'] : [])].reduce(without, { ...old });
-  return specOf(functionKind.spec, Object(merged(kept, given)));
+  return specOf(functionKind.spec, merged(kept, given));
 }

@@ -1,24 +1,17 @@
 import type { Functions } from '../../client/functions.js';
-import { codeOf, WeftError } from '../../resources/errors.js';
 import { type FunctionRecord, functionKind } from '../../resources/function.js';
-import { parseDuration } from '../../resources/quantity.js';
 import { type Globals, openContext } from '../context.js';
-import { print, printRecord, printTable } from '../output.js';
-import { progressLines, tell } from '../terminal.js';
+import { print, printTable } from '../output.js';
+import { tell } from '../terminal.js';
 import { type SpecOptions, specToDeploy } from './function-spec.js';
 import type { WaitOptions } from './records.js';
+import { type Rollout, type RolloutRules, reportRollout } from './rollout.js';
+import { writeSpec } from './spec-edits.js';
 import { printBytes } from './tenant-output.js';
-
-const MOST_ATTEMPTS = 20;
 
 async function openFunctions(options: Globals): Promise<Functions> {
   const { client, project } = await openContext(options);
   return client.functions(project);
-}
-
-export interface Rollout {
-  state: 'waiting' | 'done' | 'failed';
-  text: string;
 }
 
 /** How far the spec of `written` has come in `now`, a later state of the same function. */
@@ -44,30 +37,11 @@ export function rolloutOf(written: FunctionRecord, { name, spec, status, generat
   return { state: 'waiting', text: `Waiting for ${title}${why}` };
 }
 
-async function awaitRollout(functions: Functions, written: FunctionRecord, timeout: string): Promise<FunctionRecord> {
-  const { name } = written;
-  const signal = AbortSignal.timeout(parseDuration(timeout));
-  const progress = progressLines();
-  for await (const now of functions.follow(name, { signal })) {
-    const { state, text } = rolloutOf(written, now);
-    if (state === 'failed') throw new WeftError('function_failed', text);
-    progress(text);
-    if (state === 'done') return now;
-  }
-  if (!signal.aborted) throw new WeftError('not_found', `the function ${name} was deleted meanwhile`);
-  throw new WeftError(
-    'unavailable',
-    `${name} is not rolled out after ${timeout}, and the rollout goes on: see "weft function get ${name}"`,
-  );
-}
-
-async function report(functions: Functions, written: FunctionRecord, options: WaitOptions): Promise<void> {
-  printRecord(
-    options.output,
-    functionKind,
-    options.wait ? await awaitRollout(functions, written, options.timeout) : written,
-  );
-}
+const rollouts: RolloutRules<typeof functionKind> = {
+  kind: functionKind,
+  failure: 'function_failed',
+  judge: rolloutOf,
+};
 
 export async function deploy(
   options: SpecOptions & WaitOptions & { label?: Record<string, string> },
@@ -75,22 +49,8 @@ export async function deploy(
   command: string[],
 ): Promise<void> {
   const functions = await openFunctions(options);
-  let written: FunctionRecord | undefined;
-  for (let attempt = 1; !written; attempt++) {
-    const old = await functions
-      .read(name)
-      .catch((error) => (codeOf(error) === 'not_found' ? undefined : Promise.reject(error)));
-    const body = {
-      spec: specToDeploy(old?.record.spec, options, command),
-      labels: { ...old?.record.labels, ...options.label },
-    };
-    written = await functions
-      .put(name, body, old ? { ifMatch: old.etag } : { createOnly: true })
-      .catch((error) =>
-        codeOf(error) === 'precondition_failed' && attempt < MOST_ATTEMPTS ? undefined : Promise.reject(error),
-      );
-  }
-  await report(functions, written, options);
+  const written = await writeSpec(functions, name, options.label, (old) => specToDeploy(old?.spec, options, command));
+  await reportRollout(rollouts, functions, written, options);
   const url = await functions.url(name);
   tell(
     written.spec.protocol === 'grpc'
@@ -101,7 +61,7 @@ export async function deploy(
 
 export async function rollback(options: WaitOptions & { to?: number }, name: string): Promise<void> {
   const functions = await openFunctions(options);
-  await report(functions, await functions.rollback(name, { to: options.to }), options);
+  await reportRollout(rollouts, functions, await functions.rollback(name, { to: options.to }), options);
 }
 
 export async function versions(options: Globals, name: string): Promise<void> {

@@ -13,11 +13,12 @@ export function addApiKey(apiKey: Command): void {
   withExamples(
     apiKey.command('create <name>'),
     'weft api-key create shop --function hello --expires 30d > shop.key',
+    'weft api-key create bot --model qwen > bot.key',
     'weft api-key create ci --role member',
   )
     .description('Make an API key, and print it this once')
     .addOption(
-      new Option('--role <role>', 'what it may do; an invoker only calls functions')
+      new Option('--role <role>', 'what it may do; an invoker only calls functions and models')
         .choices(keyRoles)
         .default('invoker'),
     )
@@ -26,6 +27,7 @@ export function addApiKey(apiKey: Command): void {
       'the only function that an invoker may call (repeatable)',
       repeated(parsedBy(nameSchema)),
     )
+    .option('--model <name>', 'the only model that an invoker may call (repeatable)', repeated(parsedBy(nameSchema)))
     .option(
       '--expires <duration>',
       'how long it is good for (default: until it is revoked)',

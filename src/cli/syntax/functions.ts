@@ -1,9 +1,7 @@
 import { type Command, InvalidArgumentError, Option } from 'commander';
-import { nameSchema } from '../../resources/names.js';
-import { duration } from '../../resources/quantity.js';
-import { rateSchema } from '../../resources/rate.js';
-import { lazily, nonEmpty, parsedBy, repeated, wholeNumber, withExamples } from '../arguments.js';
+import { lazily, nonEmpty, repeated, wholeNumber, withExamples } from '../arguments.js';
 import { labelOption, withWait } from './options.js';
+import { neededOnlyFor, withPool, withReplicaLogs } from './pools.js';
 import { withTemplate } from './template.js';
 
 const functions = () => import('../commands/functions.js');
@@ -32,42 +30,16 @@ function addDeploy(noun: Command): void {
       'weft function deploy web --min 1 --unset rateLimit',
     ),
   );
-  for (const option of deploy.options.filter(({ mandatory }) => mandatory))
-    option.makeOptionMandatory(false).description += '; a new function needs it';
+  neededOnlyFor(deploy, 'a new function');
   withWait(deploy, ROLLED_OUT)
     .description('Create a function, or change what is given of one')
     .option('-p, --port <port>', 'where the command listens; a new function needs it', wholeNumber(1, 65_535))
     .addOption(new Option('--protocol <protocol>', 'what the port speaks (default: http)').choices(['http', 'grpc']))
     .option('--path <path>', 'where exec and pexec deliver (default: /)')
-    .option('--health <path>', 'a GET of it must answer 2xx (default: the port must be open)')
-    .option(
-      '--start-time <duration>',
-      'how long a replica may take to get healthy (default: 5m)',
-      parsedBy(duration('1s', '1d')),
-    )
-    .option('--min <count>', 'replicas that always run (default: 0)', wholeNumber(0, 1000))
-    .option('--max <count>', 'the most replicas (default: --min, or 1)', wholeNumber(1, 1000))
-    .option('--concurrency <count>', 'calls at once on one replica (default: 1)', wholeNumber(1, 10_000))
-    .option(
-      '--idle <duration>',
-      'how long a replica above --min may go without a call (default: 5m)',
-      parsedBy(duration('1s', '7d')),
-    )
-    .option(
-      '--call-timeout <duration>',
-      'how long a call may pass no byte (default: 15m)',
-      parsedBy(duration('1s', '1d')),
-    )
-    .option(
-      '--drain-time <duration>',
-      'how long a replica that is to stop may finish its calls (default: 15m)',
-      parsedBy(duration('0s', '1d')),
-    )
-    .option('--az <az>', 'run only in this AZ (repeatable)', repeated(parsedBy(nameSchema)))
+    .option('--health <path>', 'a GET of it must answer 2xx (default: the port must be open)');
+  withPool(deploy, { startTime: '5m', concurrency: 1, idle: '5m', timeout: '15m', drainTime: '15m' })
     .option('--snapshot', 'start later replicas from a snapshot of a healthy one')
     .option('--no-snapshot', 'boot every replica (the default)')
-    .option('--rate-limit <rates>', 'for all callers together, such as 10-S,500-H', parsedBy(rateSchema))
-    .option('--caller-rate-limit <rates>', 'for each user or API key', parsedBy(rateSchema))
     .option(
       '--unset <field>',
       'remove a field of the spec, such as azs, scale.max or env.DEBUG (repeatable)',
@@ -90,11 +62,8 @@ export function addFunction(noun: Command): void {
     .option('-H, --header <header>', '"NAME: VALUE" (repeatable)', header)
     .option('-i, --include', 'print the status and the headers too, on standard error')
     .action(lazily(async () => (await import('../commands/invoke.js')).invoke));
-  withExamples(noun.command('logs <name>'), 'weft function logs web -f --tail 20')
+  withReplicaLogs(withExamples(noun.command('logs <name>'), 'weft function logs web -f --tail 20'))
     .description("Print the consoles of a function's replicas")
-    .option('-f, --follow', 'keep printing')
-    .option('-n, --tail <lines>', 'start this many lines from the end', wholeNumber(0, 1_000_000))
-    .option('--replica <name>', 'only this one, from "weft microvm ls"', parsedBy(nameSchema))
     .action(lazily(async () => (await functions()).logs));
   withExamples(noun.command('versions <name>'), 'weft function versions web')
     .description("List a function's latest versions")

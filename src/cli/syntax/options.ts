@@ -6,8 +6,8 @@ export function labelOption(description = 'set a label (repeatable)'): Option {
   return new Option('-l, --label <key=value>', description).argParser(keyValue);
 }
 
-export function withWait(command: Command, until: string): Command {
+export function withWait(command: Command, until: string, timeout = '5m'): Command {
   return command
     .option('--wait', `wait until ${until}`)
-    .option('--timeout <duration>', 'how long --wait waits', parsedBy(duration('1s', '7d')), '5m');
+    .option('--timeout <duration>', 'how long --wait waits', parsedBy(duration('1s', '7d')), timeout);
 }

@@ -8,6 +8,7 @@ import { keyValue, lazily, parsedBy, wholeNumber, withExamples } from '../argume
 import { addApiKey } from './api-keys.js';
 import { addFunction } from './functions.js';
 import { addMicroVm } from './microvms.js';
+import { addModel, addPeer } from './models.js';
 import { labelOption, withWait } from './options.js';
 import { addTask } from './tasks.js';
 import { addImage, addRegistry, addSecret, addVolume } from './workload-parts.js';
@@ -144,12 +145,14 @@ function addHost(host: Command): void {
 export function addRecordCommands(program: Command): void {
   addMicroVm(addNoun(program, 'microvms'));
   addFunction(addNoun(program, 'functions'));
+  addModel(addNoun(program, 'models'));
   addTask(addNoun(program, 'tasks'));
   addApiKey(addNoun(program, 'api-keys'));
   addImage(addNoun(program, 'images'));
   addSecret(addNoun(program, 'secrets'));
   addVolume(addNoun(program, 'volumes'));
   addRegistry(addNoun(program, 'registries'));
+  addPeer(addNoun(program, 'peers'));
   addFlavor(addNoun(program, 'flavors'));
   addProject(addNoun(program, 'projects'));
   addHost(addNoun(program, 'hosts'));

@@ -1,0 +1,88 @@
+import { text as readText } from 'node:stream/consumers';
+import { invalidField, WeftError } from '../../resources/errors.js';
+import { type Model, modelDefaults, modelKind } from '../../resources/model.js';
+import { parseDuration } from '../../resources/quantity.js';
+import { type Globals, openContext } from '../context.js';
+import { progressLines, tell } from '../terminal.js';
+import { type ModelOptions, modelToDeploy } from './model-spec.js';
+import type { WaitOptions } from './records.js';
+import { withCaRead } from './remote-access.js';
+import { type Rollout, type RolloutRules, reportRollout } from './rollout.js';
+import { writeSpec } from './spec-edits.js';
+import { printBytes } from './tenant-output.js';
+
+/** How far the spec of `written` has come in `now`, a later state of the same model. */
+export function modelRolloutOf(written: Model, { name, spec, status, generation }: Model): Rollout {
+  if (status.createdAt !== written.status.createdAt || generation !== written.generation)
+    return { state: 'failed', text: `${name} was changed again meanwhile: see "weft model get ${name}"` };
+  if (status.observedGeneration < generation) return { state: 'waiting', text: `Waiting for ${name}` };
+  const why = status.reason ? `: ${status.reason}` : '';
+  if (status.phase === 'Failing')
+    return { state: 'failed', text: `${name} does not come up${why}\n  see: weft model logs ${name}` };
+  const hasEnough = status.ready >= (spec.scale?.min ?? modelDefaults.min) && status.ready >= status.replicas;
+  if (status.phase === 'Ready' && hasEnough) return { state: 'done', text: `${name} is ready` };
+  if (status.phase === 'Idle' && hasEnough) return { state: 'done', text: `${name} starts at the first call` };
+  return { state: 'waiting', text: `Waiting for ${name}${why}` };
+}
+
+const rollouts: RolloutRules<typeof modelKind> = { kind: modelKind, failure: 'model_failed', judge: modelRolloutOf };
+
+export async function deploy(
+  given: ModelOptions & WaitOptions & { label?: Record<string, string> },
+  name: string,
+  args: string[],
+): Promise<void> {
+  const options = await withCaRead(given);
+  const { client, project } = await openContext(options);
+  const models = client.models(project);
+  const id = `${project}/${name}`;
+  const written = await writeSpec(models, name, options.label, (old) => modelToDeploy(id, old?.spec, options, args));
+  await reportRollout(rollouts, models, written, options);
+  tell(`Give an OpenAI client the base URL ${await models.url()} and the model ${id}`);
+}
+
+export async function logs(
+  options: Globals & { follow?: boolean; tail?: number; replica?: string },
+  name: string,
+): Promise<void> {
+  const { follow, tail, replica } = options;
+  const { client, project } = await openContext(options);
+  await printBytes(client.models(project).logs(name, { follow, tail, replica }));
+}
+
+export async function chat(
+  options: Globals & { system?: string; maxTokens?: number; timeout: string },
+  name: string,
+  question: string,
+): Promise<void> {
+  const { system, maxTokens, timeout } = options;
+  const { client, project } = await openContext(options);
+  const prompt = question === '-' ? await readText(process.stdin) : question;
+  if (prompt.trim() === '') throw invalidField('prompt', 'must not be empty');
+  const stop = new AbortController();
+  const timer = setTimeout(() => stop.abort(), parseDuration(timeout));
+  const progress = progressLines();
+  const onWait = (reason: string): void => progress(`Waiting: ${reason}`);
+  async function* answer(): AsyncGenerator<Uint8Array> {
+    let last = '\n';
+    try {
+      for await (last of client
+        .models(project)
+        .chat(name, prompt, { system, maxTokens, onWait, signal: stop.signal })) {
+        clearTimeout(timer);
+        yield Buffer.from(last);
+      }
+    } finally {
+      if (!last.endsWith('\n')) yield Buffer.from('\n');
+    }
+  }
+  try {
+    await printBytes(answer());
+  } catch (error) {
+    if (!stop.signal.aborted) throw error;
+    throw new WeftError('unavailable', `${name} has not answered after ${timeout}: see "weft model get ${name}"`);
+  } finally {
+    clearTimeout(timer);
+    await client.close();
+  }
+}

@@ -1,0 +1,117 @@
+import { setTimeout as delay } from 'node:timers/promises';
+import { createParser } from 'eventsource-parser';
+import type { Dispatcher } from 'undici';
+import { z } from 'zod';
+import { ERROR_HEADER } from '../resources/call-headers.js';
+import { messageOf, WeftError } from '../resources/errors.js';
+import { modelKind } from '../resources/model.js';
+import { MiB } from '../resources/quantity.js';
+import { Collection, segment } from './collection.js';
+import { type LogOptions, readLogs } from './logs.js';
+import { type CallOptions, problemOf, type Transport } from './transport.js';
+
+export interface ChatOptions extends CallOptions {
+  system?: string | undefined;
+  maxTokens?: number | undefined;
+  /** Told why, each time that the model is not up yet. */
+  onWait?: ((reason: string) => void) | undefined;
+}
+
+type Body = Dispatcher.ResponseData['body'];
+
+/** Of an event, and of an error's body. */
+const MOST_BYTES = MiB;
+const LONGEST_PAUSE_SECONDS = 10;
+
+const chunkSchema = z.object({
+  choices: z.array(z.object({ delta: z.object({ content: z.string().nullish() }).optional() })).nullish(),
+  error: z.union([z.string(), z.object({ message: z.string() }).transform(({ message }) => message)]).nullish(),
+});
+
+async function refusalOf({ statusCode: status, body }: Dispatcher.ResponseData): Promise<WeftError> {
+  const chunks: Buffer[] = [];
+  let bytes = 0;
+  for await (const chunk of body) {
+    chunks.push(chunk);
+    bytes += chunk.length;
+    if (bytes > MOST_BYTES) break;
+  }
+  return problemOf({ status, text: Buffer.concat(chunks).toString() });
+}
+
+async function* textOf(body: Body): AsyncGenerator<string> {
+  const events: string[] = [];
+  const parser = createParser({ onEvent: ({ data }) => events.push(data) });
+  const decoder = new TextDecoder();
+  let pending = 0;
+  for await (const bytes of body) {
+    parser.feed(decoder.decode(bytes, { stream: true }));
+    pending = events.length > 0 ? 0 : pending + bytes.length;
+    if (pending > MOST_BYTES) throw new Error('an event is larger than 1Mi');
+    for (const data of events.splice(0)) {
+      if (data === '[DONE]') return;
+      const chunk = chunkSchema.safeParse(JSON.parse(data)).data;
+      if (!chunk || chunk.error) throw new Error(chunk?.error ?? 'an event is not a part of a chat completion');
+      const text = chunk.choices?.[0]?.delta?.content;
+      if (text) yield text;
+    }
+  }
+  throw new Error('it ended without [DONE]');
+}
+
+export class Models extends Collection<typeof modelKind> {
+  constructor(
+    transport: Transport,
+    private readonly project: string,
+  ) {
+    super(transport, modelKind, project);
+  }
+
+  /** The engines' output. The bytes are a tenant's: do not hand them to a terminal as they are. */
+  async *logs(
+    name: string,
+    { follow, tail, replica, signal }: LogOptions & { replica?: string | undefined } = {},
+  ): AsyncGenerator<Uint8Array> {
+    yield* readLogs(this.transport, { path: `${this.pathOf(name)}/logs`, query: { follow, tail, replica }, signal });
+  }
+
+  /** The base URL for an OpenAI client. */
+  async url(): Promise<string> {
+    return `${await this.transport.discovery.origin()}/v1`;
+  }
+
+  /**
+   * Asks one question, and yields the answer's text as it comes. It waits for as long as the model takes to start, or
+   * until `signal` aborts. For anything more, use an OpenAI client.
+   */
+  async *chat(
+    name: string,
+    prompt: string,
+    { system, maxTokens, onWait, signal }: ChatOptions = {},
+  ): AsyncGenerator<string> {
+    const messages = [...(system ? [{ role: 'system', content: system }] : []), { role: 'user', content: prompt }];
+    const model = `${this.project}/${segment('name', name)}`;
+    const body = JSON.stringify({ model, messages, max_tokens: maxTokens, stream: true });
+    const answer = await this.#post('/v1/chat/completions', body, { onWait, signal });
+    try {
+      yield* textOf(answer);
+    } catch (error) {
+      signal?.throwIfAborted();
+      throw new WeftError('model_failed', `the answer broke off: ${messageOf(error)}`);
+    }
+  }
+
+  async #post(path: string, body: string, { onWait, signal }: ChatOptions): Promise<Body> {
+    const headers = { 'content-type': 'application/json' };
+    for (;;) {
+      const answer = await this.transport.deliver({ method: 'POST', path, headers, body, signal, withErrors: true });
+      if (answer.statusCode === 200) return answer.body;
+      const refusal = await refusalOf(answer);
+      if (answer.headers[ERROR_HEADER] !== 'no_replica') throw refusal;
+      onWait?.(refusal.message);
+      // The gateway holds the next call until a replica is ready, so to ask early costs little.
+      const seconds = Math.min(Math.max(Number(answer.headers['retry-after']) || 0, 1), LONGEST_PAUSE_SECONDS);
+      await delay(seconds * 1000, undefined, { signal });
+    }
+  }
+}
