@@ -119,7 +119,7 @@ function admitModel(draft: Draft, incoming: Incoming, old: StoredModel | undefin
  */
 export function writeModel(draft: Draft, row: StoredModel, old: StoredModel | undefined): void {
   const { pool } = row.internal;
-  if (row.generation === old?.generation) return draft.put('models', recordId(row), row);
+  if (row.generation === old?.generation) return void draft.put('models', recordId(row), row);
   checkNames(draft, row);
   if (old && old.internal.pool !== pool) leavePool(draft, old);
   if (pool) joinPool(draft, pool, row);
