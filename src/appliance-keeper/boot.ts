@@ -4,7 +4,7 @@ import { availableParallelism } from 'node:os';
 import { join } from 'node:path';
 import { parse, stringify } from 'yaml';
 import { applianceGuest } from '../resources/appliance-image.js';
-import { type ApplianceSpec, bundleFiles, type Release, releaseId } from '../resources/bundle.js';
+import { type ApplianceSpec, bundleFiles, placeOf, type Release, releaseId } from '../resources/bundle.js';
 import type { Launch } from '../resources/guest.js';
 import { SYSTEM_PROJECT } from '../resources/image.js';
 import { isLoopback } from '../resources/names.js';
@@ -37,7 +37,7 @@ function launchOf(release: Release, spec: ApplianceSpec, files: readonly string[
       ...(spec.timeServers.length > 0 && { [env.timeServers]: spec.timeServers.join(' ') }),
       ...(isLoopback(spec.address) && { [env.hostLoopback]: '1' }),
     },
-    secrets: files.map((name) => ({ name: 'bundle', key: name, file: `${configDir}/${name}` })),
+    secrets: files.map((name) => ({ name: 'bundle', key: name, file: `${configDir}/${placeOf(name)}` })),
     volumes: [{ uid: APPLIANCE_UID, bytes: parseSize(spec.disk), path: dataDir, readOnly: false, used: false }],
     vcpu: sizeOf(spec).vcpu,
     ramBytes: parseSize(spec.ram),

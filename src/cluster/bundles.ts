@@ -5,7 +5,7 @@ import { rootCertificates } from 'node:tls';
 import { isDeepStrictEqual } from 'node:util';
 import { stringify } from 'yaml';
 import { applianceGuest } from '../resources/appliance-image.js';
-import { type ApplianceSpec, type Bundle, bundleFiles, type Layout } from '../resources/bundle.js';
+import { type ApplianceSpec, type Bundle, bundleFiles, KEY_FOLDER, type Layout } from '../resources/bundle.js';
 import { blobStorageOf, type ClusterDc, type ClusterFile, hostOf } from '../resources/cluster-file.js';
 import { agentConfigSchema, defaultPorts, nodeConfigSchema } from '../resources/config.js';
 import { hostPort } from '../resources/names.js';
@@ -94,7 +94,12 @@ export function hostBundle(
   return { ...files, [bundleFiles.node]: yamlText({ ...host, ...settings }), [bundleFiles.joinToken]: `${token}\n` };
 }
 
-function agentConfigOf({ file, tls, trustedCas }: ClusterInput, dc: ClusterDc, keys: ClusterKeys): string {
+function agentConfigOf(
+  { file, tls, trustedCas }: ClusterInput,
+  dc: ClusterDc,
+  keys: ClusterKeys,
+  keyFiles: Bundle,
+): string {
   const { version, name, dcs, tls: _tls, trustedCaFile, resolvers, timeServers, appliance, hosts, ...settings } = file;
   const own = {
     dc: dc.name,
@@ -111,13 +116,14 @@ function agentConfigOf({ file, tls, trustedCas }: ClusterInput, dc: ClusterDc, k
     ...own,
     ...(tls && { tlsCertFile: bundleFiles.tlsCert, tlsKeyFile: bundleFiles.tlsKey }),
     ...(trustedCas && { trustedCaFile: bundleFiles.trustedCas }),
+    ...(Object.keys(keyFiles).length > 0 && { keyDir: KEY_FOLDER }),
     drainTime: DRAIN_TIME,
     nats: { storage: blobStorageOf(file) },
     ...withoutDefaults(settings, defaults),
   });
 }
 
-export function applianceBundle(input: ClusterInput, dc: ClusterDc, keys: ClusterKeys): Bundle {
+export function applianceBundle(input: ClusterInput, dc: ClusterDc, keys: ClusterKeys, keyFiles: Bundle = {}): Bundle {
   const { file, tls } = input;
   const { name, address, rack, ...own } = dc.host;
   const spec: ApplianceSpec = {
@@ -134,7 +140,8 @@ export function applianceBundle(input: ClusterInput, dc: ClusterDc, keys: Cluste
     ...hostBundle(hostTemplateOf(input, keys, own), hostOf(dc), joinTokenOf(dc, keys)),
     ...sharedPkiFiles(keys),
     ...(tls && { [bundleFiles.tlsCert]: tls.cert, [bundleFiles.tlsKey]: tls.key }),
-    [bundleFiles.agent]: agentConfigOf(input, dc, keys),
+    ...keyFiles,
+    [bundleFiles.agent]: agentConfigOf(input, dc, keys, keyFiles),
     [bundleFiles.appliance]: stateText(spec),
   };
 }

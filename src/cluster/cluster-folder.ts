@@ -1,9 +1,10 @@
 // The folder that `weft cluster init` writes. Whoever has it is the cluster's operator.
+
 import { existsSync } from 'node:fs';
 import { readdir } from 'node:fs/promises';
 import { join } from 'node:path';
 import { z } from 'zod';
-import { bundleSchema, layoutSchema, whyNotSameCluster } from '../resources/bundle.js';
+import { bundleSchema, KEY_FOLDER, layoutSchema, whyNotSameCluster } from '../resources/bundle.js';
 import { type ClusterFile, hostOf } from '../resources/cluster-file.js';
 import { WeftError } from '../resources/errors.js';
 import { nameSchema, portSchema } from '../resources/names.js';
@@ -12,6 +13,7 @@ import { readState, stateText, writeIfChanged } from '../runtime/files.js';
 import { type ClusterKeys, loadOrCreateClusterKeys } from '../runtime/pki.js';
 import { applianceBundle, CLIENT_FILES, clientFiles, hostTemplateOf, layoutOf } from './bundles.js';
 import type { ClusterInput } from './cluster-input.js';
+import { readKeyFiles } from './key-files.js';
 
 const KEYS_FILE = 'cluster-keys.json';
 const SUMMARY_FILE = 'cluster.json';
@@ -60,6 +62,8 @@ export async function writeClusterFolder(
   if (inTheWay)
     throw new WeftError('conflict', `${join(dir, inTheWay)} would be overwritten: choose a new or empty folder`);
   for (const { name } of file.dcs) await requireBundleFolder(join(dir, name));
+  // A DC of that name has its bundle there.
+  const keyFiles = file.dcs.some(({ name }) => name === KEY_FOLDER) ? {} : await readKeyFiles(join(dir, KEY_FOLDER));
   const keys = await loadOrCreateClusterKeys(join(dir, KEYS_FILE));
   const layout = layoutOf(file, keys);
   const obstacle = before && !newAppliances && whyNotSameCluster(before.layout, layout);
@@ -70,7 +74,7 @@ export async function writeClusterFolder(
     );
   const changed: string[] = [];
   for (const dc of file.dcs)
-    if (await writeBundle(join(dir, dc.name), applianceBundle(input, dc, keys))) changed.push(dc.name);
+    if (await writeBundle(join(dir, dc.name), applianceBundle(input, dc, keys, keyFiles))) changed.push(dc.name);
   for (const [name, text] of Object.entries(clientFiles(input, keys)))
     await writeIfChanged(join(dir, name), text, 0o644);
   const hosts = hostsIn(file);

@@ -2,6 +2,7 @@ import type { BlobStore } from '../jetstream/blob-store.js';
 import type { View } from '../raft-view/view.js';
 import type { AgentConfig } from '../resources/config.js';
 import type { Demand } from '../resources/invocation.js';
+import type { PeerStatus } from '../resources/peer.js';
 import type { StoredModel } from '../resources/stored-model.js';
 import type { Log } from '../runtime/log.js';
 import type { AgentPki } from '../runtime/pki.js';
@@ -19,6 +20,10 @@ export interface RemoteHealth {
   readonly changed: Notifier;
   /** Why a model that is external or a peer's is withdrawn, if it is. */
   troubleOf(model: StoredModel): string | undefined;
+  /** False while its peer has yet to be asked about it. */
+  isKnown(model: StoredModel): boolean;
+  /** Undefined while it has yet to be asked. */
+  statusOfPeer(name: string): PeerStatus | undefined;
 }
 
 export interface LeaderOptions {

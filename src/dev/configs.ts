@@ -1,11 +1,21 @@
-import { join } from 'node:path';
+import { mkdir } from 'node:fs/promises';
+import { join, relative } from 'node:path';
 import { stringify } from 'yaml';
 import type { z } from 'zod';
 import type { agentConfigSchema, clientConfigSchema, nodeConfigSchema } from '../resources/config.js';
 import { DEFAULT_ZONE, hostPort } from '../resources/names.js';
 import { writeAtomic } from '../runtime/files.js';
 import { type ClusterKeys, writeAgentPki } from '../runtime/pki.js';
-import { DEV_DNS_PORT, type DevDc, type DevSettings, dcsOf, devPaths, issuerOf, joinTokenFile } from './layout.js';
+import {
+  DEV_DNS_PORT,
+  type DevDc,
+  type DevSettings,
+  dcsOf,
+  devPaths,
+  issuerOf,
+  joinTokenFile,
+  keyFolder,
+} from './layout.js';
 
 function writeYaml(path: string, config: object): Promise<void> {
   return writeAtomic(path, `# Written by "weft dev" at each start.\n${stringify(config)}`);
@@ -20,6 +30,7 @@ export async function writeConfigs(dir: string, settings: DevSettings, keys: Clu
   const paths = devPaths(dir);
   const dcs = dcsOf(dir, settings);
   const connection = { dnsServers: dnsServersOf(dcs), caFile: paths.ca };
+  await mkdir(keyFolder(dir), { recursive: true, mode: 0o700 });
   await writeAtomic(paths.ca, keys.agentsCa.cert, 0o644);
   const client: z.input<typeof clientConfigSchema> = {
     version: 1,
@@ -35,6 +46,7 @@ export async function writeConfigs(dir: string, settings: DevSettings, keys: Clu
       dcs: dcs.map(({ name, address }) => ({ name, address })),
       dataDir: '.',
       pkiDir: 'pki',
+      keyDir: relative(dc.dir, keyFolder(dir)),
       ports: { dns: DEV_DNS_PORT },
       oidc: { issuer: issuerOf(settings) },
     };

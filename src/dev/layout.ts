@@ -26,6 +26,11 @@ export function devPaths(dir: string) {
   };
 }
 
+/** The key files of external models and peers. They are the user's, so it is not among `devPaths`. */
+export function keyFolder(dir: string): string {
+  return join(dir, 'keys');
+}
+
 const settingsSchema = z.object({
   address: z.string(),
   dcs: z.int(),

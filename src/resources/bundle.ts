@@ -16,6 +16,16 @@ export const bundleFiles = {
   tlsKey: 'tls-key.pem',
 };
 
+/** A bundle is flat. Its files with this prefix become the agent's key folder, apart from the cluster's own keys. */
+export const KEY_FILE_PREFIX = 'key.';
+/** In the cluster's folder, and in the appliance's config folder. */
+export const KEY_FOLDER = 'keys';
+
+/** Where a bundle's file is in the appliance's config folder. */
+export function placeOf(name: string): string {
+  return name.startsWith(KEY_FILE_PREFIX) ? `${KEY_FOLDER}/${name.slice(KEY_FILE_PREFIX.length)}` : name;
+}
+
 /** Text, by file name. */
 export const bundleSchema = z.record(z.string().regex(/^\w[\w.-]{0,63}$/), z.string());
 export type Bundle = z.output<typeof bundleSchema>;

@@ -2,12 +2,16 @@
 
 import { z } from 'zod';
 import { isTrustedUrl } from './config.js';
+import { SYSTEM_PROJECT } from './image.js';
 import { keySchema, lineSchema, nameSchema } from './names.js';
 
-export const remoteUrlSchema = z
-  .string()
-  .max(2048)
-  .refine(isTrustedUrl, 'must be an https URL (plain http is for loopback only)');
+export const remoteUrlSchema = lineSchema(2048)
+  .refine(isTrustedUrl, { error: 'must be an https URL (plain http is for loopback only)', abort: true })
+  .refine((text) => !/[\s#]/.test(text), 'must hold no space and no "#"')
+  .refine((text) => {
+    const url = URL.parse(text);
+    return !url?.username && !url?.password;
+  }, 'must hold no user or password: use keyFile or keySecret');
 
 export const remoteModelSchema = lineSchema(256).min(1);
 
@@ -24,6 +28,7 @@ export const remoteAccessFields = {
     .string()
     .max(65_536)
     .includes('BEGIN CERTIFICATE', 'must be a certificate in PEM')
+    .refine((text) => !text.includes('PRIVATE KEY'), 'must hold certificates only, and no private key')
     .optional()
     .describe("Trusted beside the system's CAs."),
 };
@@ -38,5 +43,23 @@ export const externalSchema = z
 
 export const peerModelSchema = z.strictObject({
   name: nameSchema.describe('A Peer.'),
-  model: remoteModelSchema.describe('As the peer lists it: PROJECT/NAME.'),
+  model: remoteModelSchema
+    .regex(/^[!-.0-~]+\/[!-~]+$/, 'must be PROJECT/NAME, as the peer lists it')
+    .describe('As the peer lists it: PROJECT/NAME.'),
 });
+
+export type RemoteAccess = Pick<z.output<typeof externalSchema>, keyof typeof remoteAccessFields>;
+
+/** The id of the secret that holds the key, if one does. `project` is a model's; a peer has none. */
+export function keySecretId({ keySecret }: RemoteAccess, project = SYSTEM_PROJECT): string | undefined {
+  return keySecret && `${keySecret.project ?? project}/${keySecret.name}`;
+}
+
+/** In bytes. An access token can be that long. */
+export const LONGEST_KEY = 32 * 1024;
+
+/** The key in a file's or a secret's text, if it can be sent in a header. */
+export function keyIn(text: string): string | undefined {
+  const key = text.trim();
+  return key.length <= LONGEST_KEY && /^[!-~]+$/.test(key) ? key : undefined;
+}

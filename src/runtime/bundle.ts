@@ -1,7 +1,7 @@
 import { existsSync } from 'node:fs';
 import { readdir, rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { type Bundle, bundleFiles, bundleSchema } from '../resources/bundle.js';
+import { type Bundle, bundleFiles, bundleSchema, KEY_FILE_PREFIX } from '../resources/bundle.js';
 import { WeftError } from '../resources/errors.js';
 import { readIfPresent, readRequired, writeIfChanged } from './files.js';
 import { pkiFiles } from './pki.js';
@@ -34,7 +34,9 @@ export async function requireBundleFolder(dir: string): Promise<void> {
 /** Touches only the files that differ. True if any did. */
 export async function writeBundle(dir: string, bundle: Bundle): Promise<boolean> {
   const ours = [...Object.values(bundleFiles), ...Object.values(pkiFiles)];
-  const outdated = (await readdir(dir).catch(() => [])).filter((name) => ours.includes(name) && !(name in bundle));
+  const outdated = (await readdir(dir).catch(() => [])).filter(
+    (name) => (ours.includes(name) || name.startsWith(KEY_FILE_PREFIX)) && !(name in bundle),
+  );
   for (const name of outdated) await rm(join(dir, name));
   const changed = await writeIfChanged(join(dir, CHECKSUMS), checksumsOf(bundle));
   const written = await Promise.all(

@@ -1,0 +1,61 @@
+// What of a provider's or a peer's answer may reach a caller.
+
+import { Readable } from 'node:stream';
+import { WeftError } from '../resources/errors.js';
+import { MiB } from '../resources/quantity.js';
+import { valueIn } from '../rpc/header-lists.js';
+import type { Answer } from '../serving/paths.js';
+
+const LONGEST_ERROR = MiB;
+/** Anything shorter is a stand-in for a key, and would match by chance. */
+const SHORTEST_SECRET = 8;
+
+/** Undefined, and the call is aborted, if it is longer than `mostBytes`. */
+export async function readUpTo(body: Readable, mostBytes: number): Promise<Buffer | undefined> {
+  const chunks: Buffer[] = [];
+  let bytes = 0;
+  for await (const chunk of body) {
+    bytes += chunk.length;
+    if (bytes > mostBytes) return undefined;
+    chunks.push(chunk);
+  }
+  return Buffer.concat(chunks);
+}
+
+/** Completes "the server …". The body of a refusal often quotes the key, and its status would blame the caller's. */
+export function flawOf({ status, headers }: Answer): string | undefined {
+  if (status === 401 || status === 403 || status === 407) return `refused this cluster's key (${status})`;
+  if (status >= 300 && status < 400) return `answered with a redirect (${status}), which is not followed`;
+  if (status > 599) return 'answered with a status that is not valid';
+  const encoding = valueIn(headers, 'content-encoding');
+  return encoding && encoding.toLowerCase() !== 'identity' ? 'compressed its answer unasked' : undefined;
+}
+
+async function withoutKey({ status, headers, body }: Answer, key: string): Promise<Answer> {
+  const whole = await readUpTo(body, LONGEST_ERROR);
+  if (!whole) throw new WeftError('model_failed', `the model's server answered ${status}, at too great a length`);
+  const hide = (text: string): string => text.replaceAll(key, '[key]');
+  const bytes = Buffer.from(hide(whole.toString('latin1')), 'latin1');
+  return {
+    status,
+    headers: headers.map((each, at) => (headers[at - 1] === 'content-length' ? `${bytes.length}` : hide(each))),
+    body: Readable.from([bytes], { objectMode: false }),
+  };
+}
+
+/** Throws `model_failed` for what must not be passed on. */
+export function screen(answer: Answer, key: string | undefined): Answer | Promise<Answer> {
+  const flaw = flawOf(answer);
+  if (flaw) {
+    answer.body.destroy();
+    throw new WeftError('model_failed', `the model's server ${flaw}`);
+  }
+  return answer.status >= 400 && key && key.length >= SHORTEST_SECRET ? withoutKey(answer, key) : answer;
+}
+
+/** Nothing in them comes from the caller but `via`. */
+export function headersFor(key: string | undefined, via: readonly string[], clusterId: string): string[] {
+  const headers = ['accept-encoding', 'identity', 'user-agent', 'weft', 'weft-via', [...via, clusterId].join(', ')];
+  if (key) headers.push('authorization', `Bearer ${key}`);
+  return headers;
+}

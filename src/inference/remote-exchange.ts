@@ -1,0 +1,130 @@
+// One request to a provider or a peer, through undici's dispatcher.
+
+import { Readable } from 'node:stream';
+import type { Dispatcher } from 'undici';
+import { WeftError } from '../resources/errors.js';
+import type { Answer } from '../serving/paths.js';
+
+const BUFFER_BYTES = 64 * 1024;
+/** All else could name the account there, or set a cookie. The encoding is kept only to be refused. */
+const KEPT_HEADERS = new Set(['content-type', 'content-length', 'content-encoding', 'retry-after', 'retry-after-ms']);
+
+export interface RemoteRequest {
+  method: 'GET' | 'POST';
+  path: string;
+  headers: string[];
+  body: Buffer | null;
+  /** How long it may pass no byte. */
+  timeoutMs: number;
+  signal: AbortSignal;
+}
+
+/** No answer began. Its message names no address, so a caller may see it. `cause` is for admins. */
+export class Unanswered extends WeftError {
+  constructor(
+    override readonly cause: Error,
+    /** False if no connection was made, so that the server cannot have seen the request. */
+    readonly sent: boolean,
+  ) {
+    super('model_failed', `the model's server ${sent ? 'gave no valid answer' : 'cannot be reached'}`);
+  }
+}
+
+class RemoteExchange implements Dispatcher.DispatchHandler {
+  #abort: ((error: Error) => void) | undefined;
+  #failure: Error | undefined;
+  #body: Readable | undefined;
+  #over = false;
+  /** undici's own timers stand still while the caller does not read. */
+  readonly #stall: NodeJS.Timeout;
+
+  constructor(
+    private readonly request: RemoteRequest,
+    private readonly resolve: (answer: Answer) => void,
+    private readonly reject: (error: unknown) => void,
+  ) {
+    this.#stall = setTimeout(this.#onStall, request.timeoutMs);
+    request.signal.addEventListener('abort', this.#onSignal);
+  }
+
+  onConnect(abort: (error?: Error) => void): void {
+    this.#abort = abort;
+    if (this.#failure) abort(this.#failure);
+  }
+
+  onHeaders(status: number, raw: Buffer[], resume: () => void): boolean {
+    if (status < 200) return true;
+    this.#stall.refresh();
+    const headers: string[] = [];
+    for (let at = 0; at < raw.length; at += 2) {
+      const name = raw[at]?.toString('latin1').toLowerCase() ?? '';
+      if (KEPT_HEADERS.has(name)) headers.push(name, raw[at + 1]?.toString('latin1') ?? '');
+    }
+    const body = new Readable({
+      highWaterMark: BUFFER_BYTES,
+      read: () => {
+        // The connection may be another call's by now.
+        if (!this.#over) resume();
+      },
+      destroy: (error, done) => {
+        if (!this.#over) this.#cancel(error ?? new Error('nobody reads the answer'));
+        done(error);
+      },
+    });
+    this.#body = body.on('error', () => {});
+    this.resolve({ status, headers, body });
+    return true;
+  }
+
+  onData(chunk: Buffer): boolean {
+    if (this.#over || chunk.length === 0) return true;
+    this.#stall.refresh();
+    return this.#body?.push(chunk) ?? true;
+  }
+
+  onComplete(): void {
+    if (this.#over) return;
+    this.#finish();
+    this.#body?.push(null);
+  }
+
+  onError(error: Error): void {
+    if (this.#over) return;
+    this.#finish();
+    if (this.#body) this.#body.destroy(new WeftError('model_failed', "the model's server broke its answer off"));
+    else this.reject(new Unanswered(error, this.#abort !== undefined));
+  }
+
+  readonly #onStall = (): void => {
+    const seconds = this.request.timeoutMs / 1000;
+    this.#cancel(new WeftError('model_timeout', `the call passed no byte for ${seconds} s, the model's timeout`));
+  };
+
+  readonly #onSignal = (): void => {
+    const reason: unknown = this.request.signal.reason;
+    this.#cancel(reason instanceof Error ? reason : new Error('the call was called off'));
+  };
+
+  #cancel(error: Error): void {
+    this.#failure = error;
+    this.#finish();
+    this.reject(error);
+    this.#abort?.(error);
+    this.#body?.destroy(error);
+  }
+
+  #finish(): void {
+    this.#over = true;
+    clearTimeout(this.#stall);
+    this.request.signal.removeEventListener('abort', this.#onSignal);
+  }
+}
+
+/** Throws `Unanswered`, `model_timeout`, or the signal's reason. */
+export function exchange(dispatcher: Dispatcher, request: RemoteRequest): Promise<Answer> {
+  return new Promise((resolve, reject) => {
+    const { method, path, headers, body, signal } = request;
+    signal.throwIfAborted();
+    dispatcher.dispatch({ method, path, headers, body }, new RemoteExchange(request, resolve, reject));
+  });
+}
