@@ -13,15 +13,17 @@ function isWithin({ firstMs, mostMs }: typeof LAST, { proven, failures }: GuestR
   return Math.abs(now - failures.at) < Math.min(mostMs, firstMs * 2 ** (failures.count - 1));
 }
 
-/** Those that a new replica may get, best first. There is always one. */
-export function guestsToTry(version: PoolVersion, now: number): PoolGuest[] {
+/** Those that a new replica may get, best first. There is always one. A version on trial gets its verdict without a pause. */
+export function guestsToTry(version: PoolVersion, isOnTrial: boolean, now: number): PoolGuest[] {
   const recordOf = ({ guest }: PoolGuest): GuestRecord => version.records?.[guest] ?? {};
   const failedAt = (guest: PoolGuest): number => recordOf(guest).failures?.at ?? 0;
   const sound = guestsOf(version).filter((guest) => !isWithin(LAST, recordOf(guest), now));
   const failing = guestsOf(version)
     .filter((guest) => !sound.includes(guest))
     .sort((a, b) => failedAt(a) - failedAt(b));
-  return sound.length === 0 ? failing : [...sound, ...failing.filter((each) => !isWithin(BARRED, recordOf(each), now))];
+  // The pause lets the pool queue for a sound guest, and have an idle replica give way to it.
+  const mayPause = sound.length > 0 && !isOnTrial;
+  return [...sound, ...failing.filter((each) => !(mayPause && isWithin(BARRED, recordOf(each), now)))];
 }
 
 function withRecord(version: PoolVersion, guest: string, record: GuestRecord): PoolVersion {

@@ -170,7 +170,7 @@ function startOf(draft: Draft, id: string, pool: StoredPool, version: PoolVersio
     });
   const prefer = rankAzs(azs, version.scale.min, version.serving.concurrency);
   const mayWait = version === (pool.next ?? pool.current);
-  const guests = guestsToTry(version, observed.now);
+  const guests = guestsToTry(version, version === pool.next, observed.now);
   return { id, pool, version, prefer, guests, mayWait, reserveAfterMs: observed.reserveAfterMs };
 }
 
