@@ -33,7 +33,7 @@ export function flawOf({ status, headers }: Answer): string | undefined {
 
 async function withoutKey({ status, headers, body }: Answer, key: string): Promise<Answer> {
   const whole = await readUpTo(body, LONGEST_ERROR);
-  if (!whole) throw new WeftError('model_failed', `the model's server answered ${status}, at too great a length`);
+  if (!whole) throw new WeftError('model_failed', `its server answered ${status}, at too great a length`);
   const hide = (text: string): string => text.replaceAll(key, '[key]');
   const bytes = Buffer.from(hide(whole.toString('latin1')), 'latin1');
   return {
@@ -48,7 +48,7 @@ export function screen(answer: Answer, key: string | undefined): Answer | Promis
   const flaw = flawOf(answer);
   if (flaw) {
     answer.body.destroy();
-    throw new WeftError('model_failed', `the model's server ${flaw}`);
+    throw new WeftError('model_failed', `its server ${flaw}`);
   }
   return answer.status >= 400 && key && key.length >= SHORTEST_SECRET ? withoutKey(answer, key) : answer;
 }

@@ -7,7 +7,7 @@ import type { Answer } from '../serving/paths.js';
 
 const BUFFER_BYTES = 64 * 1024;
 /** All else could name the account there, or set a cookie. The encoding is kept only to be refused. */
-const KEPT_HEADERS = new Set(['content-type', 'content-length', 'content-encoding', 'retry-after', 'retry-after-ms']);
+const KEPT_HEADERS = new Set(['content-type', 'content-length', 'content-encoding', 'retry-after']);
 
 export interface RemoteRequest {
   method: 'GET' | 'POST';
@@ -26,7 +26,7 @@ export class Unanswered extends WeftError {
     /** False if no connection was made, so that the server cannot have seen the request. */
     readonly sent: boolean,
   ) {
-    super('model_failed', `the model's server ${sent ? 'gave no valid answer' : 'cannot be reached'}`);
+    super('model_failed', `its server ${sent ? 'gave no valid answer' : 'cannot be reached'}`);
   }
 }
 
@@ -91,13 +91,13 @@ class RemoteExchange implements Dispatcher.DispatchHandler {
   onError(error: Error): void {
     if (this.#over) return;
     this.#finish();
-    if (this.#body) this.#body.destroy(new WeftError('model_failed', "the model's server broke its answer off"));
+    if (this.#body) this.#body.destroy(new WeftError('model_failed', 'its server broke its answer off'));
     else this.reject(new Unanswered(error, this.#abort !== undefined));
   }
 
   readonly #onStall = (): void => {
     const seconds = this.request.timeoutMs / 1000;
-    this.#cancel(new WeftError('model_timeout', `the call passed no byte for ${seconds} s, the model's timeout`));
+    this.#cancel(new WeftError('model_timeout', `it passed no byte for ${seconds} s, its timeout`));
   };
 
   readonly #onSignal = (): void => {

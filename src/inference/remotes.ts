@@ -41,8 +41,8 @@ export interface RemotesOptions {
   log: Log;
 }
 
-function withdrawn(model: StoredModel, trouble: string): WeftError {
-  return new WeftError('model_unavailable', `model ${recordId(model)} is unavailable: ${trouble}`);
+function withdrawn(trouble: string): WeftError {
+  return new WeftError('model_unavailable', trouble);
 }
 
 export class Remotes implements RemoteModels, Running {
@@ -73,12 +73,15 @@ export class Remotes implements RemoteModels, Running {
 
   troubleOf({ spec: { external, peer }, project }: StoredModel, via: readonly string[] = []): string | undefined {
     if (external) return this.#keys.of(external, project).trouble;
-    return peer && this.#troubleAtPeer(peer, via);
+    if (!peer) return undefined;
+    const mayLoop = via.length > 0 && !this.#beyond(peer);
+    return (
+      this.#troubleAtPeer(peer, via) ?? (mayLoop ? `peer ${peer.name} does not say where its calls go` : undefined)
+    );
   }
 
   pathOf({ spec: { peer } }: StoredModel): readonly string[] {
-    const beyond = peer && this.#watches.get(peer.name)?.listing?.get(peer.model);
-    return [this.clusterId, ...(beyond ?? [])];
+    return [this.clusterId, ...((peer && this.#beyond(peer)) ?? [])];
   }
 
   async settled(signal: AbortSignal): Promise<void> {
@@ -112,6 +115,10 @@ export class Remotes implements RemoteModels, Running {
     await this.#links.stop();
   }
 
+  #beyond({ name, model }: PeerModel): readonly string[] | undefined {
+    return this.#watches.get(name)?.listing?.get(model);
+  }
+
   /** A project's viewers read these. Why a peer does not answer is in its own status, for admins. */
   #troubleAtPeer({ name, model }: PeerModel, via: readonly string[]): string | undefined {
     const watch = this.#watches.get(name);
@@ -125,7 +132,7 @@ export class Remotes implements RemoteModels, Running {
 
   async #toProvider(call: ModelCall, model: StoredModel, external: External): Promise<Answer> {
     const { key, trouble } = this.#keys.of(external, model.project);
-    if (trouble) throw withdrawn(model, trouble);
+    if (trouble) throw withdrawn(trouble);
     const endpoint = this.#endpointOf(external);
     const path = `${endpoint.base}/${call.route}${endpoint.search}`;
     const request = this.#requestOf(call, model, external.model ?? model.name, path, key);
@@ -137,7 +144,7 @@ export class Remotes implements RemoteModels, Running {
       await this.#watches.get(peer.name)?.settled(call.signal);
     call.signal.throwIfAborted();
     const [watch, trouble] = [this.#watches.get(peer.name), this.#troubleAtPeer(peer, call.via)];
-    if (trouble || !watch) throw withdrawn(model, trouble ?? '');
+    if (trouble || !watch) throw withdrawn(trouble ?? 'its peer is gone');
     const { key } = this.#keys.of(watch.spec);
     const request = this.#requestOf(call, model, peer.model, `/v1/${call.route}`, key);
     if (watch.spec.forwardTags && call.tags.length > 0) request.headers.push('weft-tags', call.tags.join(','));
@@ -151,7 +158,7 @@ export class Remotes implements RemoteModels, Running {
       const dropped = this.#troubleAtPeer(peer, call.via);
       if (!dropped) return answer;
       answer.body.destroy();
-      throw withdrawn(model, dropped);
+      throw withdrawn(dropped);
     } catch (error) {
       if (!call.signal.aborted) watch.hurry();
       throw error;
