@@ -24,7 +24,7 @@ async function startCluster() {
     if (status >= 300) throw new Error(text);
     return body;
   };
-  const { status } = await put('/projects/default/api-keys/calls', { scopes: ['invoke'] });
+  const { status } = await put('/projects/default/api-keys/calls', { role: 'invoker' });
   const openai = openAiClient(scope, { origin, ca: dev.ca }, status.key);
   return {
     ...dev,
