@@ -1,5 +1,6 @@
 // HTTP to ComfyUI, one request after the other on one link.
 
+import { Socket } from 'node:net';
 import { Client, type Dispatcher } from 'undici';
 import { WeftError } from '../resources/errors.js';
 import { formatSize, MiB } from '../resources/quantity.js';
@@ -16,13 +17,14 @@ export class ComfyUiSession {
 
   constructor(link: EngineLink) {
     this.#link = link;
-    link.socket.on('error', () => {});
+    const { socket } = link;
+    socket.on('error', () => {});
     let used = false;
     this.#client = new Client('http://localhost', {
       connect: (_, done) => {
-        const spent = used || link.socket.destroyed;
+        const usable = !used && socket instanceof Socket && !socket.destroyed;
         used = true;
-        queueMicrotask(() => (spent ? done(new Error('the link is closed'), null) : done(null, link.socket)));
+        queueMicrotask(() => (usable ? done(null, socket) : done(new Error('the link is closed'), null)));
       },
       headersTimeout: 0,
       bodyTimeout: 0,
