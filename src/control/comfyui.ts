@@ -28,7 +28,7 @@ const ALIKE = [
   'port',
   'hostSelector',
 ] as const;
-const APART = 'make them alike, or use another comfyui.environment';
+const APART = 'change them together in one apply, or use another comfyui.environment';
 
 interface Member {
   model: StoredModel;
