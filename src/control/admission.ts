@@ -20,6 +20,7 @@ import { checkPrecondition, deleteRecord, putRecord, requireRecord, store } from
 import { refuseWhileRestoring, restoreStep } from './restore.js';
 import { discardStray } from './strays.js';
 import { cancelTask } from './tasks.js';
+import { recordUsage } from './usage.js';
 import { recordUser } from './users.js';
 
 export interface Admission {
@@ -77,6 +78,9 @@ function run(draft: Draft, { command, identity, pins }: WriteRequest, admission:
     case 'record-user':
       recordUser(draft, identity);
       return { status: 200, body: {} };
+    case 'record-usage':
+      recordUsage(draft, command.dc, command.batch, admission);
+      return { status: 200 };
     case 'issue-join-token':
       return { status: 201, body: issueJoinToken(draft, command.name, command.ttlMs) };
     case 'join': {

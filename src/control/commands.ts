@@ -12,6 +12,7 @@ import type { Manifest } from '../resources/manifest.js';
 import type { MicroVmAction } from '../resources/microvm.js';
 import { parseDuration } from '../resources/quantity.js';
 import { etagOf, publicRecord, type Tables } from '../resources/stored.js';
+import type { UsageBatch } from '../resources/stored-usage.js';
 import type { WeightFile } from '../resources/weights.js';
 import type { Keyring } from '../runtime/secrets.js';
 import type { Identity, Need } from './grants.js';
@@ -59,6 +60,7 @@ export type Command =
   | ({ op: 'restore' } & RestoreStep)
   | { op: 'discard-stray'; name: string; id: string }
   | { op: 'record-user' }
+  | { op: 'record-usage'; dc: string; batch: UsageBatch }
   | { op: 'issue-join-token'; name: string; ttlMs: number }
   | { op: 'join'; name: string; tokenHash: string; keyHash: string };
 

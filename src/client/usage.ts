@@ -1,0 +1,22 @@
+import type { UsageFilters, UsageGroup, UsageReport } from '../resources/usage-report.js';
+import { segment } from './collection.js';
+import type { CallOptions, Transport } from './transport.js';
+
+export interface UsageOptions extends CallOptions, Omit<UsageFilters, 'by'> {
+  /** Default: project, key and model. */
+  by?: readonly UsageGroup[] | undefined;
+}
+
+/** Without `project`, of all projects. */
+export async function readUsage(
+  transport: Transport,
+  project: string | undefined,
+  { since, until, by, key, model, tag, signal }: UsageOptions = {},
+): Promise<UsageReport> {
+  return transport.json({
+    method: 'GET',
+    path: project === undefined ? '/api/v1/usage' : `/api/v1/projects/${segment('project', project)}/usage`,
+    query: { since, until, by: by?.join(','), key, model, tag },
+    signal,
+  });
+}

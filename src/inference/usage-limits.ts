@@ -1,0 +1,29 @@
+import { RateLimited } from '../serving/entrance.js';
+import { type Limit, RateLimits, type TokenTab } from '../serving/rate-limits.js';
+import type { MeteredCall } from './meter.js';
+import { estimatePrompt, expectedOutput } from './usage-tokens.js';
+
+function limitsOf({ model, caller }: MeteredCall, forAll: string | undefined, forEach: string | undefined): Limit[] {
+  const key = `${model.project}/${model.internal.uid}`;
+  return [...(forAll ? [{ key, rate: forAll }] : []), ...(forEach ? [{ key: `${key}/${caller}`, rate: forEach }] : [])];
+}
+
+/** One gateway's counts of calls and tokens, by the model that the caller named. */
+export class ModelLimits {
+  readonly #calls = new RateLimits();
+  readonly #tokens = new RateLimits();
+
+  /** Throws `RateLimited`, and has then counted nothing. A model with a limit on tokens gives a tab, which must be settled. */
+  admit(call: MeteredCall): TokenTab | undefined {
+    const { name, spec } = call.model;
+    const { rateLimit, callerRateLimit, tokenRateLimit, callerTokenRateLimit } = spec;
+    if (!rateLimit && !callerRateLimit && !tokenRateLimit && !callerTokenRateLimit) return undefined;
+    const onTokens = limitsOf(call, tokenRateLimit, callerTokenRateLimit);
+    const forTokensMs = this.#tokens.waitMs(onTokens);
+    if (forTokensMs > 0) throw new RateLimited(`model ${name} has reached its token rate limit`, forTokensMs);
+    const forCallMs = this.#calls.take(limitsOf(call, rateLimit, callerRateLimit));
+    if (forCallMs > 0)
+      throw new RateLimited(`model ${name} is called more often than its rate limit allows`, forCallMs);
+    return onTokens.length > 0 ? this.#tokens.openTab(onTokens, estimatePrompt(call), expectedOutput(call)) : undefined;
+  }
+}
