@@ -75,3 +75,40 @@ describe('rate limits', () => {
     expect(Math.min(refused, shared.passed.length)).toBeGreaterThan(100);
   });
 });
+
+describe('token limits', () => {
+  const tokens = limit('acme/m', '1000-M');
+
+  it('hold a burst to its estimates, and give back what a call did not use', () => {
+    const limits = new RateLimits();
+    const tabs = [];
+    while (limits.waitMs(tokens, 0) === 0) tabs.push(limits.openTab(tokens, 100, 200, 0));
+    expect([tabs.length, limits.waitMs(tokens, 0)]).toEqual([4, 1000]);
+    for (const tab of tabs) tab.settle(240, 5000);
+    expect(limits.waitMs(tokens, 5000)).toBe(0);
+    limits.openTab(tokens, 1, 1, 5000).settle(40, 5000);
+    expect([5000, 60_000].map((now) => limits.waitMs(tokens, now))).toEqual([55_000, 0]);
+  });
+
+  it('stop a stream at twice the limit, but none that is slow, or within its estimate', () => {
+    const stoppedAt = (prompt, msPerToken) => {
+      const limits = new RateLimits();
+      const [tab, modest] = [limits.openTab(tokens, prompt, 10, 0), limits.openTab(tokens, 0, 100, 0)];
+      let output = 0;
+      while (output < 10_000 && tab.advance(++output, output * msPerToken));
+      expect(modest.advance(100, output * msPerToken)).toBe(true);
+      return output;
+    };
+    expect([stoppedAt(0, 1), stoppedAt(50_000, 1), stoppedAt(0, 100)]).toEqual([1901, 901, 10_000]);
+  });
+
+  it('charge a call that outlasts its period, and refund nothing that no longer counts', () => {
+    const limits = new RateLimits();
+    const [small, large] = [limits.openTab(tokens, 0, 400, 0), limits.openTab(tokens, 0, 400, 0)];
+    expect(limits.waitMs(tokens, 100_000)).toBe(0);
+    small.settle(0, 100_000);
+    large.settle(1400, 100_000);
+    expect(limits.waitMs(tokens, 100_000)).toBe(60_000);
+    expect([limits.waitMs(tokens, 200_000), limits.size]).toEqual([0, 0]);
+  });
+});

@@ -135,9 +135,9 @@ export class CallMeter implements Meter {
   }
 
   /** Gives whether the stream may go on. */
-  #follow({ seen, isBetweenLines }: EventScan, by: StoredModel, hadText: boolean): boolean {
+  #follow({ seen, isWriting, isBetweenLines }: EventScan, by: StoredModel, hadText: boolean): boolean {
     if (seen.hasText && !hadText) this.events.onFirstToken(by, (performance.now() - this.call.cameAt) / 1000);
-    if (!this.tab || this.#over || seen.done) return true;
-    return this.tab.advance(outputSoFar(seen)) || !isBetweenLines;
+    if (!this.tab || this.#over) return true;
+    return this.tab.advance(outputSoFar(seen)) || !isWriting || !isBetweenLines;
   }
 }

@@ -146,6 +146,8 @@ const LONGEST_HELD = 16 * 1024;
 /** Of an event stream. It holds a data line until its end, before which no client can act on it, and nothing else. */
 export class EventScan implements AnswerScan {
   readonly seen = nothingSeen();
+  /** Whether the latest event had text, and so more is likely to come. */
+  isWriting = false;
   #held = '';
   /** Set while the rest of a line is to come whose start was passed on. */
   #passing: { json: JsonScan | undefined } | undefined;
@@ -223,6 +225,7 @@ export class EventScan implements AnswerScan {
   #note({ usage, textBytes, hasError, isFinalImage }: JsonScan): void {
     const { seen } = this;
     if (textBytes > 0) seen.hasText = true;
+    this.isWriting = textBytes > 0;
     if (hasError) seen.hasError = true;
     if (isFinalImage) seen.images++;
     if (usage) Object.assign(seen, { usage, textBytes: 0, pieces: 0 });
