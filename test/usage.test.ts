@@ -302,7 +302,7 @@ describe('usage in an appliance', async () => {
   };
   const metrics = async () => (await fetch(`http://${address}:${config.ports.metrics}/metrics`)).text();
 
-  it.concurrent('is counted by key, model and tags, and shown by the API, the CLI and the metrics', async () => {
+  it.concurrent('is counted by key, model and tags, and shown by the API, the CLI and the metrics', async ({ expect }) => {
     const { chat, total } = await tenant('shown');
     await chat({}, { headers: { 'weft-tags': 'team=a,batch' } });
     expect((await chunksOf(chat({ stream: true }))).map(({ choices }) => choices.length)).toEqual([1, 1, 1]);
@@ -336,7 +336,7 @@ describe('usage in an appliance', async () => {
     expect(wrong).toMatchObject({ code: 2, stderr: expect.stringContaining('--by') });
   });
 
-  it.concurrent('is recorded once for a caller who leaves, streaming or not', async () => {
+  it.concurrent('is recorded once for a caller who leaves, streaming or not', async ({ expect }) => {
     const { chat, total } = await tenant('leaving');
     for await (const { choices } of await chat({ user: 'hang', stream: true }))
       if (choices[0].delta.content === 'two') break;
@@ -353,7 +353,7 @@ describe('usage in an appliance', async () => {
       .toMatchObject({ requests: 3, aborted: 2, estimated: 2, failed: 0, promptTokens: 27, completionTokens: 5 });
   });
 
-  it.concurrent('is limited in calls and tokens, for each caller and for all, and a runaway stream is cut off', async () => {
+  it.concurrent('is limited in calls and tokens, for each caller and for all, and a runaway stream is cut off', async ({ expect }) => {
     const { chat, newKey, total } = await tenant('limited', {
       callerTokenRateLimit: '20-H',
       tokenRateLimit: '60-H',
@@ -373,7 +373,7 @@ describe('usage in an appliance', async () => {
     expect(await metrics()).toContain('weft_model_calls_total{model="limited/m",outcome="rate_limited"} 3');
   });
 
-  it.concurrent('goes to the fallback that answered, and outlives its project, whose namesake does not see it', async () => {
+  it.concurrent('goes to the fallback that answered, and outlives its project, whose namesake does not see it', async ({ expect }) => {
     const { chat, total } = await tenant('gone');
     const never = { profiles: profiles('gpu'), wait: '0s', fallbacks: ['m'] };
     await client.projects.put('gone', { spec: { quota: { gpus: { 'nvidia-h200': 0 } } } });
@@ -389,7 +389,7 @@ describe('usage in an appliance', async () => {
     expect((await total()).requests).toBe(0);
   });
 
-  it.concurrent.each([
+  it.each([
     ['since=yesterday', 'since'],
     ['since=1h&until=2h', 'since'],
     ['until=2026-02-30', 'until'],
