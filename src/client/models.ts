@@ -6,7 +6,7 @@ import { ERROR_HEADER } from '../resources/call-headers.js';
 import { messageOf, WeftError } from '../resources/errors.js';
 import { modelKind } from '../resources/model.js';
 import { MiB } from '../resources/quantity.js';
-import { Collection, segment } from './collection.js';
+import { Collection } from './collection.js';
 import { type LogOptions, readLogs } from './logs.js';
 import { type CallOptions, problemOf, type Transport } from './transport.js';
 
@@ -90,9 +90,9 @@ export class Models extends Collection<typeof modelKind> {
     { system, maxTokens, onWait, signal }: ChatOptions = {},
   ): AsyncGenerator<string> {
     const messages = [...(system ? [{ role: 'system', content: system }] : []), { role: 'user', content: prompt }];
-    const model = `${this.project}/${segment('name', name)}`;
+    const model = `${this.project}/${name}`;
     const body = JSON.stringify({ model, messages, max_tokens: maxTokens, stream: true });
-    const answer = await this.#post('/v1/chat/completions', body, { onWait, signal });
+    const answer = await this.#ask(name, body, { onWait, signal });
     try {
       yield* textOf(answer);
     } catch (error) {
@@ -101,13 +101,17 @@ export class Models extends Collection<typeof modelKind> {
     }
   }
 
-  async #post(path: string, body: string, { onWait, signal }: ChatOptions): Promise<Body> {
+  async #ask(name: string, body: string, { onWait, signal }: ChatOptions): Promise<Body> {
+    const path = '/v1/chat/completions';
     const headers = { 'content-type': 'application/json' };
     for (;;) {
       const answer = await this.transport.deliver({ method: 'POST', path, headers, body, signal, withErrors: true });
       if (answer.statusCode === 200) return answer.body;
       const refusal = await refusalOf(answer);
       if (answer.headers[ERROR_HEADER] !== 'no_replica') throw refusal;
+      // An invoker's key cannot read the record, and an alias does not name it.
+      const record = await this.get(name, { signal }).catch(() => undefined);
+      if (record?.status.phase === 'Failing') throw refusal;
       onWait?.(refusal.message);
       // The gateway holds the next call until a replica is ready, so to ask early costs little.
       const seconds = Math.min(Math.max(Number(answer.headers['retry-after']) || 0, 1), LONGEST_PAUSE_SECONDS);

@@ -1,7 +1,6 @@
-import { text as readText } from 'node:stream/consumers';
 import { invalidField, WeftError } from '../../resources/errors.js';
 import { type Model, modelDefaults, modelKind } from '../../resources/model.js';
-import { parseDuration } from '../../resources/quantity.js';
+import { MiB, parseDuration } from '../../resources/quantity.js';
 import { type Globals, openContext } from '../context.js';
 import { progressLines, tell } from '../terminal.js';
 import { type ModelOptions, modelToDeploy } from './model-spec.js';
@@ -10,6 +9,8 @@ import { withCaRead } from './remote-access.js';
 import { type Rollout, type RolloutRules, reportRollout } from './rollout.js';
 import { writeSpec } from './spec-edits.js';
 import { printBytes } from './tenant-output.js';
+
+const MOST_PROMPT_LENGTH = 32 * MiB;
 
 /** How far the spec of `written` has come in `now`, a later state of the same model. */
 export function modelRolloutOf(written: Model, { name, spec, status, generation }: Model): Rollout {
@@ -50,6 +51,15 @@ export async function logs(
   await printBytes(client.models(project).logs(name, { follow, tail, replica }));
 }
 
+async function readPrompt(): Promise<string> {
+  let prompt = '';
+  for await (const text of process.stdin.setEncoding('utf8')) {
+    prompt += text;
+    if (prompt.length > MOST_PROMPT_LENGTH) throw invalidField('prompt', 'is larger than 32Mi');
+  }
+  return prompt;
+}
+
 export async function chat(
   options: Globals & { system?: string; maxTokens?: number; timeout: string },
   name: string,
@@ -57,7 +67,7 @@ export async function chat(
 ): Promise<void> {
   const { system, maxTokens, timeout } = options;
   const { client, project } = await openContext(options);
-  const prompt = question === '-' ? await readText(process.stdin) : question;
+  const prompt = question === '-' ? await readPrompt() : question;
   if (prompt.trim() === '') throw invalidField('prompt', 'must not be empty');
   const stop = new AbortController();
   const timer = setTimeout(() => stop.abort(), parseDuration(timeout));
