@@ -21,7 +21,8 @@ type Body = Dispatcher.ResponseData['body'];
 
 /** Of an event, and of an error's body. */
 const MOST_BYTES = MiB;
-const LONGEST_PAUSE_SECONDS = 10;
+/** Shorter than Retry-After: the gateway holds the next call until a replica is ready, so to ask early costs little. */
+const PAUSE_MS = 2000;
 
 const chunkSchema = z.object({
   choices: z.array(z.object({ delta: z.object({ content: z.string().nullish() }).optional() })).nullish(),
@@ -113,9 +114,7 @@ export class Models extends Collection<typeof modelKind> {
       const record = await this.get(name, { signal }).catch(() => undefined);
       if (record?.status.phase === 'Failing') throw refusal;
       onWait?.(refusal.message);
-      // The gateway holds the next call until a replica is ready, so to ask early costs little.
-      const seconds = Math.min(Math.max(Number(answer.headers['retry-after']) || 0, 1), LONGEST_PAUSE_SECONDS);
-      await delay(seconds * 1000, undefined, { signal });
+      await delay(PAUSE_MS, undefined, { signal });
     }
   }
 }

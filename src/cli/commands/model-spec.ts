@@ -1,7 +1,7 @@
 // What "weft model deploy" makes of its options and of the spec that is there.
 
 import { invalidField, listSome, quote } from '../../resources/errors.js';
-import { type Model, modelKind, type Profile, profileSchema } from '../../resources/model.js';
+import { type Model, modelKind, type Profile, profileName, profileSchema } from '../../resources/model.js';
 import type { WeightSource } from '../../resources/weights.js';
 import { accessFields, type RemoteOptions, requireKeyFor } from './remote-access.js';
 import { type Fields, isField, merged, mergedSecrets, without } from './spec-edits.js';
@@ -67,15 +67,11 @@ function editedWeights(old: readonly WeightSource[] | undefined, options: ModelO
   return [merged(kept, { ...place, sha256, files, token }), ...others];
 }
 
-function nameOf({ name, flavor }: Profile): string {
-  return name ?? flavor;
-}
-
 /** The profile that the options are for, unless it is a new one. */
 function chosenProfile(profiles: readonly Profile[], name: string | undefined): Profile | undefined {
-  if (name !== undefined) return profiles.find((profile) => nameOf(profile) === name);
+  if (name !== undefined) return profiles.find((profile) => profileName(profile) === name);
   if (profiles.length > 1)
-    throw invalidField('--profile', `must say which one to change: ${listSome(profiles.map(nameOf), 8)}`);
+    throw invalidField('--profile', `must say which one to change: ${listSome(profiles.map(profileName), 8)}`);
   return profiles[0];
 }
 

@@ -17,8 +17,8 @@ export function addRegistry(registry: Command): void {
     registry.command('set <name>'),
     'weft registry set corp --host registry.example.com:5000 --ca corp-ca.pem',
   )
-    .description('Allow a registry, or replace what is known of it')
-    .requiredOption('--host <host>', 'HOST or HOST:PORT, as image references write it')
+    .description('Allow a registry or a server of weights, or replace what is known of it')
+    .requiredOption('--host <host>', 'HOST or HOST:PORT, as image references or URLs write it')
     .option('--plain-http', 'it has no TLS')
     .option('--ca <file>', 'the CA of its certificate, in PEM')
     .option(

@@ -1,0 +1,158 @@
+// A real llama-server in a real microVM, called with the official client.
+import { writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { beforeAll, describe, expect, it } from 'vitest';
+import { newUser, startDev } from '../support/cli.js';
+import { EAGER_FOR_TOOLS, tinyGguf } from '../support/gguf.js';
+import { writeLlamaImage } from '../support/llama.js';
+import { openAiClient } from '../support/openai.js';
+import { suiteScope, tempDir } from '../support/scope.js';
+import { startWeightsServer } from '../support/weights-server.js';
+
+const ENGINE = ['--engine', 'llama.cpp', '--image', 'llama', '--flavor', 'small'];
+const ARGS = ['--', '--threads', '1', '--ubatch-size', '16', '--parallel', '1', '--embeddings', '--pooling', 'mean'];
+const question = { model: 'tiny', messages: [{ role: 'user', content: 'Hello' }], max_tokens: 12, temperature: 0 };
+const slowly = { timeout: 200_000 };
+
+describe('llama-server', () => {
+  const scope = suiteScope();
+  let user;
+  let dev;
+  let files;
+  let openai;
+  let firstAnswer;
+  let firstKey;
+  /** As the engine reported them to the caller. */
+  const usages = [];
+
+  const weft = async (...args) => {
+    const { code, stdout, stderr } = await user.weft(...args);
+    if (code !== 0) throw new Error(stderr);
+    return stdout;
+  };
+  const statusOf = async (name) => (await dev.client.models('default').get(name)).status;
+  const replicas = async () =>
+    (await dev.client.microvms('default').list()).items
+      .map(({ name }) => name)
+      .filter((name) => name.startsWith('tiny'));
+  const inReplica = async (script) => user.weft('microvm', 'exec', (await replicas())[0], '--', 'sh', '-c', script);
+  const change = (fields) =>
+    dev.client.models('default').update('tiny', ({ spec }) => ({ spec: { ...spec, ...fields } }));
+
+  beforeAll(async () => {
+    user = newUser(scope);
+    const starting = startDev(scope, user);
+    const image = await writeLlamaImage(tempDir(scope), [{ name: 'tuned.gguf', content: tinyGguf(2) }]);
+    files = await startWeightsServer(scope);
+    dev = await starting;
+    writeFileSync(join(user.home, 'files.pem'), files.registry.ca);
+    const { url, sha256 } = files.add('tiny.gguf', tinyGguf());
+    await Promise.all([
+      weft('image', 'import', 'llama', image),
+      weft('registry', 'set', 'files', '--host', files.registry.host, '--ca', 'files.pem'),
+    ]);
+    const options = ['--weights', url, '--sha256', sha256, '--concurrency', '1', '--hold', '1s', '--wait'];
+    await weft('model', 'deploy', 'tiny', ...ENGINE, ...options, ...ARGS);
+    const key = await weft('api-key', 'create', 'app', '--model', 'tiny');
+    openai = openAiClient(scope, { origin: dev.ready.dcs[0].gateway, ca: dev.ca }, key.trim());
+  }, 600_000);
+
+  it('goes from zero, through a 503 and a held call, to streamed tokens', async () => {
+    expect((await openai.models.list()).data).toMatchObject([{ id: 'default/tiny' }]);
+    expect(await statusOf('tiny')).toMatchObject({ phase: 'Idle', replicas: 0 });
+    const refusal = await openai.chat.completions.create(question).catch((error) => error);
+    expect(refusal).toMatchObject({ status: 503, code: 'no_replica' });
+    expect(Number(refusal.headers.get('retry-after'))).toBeGreaterThan(0);
+    await expect.poll(replicas).toHaveLength(1);
+    const started = await replicas();
+
+    await change({ wait: '5m' });
+    const chunks = [];
+    const options = { stream: true, stream_options: { include_usage: true } };
+    for await (const chunk of await openai.chat.completions.create({ ...question, ...options })) chunks.push(chunk);
+    const pieces = chunks.flatMap(({ choices }) => choices[0]?.delta.content ?? []);
+    expect(pieces).toHaveLength(12);
+    expect(chunks.at(-1)).toMatchObject({ model: 'default/tiny', usage: { completion_tokens: 12 } });
+    usages.push(chunks.at(-1).usage);
+    firstAnswer = pieces.join('');
+    expect(await replicas()).toEqual(started);
+    expect(await weft('model', 'ls')).toMatch(/^tiny +Ready +1\/1 +llama\.cpp /m);
+    expect(await weft('model', 'logs', 'tiny')).toContain("loading model '/weights/tiny.gguf'");
+  });
+
+  it("calls tools, completes and embeds, and passes on fields and errors of the engine's own", async () => {
+    const parameters = { type: 'object', properties: { city: { enum: ['Oslo'] } }, required: ['city'] };
+    const called = await openai.chat.completions.create({
+      ...{ ...question, max_tokens: 200, logit_bias: EAGER_FOR_TOOLS, tool_choice: 'required' },
+      tools: [{ type: 'function', function: { name: 'weather', parameters } }],
+    });
+    expect(called.choices[0].message.tool_calls).toMatchObject([
+      { function: { name: 'weather', arguments: '{"city":"Oslo"}' } },
+    ]);
+    const completed = await openai.completions.create({
+      model: 'tiny',
+      prompt: 'a',
+      max_tokens: 9,
+      grammar: 'root ::= "yes"',
+    });
+    expect(completed.choices[0].text).toBe('yes');
+    const embedded = await openai.embeddings.create({ model: 'default/tiny', input: ['one', 'two'] });
+    expect(embedded.data.map(({ embedding }) => embedding.length)).toEqual([32, 32]);
+    usages.push(called.usage, completed.usage, embedded.usage);
+    const tooLong = openai.completions.create({ model: 'tiny', prompt: 'a'.repeat(9000), stream: true });
+    await expect(tooLong).rejects.toMatchObject({ status: 400, type: 'exceed_context_size_error' });
+  });
+
+  it("counts the engine's own tokens, also of a stream that did not ask for them", async () => {
+    for await (const chunk of await openai.chat.completions.create({ ...question, stream: true }))
+      expect(chunk.choices).toHaveLength(1);
+    usages.push(usages[0]);
+    const sum = (field) => usages.reduce((total, usage) => total + (usage[field] ?? 0), 0);
+    const tokens = { promptTokens: sum('prompt_tokens'), completionTokens: sum('completion_tokens'), estimated: 0 };
+    await expect.poll(async () => (await dev.client.usage('default')).total).toMatchObject(tokens);
+    expect((await user.json('usage')).items).toMatchObject([{ key: 'api-key/default/app', model: 'tiny', ...tokens }]);
+  });
+
+  it('stops the engine at an abort, and frees the only slot', async () => {
+    for await (const _ of await openai.chat.completions.create({ ...question, max_tokens: 8000, stream: true })) break;
+    expect((await openai.chat.completions.create(question)).choices[0].message.content).toBe(firstAnswer);
+    const log = await weft('model', 'logs', 'tiny');
+    expect(log).not.toMatch(/eval time = .* 8000 tokens/);
+    await expect.poll(async () => (await dev.client.usage('default')).total.aborted).toBe(1);
+  });
+
+  it('has its weights read-only', async () => {
+    const { stdout, stderr } = await inReplica(
+      `touch /weights/tiny.gguf; tr '\\0' '\\n' < /proc/$(pidof llama-server)/environ`,
+    );
+    expect(stderr).toContain('Read-only file system');
+    firstKey = /^LLAMA_API_KEY=(.{32,})$/m.exec(stdout)[1];
+  });
+
+  it('goes back to zero, and starts again from the weights that the host has', async () => {
+    await change({ scale: { idle: '1s' } });
+    await expect.poll(() => statusOf('tiny'), slowly).toMatchObject({ phase: 'Idle', replicas: 0 });
+    await expect.poll(dev.qemus, slowly).toEqual({});
+    await change({ scale: { idle: '10m' } });
+    expect(await weft('model', 'chat', 'tiny', 'Hello', '--max-tokens', '5')).toMatch(/^[!-~]{5}\n$/);
+    expect(files.downloadsOf('tiny.gguf')).toHaveLength(1);
+  });
+
+  it("refuses a call without its key, and one with another replica's", async () => {
+    const ask = (key) => `wget -S -q -O /dev/null --header "Authorization: Bearer ${key}" http://127.0.0.1:8080/props`;
+    const own = `$(tr '\\0' '\\n' < /proc/$(pidof llama-server)/environ | grep ^LLAMA_API_KEY= | cut -d= -f2-)`;
+    const { stderr } = await inReplica(['', firstKey, own].map(ask).join('; '));
+    expect(stderr.match(/(?<=^ +HTTP\/1.1 )\d+/gm)).toEqual(['401', '401', '200']);
+  });
+
+  it('serves what a task wrote to a volume', async () => {
+    await dev.client.volumes('default').put('tuned', { spec: { size: '16Mi' } });
+    const task = ['--image', 'llama', '--flavor', 'tiny', '--volume', 'tuned:/out', '--entrypoint', 'cp', '--wait'];
+    await weft('task', 'run', 'tune', ...task, '--', '/tuned.gguf', '/out/final.gguf');
+    await weft('model', 'deploy', 'tuned', ...ENGINE, '--weights', 'volume:tuned/final.gguf', '--hold', '5m', ...ARGS);
+    const admin = openAiClient(scope, { origin: dev.ready.dcs[0].gateway, ca: dev.ca }, dev.token);
+    const { content } = (await admin.chat.completions.create({ ...question, model: 'tuned' })).choices[0].message;
+    expect(content).toHaveLength(12);
+    expect(content).not.toBe(firstAnswer);
+  });
+});
