@@ -4,6 +4,7 @@ import { once } from 'node:events';
 import OpenAI from 'openai';
 import { beforeAll, describe, it } from 'vitest';
 import { engineKeyOf } from '../src/runtime/engine-keys.js';
+import { pollUntil } from '../src/runtime/waiting.js';
 import { startAppliance } from './support/appliance.js';
 import { openAiClient } from './support/openai.js';
 import { suiteScope } from './support/scope.js';
@@ -33,6 +34,12 @@ beforeAll(async () => {
   await appliance.client.projects.put('other', { spec: {} });
   for (const project of ['acme', 'other'])
     await appliance.client.volumes(project).put('tuned', { spec: { size: '1Gi' } });
+  const tuning = appliance.client.microvms('acme');
+  await tuning.put('tuning', {
+    spec: { image: 'busybox', flavor: 'tiny', volumes: [{ name: 'tuned', path: '/out' }] },
+  });
+  await pollUntil(async () => (await tuning.get('tuning')).status.phase === 'Running', 60_000);
+  await tuning.delete('tuning');
   key = await newKey('app');
   openai = clientFor(key);
   await deploy('echo', undefined, { aliases: ['gpt-4.1'] });

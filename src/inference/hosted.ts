@@ -131,6 +131,6 @@ export class HostedModels {
     const { phase, reason } = (this.options.view.get('models', recordId(model))?.row ?? model).status;
     const state =
       phase === 'Ready' ? 'its replicas are busy' : phase === 'Failing' ? 'it does not come up' : 'it is starting';
-    return new WeftError('no_replica', reason ? `${state}: ${reason}` : state);
+    return new WeftError('no_replica', reason && phase !== 'Idle' ? `${state}: ${reason}` : state);
   }
 }
