@@ -23,7 +23,7 @@ beforeAll(async () => {
   appliance = await startAppliance(scope, { limits: { invocation: '1Mi' } });
   const boot = async (guest) => {
     const { env, command } = guest.launch;
-    const names = [command[command.indexOf('--served-model-name') + 1]];
+    const names = command.flatMap((arg) => /^--served-model-name=(.*)/.exec(arg)?.[1] ?? []);
     return vllm({
       names,
       key: engineKeyOf(appliance.pki.keyring, guest.instance),
