@@ -48,8 +48,14 @@ function reasonOf(
   return reasons.filter(Boolean).join('; ') || (status.phase === 'Idle' ? AT_ZERO : undefined);
 }
 
+/** A model that has just joined an environment has no replica until one has its files. */
+function ownStatus({ current, next }: StoredPool, status: PoolStatus, name: string): PoolStatus {
+  if (current.profile?.members?.includes(name) ?? true) return status;
+  return { ...status, phase: next ? 'Starting' : 'Failing', ready: 0 };
+}
+
 /** What a write answers with, before the pool has taken a step. */
-export function firstStatus(state: State, id: string): PoolStatus {
+export function firstStatus(state: State, id: string, name: string): PoolStatus {
   const pool = state.get('pools', id)?.row;
   const live = replicasOf(state, id)
     .map((vm) => stateOf(state, vm))
@@ -58,13 +64,13 @@ export function firstStatus(state: State, id: string): PoolStatus {
   const coming = live.length > 0 || (pool?.current.scale.min ?? 0) > 0 || pool?.next !== undefined;
   const phase = ready > 0 ? 'Ready' : coming ? 'Starting' : 'Idle';
   const status: PoolStatus = { phase, ready, replicas: live.length, reason: undefined };
-  return { ...status, reason: pool && reasonOf(state, id, pool, status) };
+  return pool ? ownStatus(pool, { ...status, reason: reasonOf(state, id, pool, status) }, name) : status;
 }
 
 export function showOnModels(draft: Draft, id: string, pool: StoredPool, status: PoolStatus): void {
-  const { phase, ready, replicas } = status;
   const reason = reasonOf(draft, id, pool, status);
   for (const { id: model, row } of draft.find('models', 'pool', id)) {
+    const { phase, ready, replicas } = ownStatus(pool, status, row.name);
     const was = row.status;
     // Most steps change nothing, and a put would copy the list of every file to find that out.
     if (was.phase !== phase || was.ready !== ready || was.replicas !== replicas || was.reason !== reason)

@@ -18,7 +18,7 @@ import { admitRemote } from './remote-models.js';
 import { type Incoming, type KindRules, revise } from './revise.js';
 import { checkAzs } from './runnable.js';
 import { checkSecrets } from './secrets.js';
-import { pinWeights } from './weights.js';
+import { pinWeights, weightSourcesOf } from './weights.js';
 
 /** The whole row is written at each change of its status. */
 const MOST_ROW_BYTES = MiB / 2;
@@ -72,6 +72,10 @@ function checkNamed(state: State, { project, spec }: StoredModel, old: StoredMod
     }
     checkSecrets(state, { project, spec: profile }, at);
   }
+  // An empty one will do: a task may be about to fill it.
+  for (const { field, source } of weightSourcesOf(spec))
+    if (source.volume && !state.get('volumes', `${project}/${source.volume}`))
+      throw invalidField(`${field}.volume`, `there is no volume ${quote(source.volume)} in project ${project}`);
 }
 
 /** A pin holds for as long as some profile names the same image. */
@@ -123,7 +127,11 @@ export function writeModel(draft: Draft, row: StoredModel, old: StoredModel | un
   checkNames(draft, row);
   if (old && old.internal.pool !== pool) leavePool(draft, old);
   if (pool) joinPool(draft, pool, row);
-  draft.put('models', recordId(row), pool ? { ...row, status: { ...row.status, ...firstStatus(draft, pool) } } : row);
+  draft.put(
+    'models',
+    recordId(row),
+    pool ? { ...row, status: { ...row.status, ...firstStatus(draft, pool, row.name) } } : row,
+  );
   if (draft.bytes > MOST_WRITTEN_BYTES)
     throw new WeftError('too_large', 'these models have too many files for one request: apply fewer at a time');
 }

@@ -61,13 +61,7 @@ export function usersOfSecret(state: State, { project = '', name }: Tables['secr
   return [...new Set([...users, ...modelsUsing(state, project, ({ token }) => token?.name === name)])];
 }
 
-export function checkSecretKey(
-  state: State,
-  project: string | undefined,
-  field: string,
-  name: string,
-  key: string,
-): void {
+function checkSecretKey(state: State, project: string | undefined, field: string, name: string, key: string): void {
   const keys = state.get('secrets', `${project}/${name}`)?.row.status.keys;
   if (!keys) throw invalidField(field, `there is no secret ${quote(name)} in project ${project}`);
   if (!keys.includes(key))
