@@ -38,11 +38,11 @@ export function segment(field: string, name: string): string {
   );
 }
 
-/** The gateway asks a registry before it answers a write of such a record. */
+/** The gateway asks a registry, or a server of weights, before it answers a write of such a record. */
 export function lookupMs(records: readonly unknown[]): number {
   const namesRegistry = (record: unknown): boolean => {
-    const { image = '', driverImage = '' } = Object(Object(record).spec);
-    return /[/:@]/.test(`${image}${driverImage}`);
+    const { image = '', driverImage = '', profiles } = Object(Object(record).spec);
+    return profiles !== undefined || /[/:@]/.test(`${image}${driverImage}`);
   };
   return records.some(namesRegistry) ? 22_000 : 0;
 }

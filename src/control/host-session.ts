@@ -40,6 +40,7 @@ export class HostSession {
   readonly #loop: Loop;
   #inventory: Inventory | undefined;
   #reports = new Map<string, GuestReport>();
+  #weights: string[] | undefined;
   #sentAssignments = '';
   /** Undefined from a host of the release before. */
   #held: HeldState | undefined;
@@ -95,6 +96,7 @@ export class HostSession {
     this.#held ??= held;
     this.#inventory = inventory ?? this.#inventory;
     if (report) this.#reports = new Map(report.guests.map((guest) => [guest.uid, guest]));
+    if (report) this.#weights = report.weights?.length ? report.weights : undefined;
     if (inventory || report) this.#loop.wake();
     if (this.#standing === 'new' && this.#isTakenOver()) this.#serve();
     // The answer is the grant, so a leader that cannot reach a quorum is silent, and the host looks for another.
@@ -183,7 +185,7 @@ export class HostSession {
     const { createdAt, observedGeneration, draining } = host.status;
     draft.put('hosts', host.name, {
       ...host,
-      internal: { ...host.internal, origin },
+      internal: { ...host.internal, origin, weights: this.#weights },
       status: { phase: 'Ready', ...this.#inventory, draining, observedGeneration, createdAt },
     });
     if (this.#inventory?.appliance) listAppliances(draft);

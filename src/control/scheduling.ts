@@ -5,7 +5,7 @@ import { type Group, hostInfoOf, type Request, requestOf, type Spot } from '../p
 import { assignPorts } from '../placement/ports.js';
 import { type Decision, Scheduler } from '../placement/scheduler.js';
 import type { State } from '../raft-view/state.js';
-import type { Launch } from '../resources/guest.js';
+import { type Launch, weightsKeyOf } from '../resources/guest.js';
 import { type Claim, recordId, type StoredMicroVm } from '../resources/stored.js';
 import type { Membership } from '../resources/stored-pool.js';
 import { randomId } from '../runtime/secrets.js';
@@ -34,6 +34,20 @@ function claimsOn(state: State, host: string, own: Vm | undefined): Claim[] {
   ];
 }
 
+function weightsOf(launch: Pick<Launch, 'weights' | 'projectUid'>): Request['weights'] {
+  const key = weightsKeyOf(launch);
+  return key && launch.weights ? { key, bytes: launch.weights.bytes } : undefined;
+}
+
+/** The part of its launch that its controller decides. */
+function ownerLaunchOf(
+  state: State,
+  { project = '', internal }: Vm,
+): Pick<Launch, 'serve' | 'task' | 'weights' | 'projectUid'> {
+  const launch = internal.owner?.launch ?? {};
+  return launch.weights ? { ...launch, projectUid: state.get('projects', project)?.row.internal.uid } : launch;
+}
+
 /** A scheduler over all hosts, charged with every claim. `own` is a row that is newer than the state's. */
 export function openScheduler(state: State, own?: Vm): Scheduler {
   const hosts = state.all('hosts').map(({ row }) => hostInfoOf(row));
@@ -42,6 +56,7 @@ export function openScheduler(state: State, own?: Vm): Scheduler {
     for (const { instance, scratchBytes, ports } of claimsOn(state, name, own)) {
       const { vcpu = 0, ramBytes = 0, gpus = [] } = instance?.launch ?? {};
       fleet.charge(name, { vcpu, ramBytes, scratchBytes, ports: ports.length }, gpus);
+      if (instance) fleet.hold(name, weightsOf(instance.launch));
     }
   }
   return new Scheduler(fleet);
@@ -53,6 +68,8 @@ function requestFor(state: State, vm: Vm, where: Where): Request {
     ...requestOf(recordId(vm), vm.spec, size, volumesOf(state, vm)),
     azs: replica?.azs ?? owner?.azs,
     replica: (replica ?? owner) && true,
+    engine: owner?.launch.serve?.keyVariable ? true : undefined,
+    weights: weightsOf(ownerLaunchOf(state, vm)),
   };
   if (!claim || where === 'anywhere') return request;
   if (where === 'elsewhere') return { ...request, leaving: claim.host };
@@ -80,11 +97,31 @@ export function groupOf(state: State, vms: readonly Vm[], where: Where): Group {
   return { members, rule: rule && { name: rule.name, spec: rule.spec }, peers };
 }
 
-/** In each AZ that it prefers, the hosts that have run its pool come first: they have the image and the snapshot. */
+/** The hosts that have the set, or are fetching it. */
+function holdersOf({ fleet }: Scheduler, state: State, key: string): string[] {
+  return fleet.all.sites
+    .filter(
+      ({ info, weights }) => weights.has(key) || state.get('hosts', info.name)?.row.internal.weights?.includes(key),
+    )
+    .map(({ info }) => info.name);
+}
+
+/**
+ * In each AZ that it prefers, the hosts that have its weights come first, then those that have run its pool: they have
+ * the image and the snapshot. Callers wait for a pool's first replica, so for that one weights count more than the AZ.
+ */
 function placeReplica(scheduler: Scheduler, state: State, vm: Vm, { pool, prefer = [] }: Membership): Decision {
   const request = requestFor(state, vm, 'home');
   const warm = state.get('pools', pool)?.row.hosts ?? [];
-  const wishes = prefer.flatMap((az) => [{ az, among: warm }, { az }]);
+  const holders = request.weights ? holdersOf(scheduler, state, request.weights.key) : [];
+  const best = holders.filter((host) => warm.includes(host));
+  const withWeights = (az: string) => [best, holders].flatMap((among) => (among.length > 0 ? [{ az, among }] : []));
+  const isFirst = (): boolean =>
+    !state.find('microvms', 'pool', pool).some(({ row: { internal } }) => internal.claim && internal.goal === 'run');
+  const wishes = [
+    ...(holders.length > 0 && isFirst() ? prefer.flatMap(withWeights) : []),
+    ...prefer.flatMap((az) => [...withWeights(az), { az, among: warm }, { az }]),
+  ];
   const wish = wishes.find((each) => scheduler.fits({ ...request, ...each }));
   return scheduler.place({ members: [{ ...request, ...wish }], peers: [] });
 }
@@ -194,7 +231,7 @@ export function claimOn(state: State, vm: Vm, { host, gpus }: Spot): Claim {
     ports,
     gpus,
     gpuType: size.gpuType,
-    ...vm.internal.owner?.launch,
+    ...ownerLaunchOf(state, vm),
   };
   return {
     uid: held?.uid ?? randomId(),

@@ -1,4 +1,5 @@
-// What any agent gives a host for a boot: secrets, the way into a registry, and imported archives.
+// What any agent gives a host for a boot: secrets, the engine key, the way to images and weights, and imported archives.
+
 import type { handleUnaryCall, ServerUnaryCall, ServerWritableStream } from '@grpc/grpc-js';
 import type { BlobStore } from '../jetstream/blob-store.js';
 import type { State } from '../raft-view/state.js';
@@ -6,18 +7,25 @@ import { WeftError } from '../resources/errors.js';
 import type { Launch, Supplies } from '../resources/guest.js';
 import type { ImageSource, RegistryAccess } from '../resources/image-source.js';
 import type { StoredMicroVm } from '../resources/stored.js';
+import { weightSetsOf } from '../resources/stored-pool.js';
+import type { WeightSupply } from '../resources/weights.js';
 import type { ArchiveRequest, Chunk, SuppliesRequest } from '../rpc/contract.js';
 import { answerWith, asChunks, statusOf } from '../rpc/streams.js';
 import { callerOf } from '../rpc/transport.js';
+import { engineKeyOf } from '../runtime/engine-keys.js';
 import type { Keyring } from '../runtime/secrets.js';
 import { allowanceOf } from './images.js';
 import { credentialsOf, valuesOf } from './secrets.js';
+import { registryHostsOf } from './weights.js';
 
-type Needs = Pick<Launch, 'secrets' | 'source' | 'driver'> & { pullSecret?: string | undefined };
+type Needs = Pick<Launch, 'secrets' | 'source' | 'driver' | 'serve' | 'weights'> & { pullSecret?: string | undefined };
 
 /** Of an adopted launch, only what the record itself names. */
 function needsOf({ spec, internal }: StoredMicroVm, launch: Launch): Needs {
   if (!internal.claim?.adopted) return { ...launch, pullSecret: spec.pullSecret };
+  // Its host chose the instance's id, and so could ask for the key of another replica.
+  if (launch.serve?.keyVariable || launch.weights)
+    throw new WeftError('invalid', 'it had not booted when the cluster was restored: a new replica takes its place');
   const isNamed = ({ name, key }: Launch['secrets'][number]): boolean =>
     (spec.secrets ?? []).some((use) => use.name === name && use.key === key);
   if (!launch.secrets.every(isNamed))
@@ -35,7 +43,7 @@ function needsOf({ spec, internal }: StoredMicroVm, launch: Launch): Needs {
 /** A host gets only what its own instances need. */
 function assignedTo(
   state: State,
-  call: Pick<ServerUnaryCall<SuppliesRequest, unknown>, 'getAuthContext' | 'request'>,
+  call: Pick<ServerUnaryCall<{ instance: string }, unknown>, 'getAuthContext' | 'request'>,
 ): { vm: StoredMicroVm; needs: Needs } {
   const caller = callerOf(call);
   const known = caller && state.get('hosts', caller.name)?.row.internal.keyHash === caller.keyHash;
@@ -46,14 +54,35 @@ function assignedTo(
   throw new WeftError('unavailable', 'this appliance knows of no such instance on this host');
 }
 
+function secretValue(state: State, keyring: Keyring, project: string | undefined, name: string, key: string): string {
+  const values = valuesOf(state, keyring, project, name) ?? {};
+  if (!Object.hasOwn(values, key)) throw new WeftError('invalid', `secret ${name} no longer has the key ${key}`);
+  return values[key] ?? '';
+}
+
+function weightsFor(state: State, keyring: Keyring, { project }: StoredMicroVm, needs: Needs): WeightSupply[] {
+  const pool = state.get('pools', needs.serve?.pool ?? '')?.row;
+  const set = pool && weightSetsOf(pool).find(({ id }) => id === needs.weights?.id);
+  if (!set) throw new WeftError('invalid', 'its model no longer has these weights');
+  const servers = new Map<string, WeightSupply>();
+  for (const { token, ...file } of set.files) {
+    const key = JSON.stringify([new URL(file.url).origin, token]);
+    const [registry] = registryHostsOf(file.url).flatMap((host) => state.find('registries', 'host', host));
+    const server = servers.get(key) ?? {
+      files: [],
+      token: token && secretValue(state, keyring, project, token.name, token.key),
+      allowed: allowanceOf(registry?.row.spec),
+    };
+    server.files.push(file);
+    servers.set(key, server);
+  }
+  return [...servers.values()];
+}
+
 function suppliesFor(state: State, keyring: Keyring, { project }: StoredMicroVm, needs: Needs): Supplies {
   const allowed = (source: ImageSource | undefined): RegistryAccess['allowed'] =>
     allowanceOf(state.find('registries', 'host', source?.registry?.host ?? '')[0]?.row.spec);
-  const secrets = needs.secrets.map(({ name, key }) => {
-    const values = valuesOf(state, keyring, project, name) ?? {};
-    if (!Object.hasOwn(values, key)) throw new WeftError('invalid', `secret ${name} no longer has the key ${key}`);
-    return values[key] ?? '';
-  });
+  const secrets = needs.secrets.map(({ name, key }) => secretValue(state, keyring, project, name, key));
   const credentials = needs.pullSecret ? credentialsOf(valuesOf(state, keyring, project, needs.pullSecret)) : undefined;
   return {
     secrets,
@@ -66,7 +95,11 @@ export function supplyHandlers(state: State, keyring: Keyring, blobs: BlobStore)
   const supplies: handleUnaryCall<SuppliesRequest, Supplies> = (call, answer) => {
     try {
       const { vm, needs } = assignedTo(state, call);
-      answer(null, suppliesFor(state, keyring, vm, needs));
+      answer(null, {
+        ...suppliesFor(state, keyring, vm, needs),
+        engineKey: needs.serve?.keyVariable && engineKeyOf(keyring, call.request.instance),
+        weights: call.request.weights ? weightsFor(state, keyring, vm, needs) : [],
+      });
     } catch (error) {
       answer(statusOf(error));
     }

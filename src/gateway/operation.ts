@@ -23,7 +23,8 @@ export interface Services {
   tokens: TokenVerifier;
   write: WritePath;
   blobs: BlobStore;
-  pins: ImagePins;
+  /** Looks up the images and the weights that records name. */
+  pins: Pick<ImagePins, 'pin'>;
 
   cluster(): Cluster;
 }

@@ -128,7 +128,7 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
             throw invalidField(field, 'does not match the path');
         }
         const { spec, labels } = input;
-        const namesImage = ['microvms', 'functions', 'tasks', 'flavors'].includes(plural);
+        const namesImage = ['microvms', 'functions', 'tasks', 'models', 'flavors'].includes(plural);
         const pins = namesImage
           ? await call.services.pins.pin([manifestSchemas[plural].parse({ kind: title, project, name, spec })])
           : undefined;

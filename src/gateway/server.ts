@@ -30,6 +30,7 @@ import { clusterCertificateOptions, ownCertificateOptions } from './server-tls.j
 import { sharedCatchUp } from './shared-catch-up.js';
 import { Syslog } from './syslog.js';
 import { TokenVerifier } from './tokens.js';
+import { WeightPins } from './weight-pins.js';
 
 const PROBLEM_TYPE = 'application/problem+json';
 
@@ -119,7 +120,15 @@ export function startGateway(
     const deadlines = new BodyDeadlines(requestTimeout, ({ socket }) =>
       refuseConnection('ERR_HTTP_REQUEST_TIMEOUT', socket, limits.token),
     );
-    const pins = new ImagePins(parts.view, parts.pki.keyring, tools, outbound, () => parts.replica.catchUp());
+    const catchUp = (): Promise<unknown> => parts.replica.catchUp();
+    const images = new ImagePins(parts.view, parts.pki.keyring, tools, outbound, catchUp);
+    const weights = new WeightPins(parts.view, parts.pki.keyring, outbound, catchUp);
+    const pins: Services['pins'] = {
+      async pin(records) {
+        const [ofImages, ofWeights] = await Promise.all([images.pin(records), weights.pin(records)]);
+        return ofWeights ? { ...ofImages, ...ofWeights } : ofImages;
+      },
+    };
     const services = { ...parts, pins, tokens: new TokenVerifier(oidc, jwks, parts.pki.adminPublicKey, parts.replica) };
     const doors = openFrontDoors({
       ...paths,

@@ -24,6 +24,7 @@ import { Confinement, isRoot } from '../vmm/confinement.js';
 import { Passthrough } from '../vmm/passthrough.js';
 import { Pci } from '../vmm/pci.js';
 import type { VmmTools } from '../vmm/tools.js';
+import { WeightCache } from '../weights/weight-cache.js';
 import { Guests } from './guests.js';
 import { serveHost } from './host-service.js';
 import { joinCluster, loadIdentity } from './identity.js';
@@ -42,7 +43,7 @@ const FINISH_CALLS_MS = 5000;
 export function startNodeDaemon(
   config: NodeConfig,
   dir: string,
-  tools: VmmTools & { skopeo: string; zstd: string },
+  tools: VmmTools & { skopeo: string; zstd: string; debugfs: string },
   log: Log,
   signal: AbortSignal,
   releases?: Releases,
@@ -81,23 +82,40 @@ export function startNodeDaemon(
     teardown.defer(() => transport.close());
     let tls: MutualTls | undefined = cert ? { ca, key, cert } : undefined;
     let inUse = (): ImageSource[] => [];
+    let weightsInUse = (): string[] => [];
+    const outbound = await Outbound.read(config);
+    const share = await shareDisk(config, dir);
+    const weights = teardown.add(
+      await WeightCache.open(join(dir, 'weights'), {
+        tools,
+        outbound,
+        maxBytes: share.weightBytes,
+        inUse: () => weightsInUse(),
+      }),
+    );
     const cache = teardown.add(
       await ImageCache.open(join(dir, 'images'), {
         tools,
-        outbound: await Outbound.read(config),
+        outbound,
         maxBytes: parseSize(config.images.cache),
-        limitBytes: (await shareDisk(config, dir)).imageBytes,
+        limitBytes: share.imageBytes,
+        lentBytes: () => Math.min(weights.bytes, share.imageBytes - share.leastImageBytes),
         maxImageBytes: parseSize(config.images.largest),
         inUse: () => inUse(),
       }),
     );
-    const sources = { builtIn: machine.boot.images, cache, supplier: new Supplier(transport, () => tls) };
+    const sources = { builtIn: machine.boot.images, cache, weights, supplier: new Supplier(transport, () => tls) };
     const guests = teardown.add(
       await Guests.open({ machine, sources, bootTimeoutMs: parseDuration(config.bootTimeout), log }),
     );
     inUse = () => guests.imagesInUse();
-    const onError = (error: unknown): void => log.warn({ cause: messageOf(error) }, 'cannot evict images');
-    startLoop(() => cache.evict(), { everyMs: EVICT_EVERY_MS, signal: teardown.signal, onError });
+    weightsInUse = () => guests.weightsInUse();
+    const onError = (error: unknown): void => log.warn({ cause: messageOf(error) }, 'cannot evict images or weights');
+    startLoop(() => cache.evict().then(() => weights.evict()), {
+      everyMs: EVICT_EVERY_MS,
+      signal: teardown.signal,
+      onError,
+    });
 
     const firstJoin = async (): Promise<Credential> => {
       if (keeper) log.info('waiting for the appliance to reach a quorum; "weft appliance logs" shows how it fares');
@@ -161,6 +179,7 @@ export function startNodeDaemon(
       appliance: () => keeper?.describe(),
       guests,
       replicas,
+      weights: () => weights.held(),
       log,
       signal: teardown.signal,
       onRefused,

@@ -9,6 +9,8 @@ import {
   type HeldState,
   hasEnded,
   type Instance,
+  type Launch,
+  weightsKeyOf,
 } from '../resources/guest.js';
 import type { ImageSource } from '../resources/image-source.js';
 import type { Running } from '../runtime/teardown.js';
@@ -163,11 +165,19 @@ export class Guests implements Running, ReplicaSource {
   }
 
   imagesInUse(): ImageSource[] {
+    return this.#launches().flatMap(({ source, driver }) => [source ?? [], driver ?? []].flat());
+  }
+
+  weightsInUse(): string[] {
+    return this.#launches().flatMap((launch) => weightsKeyOf(launch) ?? []);
+  }
+
+  #launches(): Launch[] {
     const assigned = this.#desired.applied?.map(({ instance }) => instance?.launch) ?? [];
     const running = [...this.#slots.values()].map(({ guest }) =>
       guest?.state && hasEnded(guest.state) ? undefined : guest?.record.launch,
     );
-    return [...assigned, ...running].flatMap((launch) => [launch?.source ?? [], launch?.driver ?? []].flat());
+    return [...assigned, ...running].flatMap((launch) => launch ?? []);
   }
 
   /** Whether the microVM's console may still get more output. */

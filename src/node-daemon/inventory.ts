@@ -10,16 +10,22 @@ function wholeMebibytes(bytes: number): string {
   return formatSize(Math.max(0, Math.floor(bytes / MiB)) * MiB);
 }
 
-/** How the node's file system is shared out. Guests' disks are sparse, so images must keep out of what looks free. */
+/** How the node's file system is shared out. Guests' disks are sparse, so images and weights must keep out of
+ * what looks free. What weights do not use is lent to images.
+ */
 export async function shareDisk(
-  { capacity, images }: NodeConfig,
+  { capacity, images, weights }: NodeConfig,
   dir: string,
-): Promise<{ scratchBytes: number; imageBytes: number }> {
+): Promise<{ scratchBytes: number; imageBytes: number; leastImageBytes: number; weightBytes: number }> {
   const { blocks, bsize } = await statfs(dir);
   const total = blocks * bsize;
   const least = Math.min(parseSize(images.cache), total * 0.2);
-  const scratchBytes = capacity.scratch === undefined ? total * 0.8 - least : parseSize(capacity.scratch);
-  return { scratchBytes, imageBytes: Math.max(least, total * 0.9 - scratchBytes) };
+  const asked = weights && parseSize(weights.cache);
+  const usual = Math.max(0, total * 0.9 - least - Math.max(asked ?? 0, total * 0.1));
+  const scratchBytes = capacity.scratch === undefined ? usual : parseSize(capacity.scratch);
+  const imageBytes = Math.max(least, total * 0.9 - scratchBytes);
+  const weightBytes = asked ?? Math.floor(Math.max(total * 0.1, imageBytes - least) / MiB) * MiB;
+  return { scratchBytes, imageBytes, leastImageBytes: least, weightBytes };
 }
 
 /** What this host offers. Unless the config says otherwise, it keeps back RAM and disk for itself. */
@@ -29,6 +35,7 @@ export async function takeInventory(
   accelerator: Accelerator,
 ): Promise<Omit<Inventory, 'gpus'>> {
   const { vcpu = availableParallelism(), ram, scratch } = config.capacity;
+  const { scratchBytes, weightBytes } = await shareDisk(config, dir);
   return {
     address: config.address,
     servicePort: config.ports.service,
@@ -36,7 +43,8 @@ export async function takeInventory(
     hypervisorNote: accelerator.note,
     vcpu,
     ram: ram ?? wholeMebibytes(totalmem() - Math.max(GiB, totalmem() * 0.05)),
-    scratch: scratch ?? wholeMebibytes((await shareDisk(config, dir)).scratchBytes),
+    scratch: scratch ?? wholeMebibytes(scratchBytes),
+    weightCache: formatSize(weightBytes),
     publishedPorts: config.publishedPorts,
     version,
     startedAt: new Date().toISOString(),

@@ -1,10 +1,11 @@
 import type { ImageCache, RootImage } from '../oci/image-cache.js';
 import { messageOf, WeftError } from '../resources/errors.js';
-import type { Instance, Supplies } from '../resources/guest.js';
+import { type Instance, type Supplies, weightsKeyOf } from '../resources/guest.js';
 import type { ImageSource } from '../resources/image-source.js';
 import { pause } from '../runtime/waiting.js';
 import type { BootFiles } from '../vmm/boot-files.js';
 import type { Materials } from '../vmm/guest-setup.js';
+import type { WeightCache } from '../weights/weight-cache.js';
 import type { Supplier } from './supplier.js';
 
 /** Each change of a status is a write to the cluster's store. */
@@ -15,6 +16,7 @@ const TURN_NOTICE_MS = 2000;
 export interface Sources {
   builtIn: BootFiles['images'];
   cache: Pick<ImageCache, 'acquire' | 'has'>;
+  weights: Pick<WeightCache, 'acquire' | 'has'>;
   supplier: Pick<Supplier, 'supplies' | 'archive'>;
 }
 
@@ -26,7 +28,7 @@ interface Preparation {
   readyAt?: number;
 }
 
-/** Gathers the images and secrets of the instances that are about to boot. What may pass is tried again for ever. */
+/** Gathers the images, weights and secrets of the instances that are about to boot. What may pass is tried again for ever. */
 export class Preparations {
   readonly #all = new Map<string, Preparation>();
 
@@ -64,12 +66,19 @@ export class Preparations {
   async #prepare(instance: Instance, preparation: Preparation): Promise<void> {
     const { signal } = preparation.cancel;
     let toldAt = Number.NEGATIVE_INFINITY;
+    let due: NodeJS.Timeout | undefined;
     const tell = (reason: string): void => {
+      clearTimeout(due);
       toldAt = performance.now();
       preparation.reason = reason.slice(0, 2000);
       this.onChange();
     };
-    const onProgress = (text: string): void => void (performance.now() - toldAt > PROGRESS_EVERY_MS && tell(text));
+    const onProgress = (text: string): void => {
+      clearTimeout(due);
+      const waitMs = toldAt + PROGRESS_EVERY_MS - performance.now();
+      if (waitMs > 0) due = setTimeout(tell, waitMs, text);
+      else tell(text);
+    };
     for (let retryMs = 100; !preparation.result && !signal.aborted; retryMs = Math.min(2 * retryMs, LONGEST_RETRY_MS)) {
       try {
         preparation.result = await this.#gather(instance, onProgress, signal);
@@ -81,17 +90,33 @@ export class Preparations {
         if (!preparation.result) await pause(retryMs, signal);
       }
     }
+    clearTimeout(due);
     preparation.reason = undefined;
     preparation.readyAt = performance.now();
     this.onChange();
   }
 
   async #gather({ id, launch }: Instance, onProgress: (text: string) => void, signal: AbortSignal): Promise<Materials> {
-    const { builtIn, cache, supplier } = this.sources;
+    const { builtIn, cache, weights, supplier } = this.sources;
     const { source, driver } = launch;
+    const set = weightsKeyOf(launch);
+    const lacksWeights = set !== undefined && !weights.has(set);
+    const needsKey = launch.serve?.keyVariable !== undefined;
     // With no secrets and its images at hand, a guest boots while the control plane is away.
-    const mustAsk = launch.secrets.length > 0 || [source, driver].some((each) => each?.registry && !cache.has(each));
-    const supplies: Supplies = mustAsk ? await supplier.supplies(id, signal) : { secrets: [], image: {}, driver: {} };
+    const mustAsk =
+      lacksWeights ||
+      needsKey ||
+      launch.secrets.length > 0 ||
+      [source, driver].some((each) => each?.registry && !cache.has(each));
+    const supplies: Supplies = mustAsk
+      ? await supplier.supplies(id, signal, lacksWeights)
+      : { secrets: [], image: {}, driver: {} };
+    const { secrets, engineKey } = supplies;
+    const files = (supplies.weights ?? []).flatMap(({ files, ...access }) =>
+      files.map((file) => ({ ...file, ...access })),
+    );
+    if ((needsKey && !engineKey) || (lacksWeights && files.length === 0))
+      throw new WeftError('unavailable', 'the appliance that answered has a release that cannot run models');
     const acquire = async (source: ImageSource, which: 'image' | 'driver'): Promise<RootImage> => {
       const image = await cache.acquire({
         project: launch.project,
@@ -108,6 +133,7 @@ export class Preparations {
     const root = source ? await acquire(source, 'image') : builtIn.get(launch.image);
     if (!root) throw new WeftError('invalid', `this host has no built-in image ${launch.image}`);
     const driverDisk = driver && (await acquire(driver, 'driver')).disk;
-    return { rootDisk: root.disk, imageConfig: root.config, driverDisk, secrets: supplies.secrets };
+    const weightsDisk = set && (await weights.acquire({ key: set, files, onProgress, signal }));
+    return { rootDisk: root.disk, imageConfig: root.config, driverDisk, weightsDisk, secrets, engineKey };
   }
 }

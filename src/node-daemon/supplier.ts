@@ -18,7 +18,8 @@ export class Supplier {
     private readonly tls: () => MutualTls | undefined,
   ) {}
 
-  async supplies(instance: string, signal: AbortSignal): Promise<Supplies> {
+  /** `weights` asks for the list of the instance's weights too. */
+  async supplies(instance: string, signal: AbortSignal, weights = false): Promise<Supplies> {
     const { client, explain } = await this.#dial(signal);
     const { path, requestSerialize, responseDeserialize } = suppliesMethod;
     return new Promise<Supplies>((resolve, reject) => {
@@ -27,7 +28,7 @@ export class Supplier {
         path,
         requestSerialize,
         responseDeserialize,
-        { instance },
+        { instance, weights },
         { deadline },
         (error, answer) => (answer ? resolve(answer) : reject(explain(error))),
       );

@@ -29,6 +29,8 @@ export interface UplinkOptions {
   appliance(): Inventory['appliance'];
   guests: Pick<Guests, 'changed' | 'report' | 'held' | 'want' | 'grant'>;
   replicas: Pick<Replicas, 'filled' | 'loads'>;
+  /** The sets of weights that this host has. */
+  weights?(): string[];
   log: Log;
   signal: AbortSignal;
   onAppliances(addresses: string[]): void;
@@ -120,7 +122,7 @@ export class Uplink {
       };
       const quit = (): void => end({ cause: 'the daemon is stopping' });
       const send = (even: 'if-unchanged' | 'only-news'): void => {
-        const report = { guests: guests.report() };
+        const report = { guests: guests.report(), weights: this.options.weights?.() };
         const json = JSON.stringify([report, this.options.appliance()]);
         const sentAtMs = uptimeMs();
         const held = lastReport === '' ? guests.held() : undefined;

@@ -15,7 +15,7 @@ import { SharedBuild } from './shared-build.js';
 const MAX_BUILDS = { all: 8, project: 2 };
 const QUEUE_MS = 2 * 3_600_000;
 /** Left free for everything else on the file system. */
-const SPARE_BYTES = 256 * MiB;
+export const SPARE_BYTES = 256 * MiB;
 
 export interface RootImage {
   /** A squashfs. */
@@ -41,6 +41,8 @@ export interface ImageCacheOptions {
   maxBytes: number;
   /** Of all disks and builds, whatever is in use. The rest of the file system is promised to guests. */
   limitBytes: number;
+  /** What weights have taken of `limitBytes`. */
+  lentBytes?(): number;
   /** Of one image, both as it is fetched and as its layers are when uncompressed. */
   maxImageBytes: number;
   inUse(): Iterable<ImageSource>;
@@ -165,7 +167,8 @@ export class ImageCache {
     slot.bytes = bytes;
     for (;;) {
       const needed = [...this.#slots].reduce((sum, other) => sum + other.bytes, SPARE_BYTES);
-      const free = Math.min(await this.#store.freeBytes(), this.#options.limitBytes + SPARE_BYTES - this.#store.bytes);
+      const limit = this.#options.limitBytes - (this.#options.lentBytes?.() ?? 0);
+      const free = Math.min(await this.#store.freeBytes(), limit + SPARE_BYTES - this.#store.bytes);
       if (free >= needed) return;
       // An image that cannot fit anyway must not empty the cache.
       if (free + this.#store.bytes >= needed && (await this.#evictOne())) continue;

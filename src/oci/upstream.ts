@@ -19,7 +19,7 @@ export interface UpstreamRequest {
   signal: AbortSignal;
 }
 
-/** The only way out to a registry and to where it points. It checks the address of every connection. */
+/** The only way out to a server that a tenant names, and to where it points. It checks the address of every connection. */
 export class Upstream {
   readonly base: URL;
   readonly #host: string;
@@ -27,14 +27,14 @@ export class Upstream {
   readonly #guarded: Agent;
   readonly #trusted: Agent;
 
-  constructor(host: string, allowed: RegistryAccess['allowed'], outbound: Outbound) {
+  constructor(host: string, allowed: RegistryAccess['allowed'], outbound: Outbound, idleMs = IDLE_MS) {
     const scheme = allowed?.plainHttp ? 'http' : 'https';
     this.base = new URL(`${scheme}://${host === 'docker.io' ? 'registry-1.docker.io' : host}`);
     this.#host = host;
     this.#allowed = allowed;
     const ca = allowed?.ca;
     const guards = { lookup: this.#lookup, beforeProxy: (name: string) => this.#checkForProxy(name) };
-    const limits = { headersTimeout: IDLE_MS, bodyTimeout: IDLE_MS, connections: 8 };
+    const limits = { headersTimeout: idleMs, bodyTimeout: idleMs, connections: 8 };
     this.#trusted = new Agent({ ...limits, connect: outbound.connector({ ca }) });
     this.#guarded = new Agent({ ...limits, connect: outbound.connector({ ca, ...guards }) });
   }
@@ -59,7 +59,7 @@ export class Upstream {
       url = new URL(location, url);
       if (url.origin !== from.origin) delete headers.authorization;
     }
-    throw new WeftError('invalid', `${this.#host} redirects without end, or to nowhere: check that it is a registry`);
+    throw new WeftError('invalid', `${this.#host} redirects without end, or to nowhere`);
   }
 
   async stop(): Promise<void> {

@@ -1,4 +1,4 @@
-import { formatSize } from '../resources/quantity.js';
+import { formatSize, MiB } from '../resources/quantity.js';
 import type { Amounts, Demand, Request } from './model.js';
 import { amountNames, extraDemand, type Site, shortage } from './room.js';
 
@@ -25,6 +25,14 @@ const wrongHardware: Filter = ({ info }, { demand: { gpu, gpuType } }) => {
 const tooSmall: Filter = ({ info }, { demand }) => {
   const short = amountNames.find((name) => info.capacity[name] < demand[name]);
   return short && `with less than ${amount(short, demand)} in all`;
+};
+
+const noRoomForWeights: Filter = ({ info: { weightCache = 0 }, weights: held }, { weights }) => {
+  if (!weights || held.has(weights.key)) return undefined;
+  const free = [...held.values()].reduce((left, bytes) => left - bytes, weightCache);
+  if (free >= weights.bytes) return undefined;
+  const size = formatSize(Math.ceil(weights.bytes / MiB) * MiB);
+  return `with less than ${size} of weights.cache ${weightCache < weights.bytes ? 'in all' : 'free'}`;
 };
 
 const tooFull: Filter = ({ room, reserved, info }, request) => {
@@ -56,8 +64,11 @@ const filters: Filter[] = [
   tooSmall,
   ({ info }, { replica }) =>
     replica && !info.proxies ? 'with no proxy for replicas or tasks (an old release, or its port is taken)' : undefined,
+  ({ info }, { engine, weights }) =>
+    (engine || weights) && info.weightCache === undefined ? 'with a release that cannot run models' : undefined,
   ({ info }, { home }) => (info.cordoned && !home ? 'cordoned' : undefined),
   ({ info }) => (info.ready ? undefined : 'not ready'),
+  noRoomForWeights,
   tooFull,
 ];
 
@@ -80,6 +91,8 @@ export function shapeOf({
   leaving,
   plainHostsOnly,
   replica,
+  engine,
+  weights,
   volumeHost,
 }: Request): string {
   return JSON.stringify([
@@ -97,6 +110,8 @@ export function shapeOf({
     leaving,
     plainHostsOnly,
     replica,
+    engine,
+    weights?.key,
     volumeHost,
   ]);
 }

@@ -1,5 +1,5 @@
 import type { Level } from '../resources/rule.js';
-import type { Amounts, Demand, HostInfo, Spot } from './model.js';
+import type { Amounts, Demand, HostInfo, Request, Spot } from './model.js';
 import { Pool } from './pool.js';
 import { countCards, minus, pickCards, type Site } from './room.js';
 
@@ -31,6 +31,7 @@ export class Fleet {
         freeCards,
         room: { ...info.capacity, gpus: countCards(freeCards) },
         parked: [],
+        weights: new Map(),
         reserved: false,
       });
     }
@@ -76,6 +77,10 @@ export class Fleet {
     for (const [level, pools] of this.#domains) pools.get(domainOf(site, level))?.refile(site);
   }
 
+  hold(host: string, weights: Request['weights']): void {
+    if (weights) this.#sites.get(host)?.weights.set(weights.key, weights.bytes);
+  }
+
   take(site: Site, demand: Demand): Spot {
     const gpus = pickCards(site, demand).map(({ address }) => address);
     this.charge(site.info.name, demand, gpus);
@@ -94,6 +99,7 @@ export class Fleet {
       ready: true,
       cordoned: false,
       proxies: true,
+      weightCache: info.weightCache ?? Number.POSITIVE_INFINITY,
       cards: info.cards.map((card) => ({ ...card, inService: true })),
     });
     const fleet = new Fleet(

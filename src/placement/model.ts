@@ -31,6 +31,8 @@ export interface HostInfo {
   hypervisor: string | undefined;
   /** Whether its release can run replicas. */
   proxies?: boolean;
+  /** Its room for weights, in bytes. Undefined if its release cannot run models. */
+  weightCache?: number | undefined;
   /** If it is an HGX board: whether all its cards and NVSwitches can go to one guest. */
   board: 'whole' | 'incomplete' | undefined;
   capacity: Amounts;
@@ -52,6 +54,10 @@ export interface Request {
   leaving?: string | undefined;
   plainHostsOnly?: boolean;
   replica?: boolean;
+  /** Whether it needs an engine key. A host of an older release would start it with none. */
+  engine?: boolean | undefined;
+  /** Replicas that have the same `key` share the room for them. */
+  weights?: { key: string; bytes: number } | undefined;
   /** The host of its volumes. */
   volumeHost?: string | undefined;
 }
@@ -119,6 +125,7 @@ export function hostInfoOf({
     cordoned: spec.cordoned,
     hypervisor: status.hypervisor,
     proxies: status.proxyPort !== undefined,
+    weightCache: status.weightCache === undefined ? undefined : parseSize(status.weightCache),
     board: !status.nvSwitches ? undefined : status.boardProblem ? 'incomplete' : 'whole',
     capacity: {
       vcpu,

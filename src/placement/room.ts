@@ -13,6 +13,8 @@ export interface Site {
   freeCards: Card[];
   /** The scratch and ports of microVMs at rest, which waiting will not free. */
   parked: Amounts[];
+  /** The bytes of each set of weights that its replicas use. */
+  weights: Map<string, number>;
   /** Part of it is set aside for a microVM that has waited long. */
   reserved: boolean;
 }

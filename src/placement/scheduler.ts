@@ -114,6 +114,7 @@ export class Scheduler {
     for (const { index, demand } of turns) {
       const site = sites[index];
       if (site) spots[index] = this.fleet.take(site, demand);
+      if (site) this.fleet.hold(site.info.name, group.members[index]?.weights);
     }
     return { spots };
   }
@@ -135,6 +136,7 @@ export class Scheduler {
       const site = this.fleet.site(sites[index]?.info.name ?? '');
       if (!site) continue;
       this.fleet.take(site, extraDemand(member));
+      this.fleet.hold(site.info.name, member.weights);
       site.reserved = true;
       this.#counted.clear();
     }

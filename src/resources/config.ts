@@ -170,6 +170,7 @@ export const hostSettings = {
     .partial()
     .default({}),
   images: z.strictObject({ cache: size().default('100Gi'), largest: size('1Mi').default('64Gi') }).prefault({}),
+  weights: z.strictObject({ cache: size() }).optional(),
   gpus: gpuConfigSchema.prefault({}),
   network: networkConfigSchema.prefault({}),
   confinement: confinementConfigSchema.prefault({}),

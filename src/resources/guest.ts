@@ -2,6 +2,7 @@ import { z } from 'zod';
 import { pciAddressSchema } from './gpu.js';
 import { imageSourceSchema, registryAccessSchema } from './image-source.js';
 import { nameSchema, portSchema } from './names.js';
+import { weightSupplySchema } from './weights.js';
 
 /** A random id. Hosts use these as folder names. */
 export const idSchema = z.string().regex(/^[0-9a-f]{20}$/);
@@ -95,11 +96,23 @@ export const launchSchema = z.object({
   serve: serveSchema.optional(),
   /** The disk at /weights. The host asks for the list of its files if it lacks it. */
   weights: z.object({ id: idSchema, bytes: z.int() }).optional(),
+  /** With `weights`. Hosts share files within it, so a later project of the same name gets none of them. */
+  projectUid: idSchema.optional(),
   /** What makes an instance a task's. It is never launched twice. */
   task: z.object({ resultsBytes: z.int() }).optional(),
 });
 
 export type Launch = z.output<typeof launchSchema>;
+
+/** The name under which a host keeps and reports a launch's weights. */
+export function weightsKeyOf({ weights, projectUid }: Pick<Launch, 'weights' | 'projectUid'>): string | undefined {
+  return weights && projectUid && `${projectUid}-${weights.id}`;
+}
+
+export const weightsKeySchema = z.string().regex(/^[0-9a-f]{20}-[0-9a-f]{20}$/);
+
+/** The most sets that a host reports. */
+export const MOST_REPORTED_SETS = 256;
 
 const instanceSchema = z.object({
   id: idSchema,
@@ -191,6 +204,10 @@ export const suppliesSchema = z.object({
   secrets: z.array(z.string()),
   image: registryAccessSchema,
   driver: registryAccessSchema,
+  /** For the launch's `serve.keyVariable`. */
+  engineKey: z.string().optional(),
+  /** If the host asked for them. */
+  weights: z.array(weightSupplySchema).optional(),
 });
 
 export type Supplies = z.output<typeof suppliesSchema>;

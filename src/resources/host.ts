@@ -18,6 +18,7 @@ export const inventorySchema = z.object({
   vcpu: z.int().min(0).describe('What can be allocated, as are ram and scratch.'),
   ram: size(),
   scratch: size(),
+  weightCache: size().optional().describe("Its room for models' weights."),
   gpus: gpuListSchema,
   boardProblem: lineSchema(600)
     .optional()

@@ -14,11 +14,11 @@ export const registryKind = declareKind({
   name: 'Registry',
   plural: 'registries',
   noun: 'registry',
-  summary: 'A registry that tenants may pull from although its address is internal',
+  summary: 'A server that tenants may fetch images or weights from although its address is internal',
   inProject: false,
   access: { read: 'signed-in', write: 'cluster-admin', delete: 'cluster-admin' },
   spec: z.strictObject({
-    host: host.describe('Exactly as image references write it, with the port if they have one.'),
+    host: host.describe('Exactly as image references or the URLs of weights write it, with the port if they have one.'),
     plainHttp: z.boolean().optional(),
     ca: z
       .string()

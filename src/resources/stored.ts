@@ -113,6 +113,8 @@ export type StoredHost = Stored<
     joinToken?: { hash: string; expiresAt: string; used: boolean };
     /** The founding or the restore for which the leader has taken over what this host holds. */
     origin?: number | undefined;
+    /** The whole sets of weights in its cache, as `weightsKeyOf` names them. */
+    weights?: string[] | undefined;
   }
 >;
 

@@ -1,7 +1,8 @@
 // Where a model's weights come from, and the files that those are pinned to.
 
 import { z } from 'zod';
-import { keySchema, nameSchema } from './names.js';
+import { registryAccessSchema } from './image-source.js';
+import { jsonBytes, keySchema, nameSchema } from './names.js';
 
 /** In a replica: the files that its host has fetched, and a folder for each volume. */
 export const weightFolders = { fetched: '/weights', volumes: '/volumes' };
@@ -9,9 +10,36 @@ export const weightFolders = { fetched: '/weights', volumes: '/volumes' };
 export const relativePathSchema = z
   .string()
   .max(512)
-  .regex(/^\w[\w.+@=,-]*(\/\w[\w.+@=,-]*)*$/, 'must be a relative path such as checkpoints/base.safetensors');
+  .regex(/^\w[\w.+@=,-]*(\/\w[\w.+@=,-]*)*$/, 'must be a relative path such as checkpoints/base.safetensors')
+  .refine((path) => path.split('/').every((name) => name.length <= 255), 'has a name of more than 255 characters');
 
-const downloadUrl = z.url({ protocol: /^https?$/, error: 'must be an https URL' }).max(2048);
+/** Of one model, and of one replica. The lists are part of rows in etcd, which every agent holds in memory. */
+export const weightLimits = { files: 512, listBytes: 256 * 1024, fileBytes: 2 ** 42 };
+
+/** Whether a file that a server named can lie under /weights. The names also go into a script for debugfs. */
+export function isSafePath(path: string): boolean {
+  const isName = (name: string): boolean =>
+    /^[^\p{C}"\\]+$/u.test(name) && !/^(\.\.?|<.*)$/.test(name) && new TextEncoder().encode(name).length <= 255;
+  return path.length <= 1024 && path.split('/').every(isName);
+}
+
+/** What a URL's file is called if its source has no `to`. */
+export function fileNameOf(url: string): string | undefined {
+  try {
+    const name = decodeURIComponent(new URL(url).pathname.split('/').at(-1) ?? '');
+    return isSafePath(name) && !name.includes('/') ? name : undefined;
+  } catch {
+    return undefined;
+  }
+}
+
+const downloadUrl = z
+  .url({ protocol: /^https?$/, error: 'must be an https URL' })
+  .max(2048)
+  .refine((text) => {
+    const url = URL.parse(text);
+    return !url?.username && !url?.password;
+  }, 'must not hold a user or a password: give a token');
 
 export const secretKeySchema = z.strictObject({
   name: nameSchema.describe('A Secret of the same project.'),
@@ -59,6 +87,8 @@ export const weightSourceSchema = z
     for (const field of Object.keys(value))
       if (field !== name && !allowed.includes(field)) refuse(`does not go with ${name}`, field);
     if (value.url && !value.sha256) refuse('is required with a url', 'sha256');
+    if (value.url && !value.to && URL.canParse(value.url) && !fileNameOf(value.url))
+      refuse('is required, since the url does not end in a file name', 'to');
   });
 
 export type WeightSource = z.output<typeof weightSourceSchema>;
@@ -83,7 +113,33 @@ export interface PinnedWeights {
 
 /** All that one replica has under /weights. */
 export interface WeightSet {
-  /** It follows from the paths and the checksums alone. */
+  /** It follows from the paths, the sizes and the checksums alone. */
   id: string;
   files: WeightFile[];
+}
+
+/** Files of one server as a host is given them, with the token's value and what an admin has allowed. */
+export const weightSupplySchema = z.object({
+  files: z.array(
+    z.object({
+      path: z.string().refine(isSafePath),
+      url: z.url(),
+      bytes: z.int().min(0),
+      checksum: z.string().regex(/^(sha256:[0-9a-f]{64}|git:[0-9a-f]{40})$/),
+    }),
+  ),
+  token: z.string().optional(),
+  allowed: registryAccessSchema.shape.allowed,
+});
+
+export type WeightSupply = z.output<typeof weightSupplySchema>;
+
+export type WeightDownload = WeightSupply['files'][number] & Omit<WeightSupply, 'files'>;
+
+export function totalBytes(files: readonly { bytes: number }[]): number {
+  return files.reduce((sum, { bytes }) => sum + bytes, 0);
+}
+
+export function fitsWeightLimits(files: readonly WeightFile[]): boolean {
+  return files.length <= weightLimits.files && jsonBytes(files) <= weightLimits.listBytes;
 }

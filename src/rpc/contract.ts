@@ -8,8 +8,10 @@ import {
   guestReportSchema,
   heldStateSchema,
   idSchema,
+  MOST_REPORTED_SETS,
   replicaLoadSchema,
   suppliesSchema,
+  weightsKeySchema,
 } from '../resources/guest.js';
 import { inventorySchema } from '../resources/host.js';
 import { sessionRequestSchema, terminalSizeSchema } from '../resources/session.js';
@@ -19,7 +21,12 @@ import { packageFile } from '../runtime/files.js';
 const nodeMessageSchema = z.object({
   sentAtMs: z.int(),
   inventory: inventorySchema.optional(),
-  report: z.object({ guests: z.array(guestReportSchema) }).optional(),
+  report: z
+    .object({
+      guests: z.array(guestReportSchema),
+      weights: z.array(weightsKeySchema).max(MOST_REPORTED_SETS).optional(),
+    })
+    .optional(),
   held: heldStateSchema.optional(),
   loads: z.array(replicaLoadSchema).optional(),
 });
@@ -31,8 +38,8 @@ const leaderMessageSchema = z.object({
 const logsRequestSchema = z.object({ uid: idSchema, follow: z.boolean(), tail: z.int().optional() });
 export const bytes = z.custom<Uint8Array>((value) => value instanceof Uint8Array);
 const chunkSchema = z.object({ data: bytes });
-const suppliesRequestSchema = z.object({ instance: idSchema });
-const archiveRequestSchema = suppliesRequestSchema.extend({ blob: idSchema });
+const suppliesRequestSchema = z.object({ instance: idSchema, weights: z.boolean().optional() });
+const archiveRequestSchema = z.object({ instance: idSchema, blob: idSchema });
 const attachInputSchema = z
   .object({
     open: sessionRequestSchema.extend({ uid: idSchema, instance: idSchema }),

@@ -41,10 +41,11 @@ export const squashfsBundle: Bundle = {
 };
 
 export const e2fsBundle: Bundle = {
-  name: 'e2fsprogs',
+  // A folder of the plain name may be in the cache without debugfs.
+  name: 'e2fsprogs-2',
   packages: ['e2fsprogs'],
   libraries: true,
-  programs: { mke2fs: '"$root/sbin/mke2fs"' },
+  programs: { mke2fs: '"$root/sbin/mke2fs"', debugfs: '"$root/sbin/debugfs"' },
   elsewhere: 'install e2fsprogs',
 };
 

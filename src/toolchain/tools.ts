@@ -81,7 +81,7 @@ export const hostTools = {
   ]),
   mksquashfs: program(squashfsBundle, 'mksquashfs'),
   mke2fs: program(e2fsBundle, 'mke2fs'),
-
+  debugfs: program(e2fsBundle, 'debugfs'),
   skopeo,
   zstd: program(zstdBundle, 'zstd'),
   nft: program(nftablesBundle, 'nft'),

@@ -1,8 +1,10 @@
 // What a guest's init is told to do. It all travels over the channel, so none of it is in a process's arguments.
+
 import { randomBytes } from 'node:crypto';
 import { WeftError } from '../resources/errors.js';
 import { type Launch, taskFolders } from '../resources/guest.js';
 import type { ImageConfig } from '../resources/image-source.js';
+import { weightFolders } from '../resources/weights.js';
 import type { Fields } from './channel.js';
 import type { Link } from './guest-network.js';
 
@@ -16,6 +18,8 @@ export interface Materials {
   rootDisk: string;
   imageConfig: ImageConfig;
   driverDisk?: string | undefined;
+  weightsDisk?: string | undefined;
+  engineKey?: string | undefined;
   /** In place of the node's own files for the launch's `volumes`. */
   volumeDisks?: string[];
   /** In the order of the launch's `secrets`. */
@@ -30,7 +34,7 @@ export function commandOf({ entrypoint, command }: Launch, image: ImageConfig): 
   return args;
 }
 
-function environmentOf(launch: Launch, { imageConfig, secrets }: Materials): string[] {
+function environmentOf(launch: Launch, { imageConfig, secrets, engineKey }: Materials): string[] {
   const env = new Map([
     ['PATH', DEFAULT_PATH],
     ['HOSTNAME', launch.hostname],
@@ -43,12 +47,13 @@ function environmentOf(launch: Launch, { imageConfig, secrets }: Materials): str
     env.set('PATH', `${env.get('PATH')}:${DRIVER}/bin`);
     env.set('LD_LIBRARY_PATH', [env.get('LD_LIBRARY_PATH'), `${DRIVER}/lib`].filter(Boolean).join(':'));
   }
+  if (launch.serve?.keyVariable && engineKey) env.set(launch.serve.keyVariable, engineKey);
   return [...env].map((pair) => pair.join('='));
 }
 
-/** Disks come in the order of QEMU's arguments: the root, the scratch disk, the volumes, and the driver. */
+/** Disks come in the order of QEMU's arguments: the root, the scratch disk, the volumes, the driver, and the weights. */
 function deviceAfterScratch(index: number): string {
-  return `/dev/vd${'cdefghijk'[index]}`;
+  return `/dev/vd${'cdefghijkl'[index]}`;
 }
 
 function nameFiles(hostname: string, link: Link): Fields {
@@ -78,6 +83,9 @@ export function setupSteps(launch: Launch, materials: Materials, link: Link): Fi
     ...nameFiles(hostname, link),
     ...(shmBytes ? ['shm', `size=${shmBytes}`] : []),
     ...(launch.driver ? ['driver', deviceAfterScratch(volumes.length)] : []),
+    ...(materials.weightsDisk
+      ? ['volume', deviceAfterScratch(volumes.length + (launch.driver ? 1 : 0)), weightFolders.fetched, 'ro']
+      : []),
     ...mounts.flatMap(({ step }) => step),
     ...launch.secrets.flatMap(({ file }, index) => (file ? ['secret', file, secrets[index] ?? ''] : [])),
     ...(launch.task ? Object.values(taskFolders).flatMap((path) => ['folder', path]) : []),

@@ -71,7 +71,7 @@ export async function launchGuest(
   let launchedUntil: number | undefined;
   try {
     if (materials instanceof Error) throw materials;
-    const { rootDisk, driverDisk } = materials;
+    const { rootDisk, driverDisk, weightsDisk } = materials;
     commandOf(launch, materials.imageConfig);
     for (const { guest, host } of launch.ports) {
       await checkPort('', { address, port: host }).catch(() => {
@@ -96,7 +96,7 @@ export async function launchGuest(
     const devices = launch.gpus.length > 0 ? await passthrough.attach(dir, launch.gpus) : undefined;
     const link = await network.attach(dir, launch);
     record.reach = link.reach;
-    const plan = { instance, launch, link, rootDisk, volumeDisks, driverDisk, devices, snapshot };
+    const plan = { instance, launch, link, rootDisk, volumeDisks, driverDisk, weightsDisk, devices, snapshot };
     launchedUntil = leaseMs === undefined ? undefined : leaseEndsAt();
     const child = await spawnRecorded({
       keeper: launchedUntil === undefined ? undefined : watchdogCommand(launchedUntil),

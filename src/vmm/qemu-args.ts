@@ -104,6 +104,7 @@ export interface GuestPlan {
   /** In the order of the launch's `volumes`. */
   volumeDisks: string[];
   driverDisk?: string | undefined;
+  weightsDisk?: string | undefined;
   devices?: Devices | undefined;
   snapshot?: SnapshotRole | undefined;
 }
@@ -130,7 +131,7 @@ function snapshotArgs(launch: Launch, { as }: SnapshotRole): string[] {
 
 /** Of what a tenant chose, only numbers get here. The command and environment travel over the channel. */
 export function qemuArgs(
-  { instance, launch, link, rootDisk, volumeDisks, driverDisk, devices, snapshot }: GuestPlan,
+  { instance, launch, link, rootDisk, volumeDisks, driverDisk, weightsDisk, devices, snapshot }: GuestPlan,
   boot: BootFiles,
   accelerator: Accelerator,
   files: Handover = byPath,
@@ -164,6 +165,7 @@ export function qemuArgs(
     ...disk('scratch', guestFiles.scratch, false),
     ...volumeDisks.flatMap((file, index) => disk(`volume${index}`, file, launch.volumes[index]?.readOnly ?? true)),
     ...(driverDisk ? disk('driver', driverDisk, true) : []),
+    ...(weightsDisk ? disk('weights', weightsDisk, true) : []),
     ...['-netdev', files.netdev(link)],
     ...virtio('net', `,netdev=net${link.mac ? `,mac=${link.mac}` : ''}${devices ? ',romfile=' : ''}`),
     ...virtio('rng'),

@@ -104,6 +104,7 @@ export function connectHost(scope, { address, config, ca, dc = 'a' }, credential
       vcpu: 64,
       ram: '64Gi',
       scratch: '1Ti',
+      weightCache: '1Ti',
       publishedPorts: { from: 20000, to: 29999 },
       version: 'test',
       startedAt: new Date().toISOString(),

@@ -144,6 +144,7 @@ export async function addServingHost(scope, appliance, name, boot, options = {})
     vcpu: 64,
     ram: '64Gi',
     scratch: '1Ti',
+    weightCache: '1Ti',
     publishedPorts: { from: 20000, to: 29999 },
     version: 'test',
     startedAt: new Date().toISOString(),

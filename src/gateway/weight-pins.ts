@@ -1,0 +1,123 @@
+import type { Pins } from '../control/commands.js';
+import { allowanceOf } from '../control/images.js';
+import { valuesOf } from '../control/secrets.js';
+import { pinnedIn, registryHostsOf, weightPinKey, weightSourcesOf } from '../control/weights.js';
+import type { State } from '../raft-view/state.js';
+import { WeftError } from '../resources/errors.js';
+import type { Manifest } from '../resources/manifest.js';
+import { jsonBytes } from '../resources/names.js';
+import { MiB } from '../resources/quantity.js';
+import { recordId } from '../resources/stored.js';
+import type { WeightSource } from '../resources/weights.js';
+import type { Outbound } from '../runtime/outbound.js';
+import type { Keyring } from '../runtime/secrets.js';
+import { Notifier } from '../runtime/waiting.js';
+import { FileServer, type ServerAccess } from '../weights/file-server.js';
+import { lookUp, urlOf } from '../weights/look-up.js';
+
+/** For all the sources of one request. The client waits a little longer. */
+const LOOKUP_MS = 20_000;
+/** One project's slow server must not hold up the others. */
+const MOST_AT_ONCE = { all: 24, project: 6 };
+/** What one request finds goes to the leader whole, and into rows twice or more. */
+const MOST_BYTES = 1.5 * MiB;
+
+interface Wanted {
+  project: string | undefined;
+  source: WeightSource;
+}
+
+/** The sources that are not pinned yet, by their keys in `Pins`. */
+function wantedBy(state: State, records: readonly Manifest[]): Map<string, Wanted> {
+  const wanted = new Map<string, Wanted>();
+  for (const model of records.filter((record) => record.kind === 'Model')) {
+    const { project } = model;
+    const old = state.get('models', recordId(model))?.row.internal.weights ?? [];
+    for (const { source } of weightSourcesOf(model.spec))
+      if (!source.volume && !pinnedIn(old, source)) wanted.set(weightPinKey(project, source), { project, source });
+  }
+  return wanted;
+}
+
+/** Asks servers which files the sources of models stand for. */
+export class WeightPins {
+  readonly #freed = new Notifier();
+  readonly #busy: Wanted['project'][] = [];
+
+  constructor(
+    private readonly view: State,
+    private readonly keyring: Keyring,
+    private readonly outbound: Outbound,
+    private readonly catchUp: () => Promise<unknown>,
+  ) {}
+
+  /** The caller must be allowed to write `records`. A failure is a pin too: a repeated request gets its first answer. */
+  async pin(records: readonly Manifest[]): Promise<Pins | undefined> {
+    if (wantedBy(this.view, records).size === 0) return undefined;
+    // The secret or the registry may have been written a moment ago, through another DC.
+    await this.catchUp();
+    const signal = AbortSignal.timeout(LOOKUP_MS);
+    const queue = wantedBy(this.view, records).entries();
+    const pins: Pins = {};
+    let bytes = 0;
+    const work = async (): Promise<void> => {
+      for (const [key, wanted] of queue) {
+        pins[key] = await this.#lookUp(wanted, records, signal);
+        bytes += jsonBytes(pins[key]);
+        if (bytes > MOST_BYTES)
+          throw new WeftError(
+            'too_large',
+            'these models have too many files of weights for one request: apply fewer at once',
+          );
+      }
+    };
+    await Promise.all(Array.from({ length: MOST_AT_ONCE.project }, work));
+    return pins;
+  }
+
+  /** Records of the same request come before those that are stored. */
+  #accessFor({ project, source }: Wanted, records: readonly Manifest[]): ServerAccess {
+    const registries = registryHostsOf(urlOf(source)).flatMap((host) => [
+      ...records.filter((each) => each.kind === 'Registry').filter(({ spec }) => spec.host === host),
+      ...this.view.find('registries', 'host', host).map(({ row }) => row),
+    ]);
+    const allowed = allowanceOf(registries[0]?.spec);
+    if (!source.token) return { allowed };
+    const { name, key } = source.token;
+    const secret = records
+      .filter((each) => each.kind === 'Secret')
+      .find((each) => each.project === project && each.name === name);
+    const values = secret?.spec.data ?? valuesOf(this.view, this.keyring, project, name) ?? {};
+    if (!Object.hasOwn(values, key)) throw new WeftError('invalid', `secret ${name} has no key ${key}`);
+    return { allowed, token: values[key] };
+  }
+
+  async #lookUp(wanted: Wanted, records: readonly Manifest[], signal: AbortSignal): Promise<Pins[string]> {
+    const { project, source } = wanted;
+    const url = new URL(urlOf(source));
+    const late = {
+      problem: new WeftError(
+        'registry_unreachable',
+        `${url.host} did not answer within ${LOOKUP_MS / 1000} s`,
+      ).toProblem(),
+    };
+    const takeTurn = (): boolean =>
+      this.#busy.length < MOST_AT_ONCE.all &&
+      this.#busy.filter((each) => each === project).length < MOST_AT_ONCE.project &&
+      this.#busy.push(project) > 0;
+    if (signal.aborted || !(await this.#freed.until(takeTurn, LOOKUP_MS, signal))) return late;
+    let server: FileServer | undefined;
+    try {
+      server = new FileServer(url, this.#accessFor(wanted, records), this.outbound);
+      return { files: await lookUp(source, server, signal) };
+    } catch (error) {
+      if (signal.aborted) return late;
+      if (error instanceof WeftError) return { problem: error.toProblem() };
+      throw error;
+    } finally {
+      this.#busy.splice(this.#busy.indexOf(project), 1);
+      this.#freed.notify();
+      await server?.stop();
+    }
+  }
+}

@@ -1,0 +1,101 @@
+import type { Dispatcher } from 'undici';
+import { tame } from '../oci/messages.js';
+import { connectionError } from '../oci/registry-answers.js';
+import { Upstream } from '../oci/upstream.js';
+import { invalidField, WeftError } from '../resources/errors.js';
+import type { WeightDownload } from '../resources/weights.js';
+import type { Outbound } from '../runtime/outbound.js';
+
+export type ServerAccess = Pick<WeightDownload, 'token' | 'allowed'>;
+
+export type Answer = Dispatcher.ResponseData;
+
+/** A URL for a message. Its query may hold a signature. */
+export function nameOf({ host, pathname }: URL): string {
+  return tame(host + pathname);
+}
+
+/** Gives up an answer without reading the rest of it. */
+export function drop({ body }: Answer): void {
+  body.on('error', () => {}).destroy();
+}
+
+/** Where the answer starts in the file, and the size of the whole file if the server says it. */
+export function extentOf({ statusCode, headers }: Answer): { start: number; total: number | undefined } {
+  const number = (text: unknown): number | undefined => (/^\d{1,15}$/.test(String(text)) ? Number(text) : undefined);
+  if (statusCode === 200) return { start: 0, total: number(headers['content-length']) };
+  const [, start, total] = /^bytes (?:(\d+)-\d+|\*)\/(\d+|\*)$/.exec(String(headers['content-range'])) ?? [];
+  return { start: number(start) ?? 0, total: number(total) };
+}
+
+/** The body is never shown: a server that an admin has allowed may have pages that tenants should not read. */
+function refusalOf(url: URL, { statusCode: status, headers }: Answer, hadToken: boolean): WeftError {
+  const what = nameOf(url);
+  if (status >= 500 || status === 408 || status === 429)
+    return new WeftError('registry_unreachable', `${what} cannot be had now (${status})`);
+  const hubCode = headers['x-error-code'];
+  if (hubCode === 'RevisionNotFound')
+    return invalidField('revision', 'the repository has no such branch, tag or commit');
+  const advice = hadToken ? 'check the name and the token' : 'check the name, or give a token';
+  const why =
+    hubCode === 'GatedRepo'
+      ? `${what} is gated (${status}): accept its terms on the hub, and give a token of that account`
+      : status === 401 || status === 403
+        ? `access to ${what} is denied (${status}): ${advice}`
+        : `${what} ${status === 404 ? 'was not found' : 'was refused'} (${status}): ${advice}`;
+  return new WeftError('invalid', why);
+}
+
+/** A server that a tenant has named. An error with the code `invalid` will not pass. */
+export class FileServer {
+  readonly #upstream: Upstream;
+  readonly #origin: URL;
+  readonly #token: string | undefined;
+
+  constructor(origin: URL, { token, allowed }: ServerAccess, outbound: Outbound, idleMs?: number) {
+    if (origin.protocol === 'http:' && !allowed?.plainHttp) {
+      const command = `weft registry set NAME --host ${origin.host} --plain-http`;
+      throw new WeftError('invalid', `${origin.host} is named without HTTPS. An admin can allow that with: ${command}`);
+    }
+    // A value from a file mostly ends with a newline.
+    this.#token = token?.trim();
+    if (this.#token !== undefined && !/^[!-~]{1,8192}$/.test(this.#token))
+      throw invalidField('token', "the secret's value must be one word of printable ASCII");
+    this.#origin = origin;
+    this.#upstream = new Upstream(origin.host, allowed, outbound, idleMs);
+  }
+
+  /** Answers 200, or with `range` also 206 or 416. The caller must read the answer or drop it. */
+  async get(url: URL, signal: AbortSignal, range?: [first: number, last: number]): Promise<Answer> {
+    const token = url.origin === this.#origin.origin ? this.#token : undefined;
+    const headers = {
+      'user-agent': 'weft',
+      'accept-encoding': 'identity',
+      ...(token && { authorization: `Bearer ${token}` }),
+      ...(range && { range: `bytes=${range.join('-')}` }),
+    };
+    const answer = await this.#upstream.fetch({ url, method: 'GET', headers, signal }).catch((error) => {
+      throw this.#explain(error);
+    });
+    if (answer.statusCode === 200 || (range && [206, 416].includes(answer.statusCode))) return answer;
+    drop(answer);
+    throw refusalOf(url, answer, token !== undefined);
+  }
+
+  /** The body, with errors that name the server. */
+  async *read({ body }: Answer): AsyncGenerator<Buffer> {
+    try {
+      yield* body;
+    } catch (error) {
+      throw this.#explain(error);
+    }
+  }
+
+  stop(): Promise<void> {
+    return this.#upstream.stop();
+  }
+
+  #explain(error: unknown): WeftError {
+    return connectionError(this.#origin.host, error);
+  }
+}

@@ -1,0 +1,261 @@
+import { randomUUID } from 'node:crypto';
+import { existsSync, renameSync } from 'node:fs';
+import { mkdir, open, readdir, rm, statfs } from 'node:fs/promises';
+import { join, resolve } from 'node:path';
+import { isDeepStrictEqual } from 'node:util';
+import { unlessAborted } from '../oci/deadline.js';
+import { SPARE_BYTES } from '../oci/image-cache.js';
+import { roughSize } from '../oci/messages.js';
+import { SharedBuild, type Waiter } from '../oci/shared-build.js';
+import { codeOf, WeftError } from '../resources/errors.js';
+import { MOST_REPORTED_SETS, weightsKeySchema } from '../resources/guest.js';
+import { totalBytes, type WeightDownload } from '../resources/weights.js';
+import type { Outbound } from '../runtime/outbound.js';
+import type { DiskTools } from './blank-disk.js';
+import { FileFiller, isSameFile } from './file-filler.js';
+import { FileServer } from './file-server.js';
+import { WeightDisk } from './weight-disk.js';
+
+const FILES_AT_ONCE = 4;
+/** Progress is told, and saved, this often. A try that fails at once tells none, and so changes no status. */
+const TICK_MS = 2000;
+
+export interface WeightCacheOptions {
+  tools: DiskTools;
+  outbound: Outbound;
+  /** Of all sets, those in use and those that are not whole too. */
+  maxBytes: number;
+  /** The keys of the sets that must stay. */
+  inUse(): Iterable<string>;
+  /** How long a server may be silent. Default: 60 s. */
+  idleMs?: number;
+}
+
+export interface WeightRequest extends Waiter {
+  /** From `weightsKeyOf`. */
+  key: string;
+  /** May be empty if the cache has the set. */
+  files: readonly WeightDownload[];
+}
+
+interface Fetch {
+  files: readonly WeightDownload[];
+  build: SharedBuild;
+  /** Whether it has been given its room. */
+  admitted: boolean;
+}
+
+function projectOf(key: string): string {
+  return key.slice(0, key.indexOf('-'));
+}
+
+/** A host's disks of weights. */
+export class WeightCache {
+  readonly #disks = new Map<string, WeightDisk>();
+  readonly #fetches = new Map<string, Fetch>();
+  readonly #filler = new FileFiller();
+  /** Room is given out one set at a time. */
+  #admitting: Promise<unknown> = Promise.resolve();
+  #stopped: WeftError | undefined;
+
+  private constructor(
+    private readonly dir: string,
+    private readonly options: WeightCacheOptions,
+  ) {}
+
+  static async open(dir: string, options: WeightCacheOptions): Promise<WeightCache> {
+    const cache = new WeightCache(resolve(dir), options);
+    await mkdir(dir, { recursive: true, mode: 0o700 });
+    // Whatever else is here stays: the folder may be the top of a file system of its own.
+    for (const name of (await readdir(dir)).filter((each) => /^(trash|[0-9a-f]{20})-/.test(each))) {
+      const disk = weightsKeySchema.safeParse(name).success && (await WeightDisk.load(join(cache.dir, name)));
+      if (disk) cache.#disks.set(name, disk);
+      else await rm(join(dir, name), { recursive: true, force: true });
+    }
+    return cache;
+  }
+
+  /** With all that the sets will take once they are whole. */
+  get bytes(): number {
+    const coming = [...this.#fetches].filter(([key, { admitted }]) => admitted && !this.#disks.has(key));
+    return totalBytes([...this.#disks.values(), ...coming.flatMap(([, { files }]) => files)]);
+  }
+
+  has(key: string): boolean {
+    const disk = this.#disks.get(key);
+    return disk?.whole === true && disk.exists;
+  }
+
+  /** The keys of the whole sets. Of too many, the largest, which matter most to placement. */
+  held(): string[] {
+    return [...this.#disks]
+      .filter(([, { whole }]) => whole)
+      .sort(([, a], [, b]) => b.bytes - a.bytes)
+      .slice(0, MOST_REPORTED_SETS)
+      .map(([key]) => key)
+      .sort();
+  }
+
+  /** The path of the set's disk, once it is whole. It stays for as long as `inUse` names it. */
+  async acquire(request: WeightRequest): Promise<string> {
+    const { key, files, signal } = request;
+    for (;;) {
+      signal.throwIfAborted();
+      if (this.#stopped) throw this.#stopped;
+      const disk = this.#disks.get(key);
+      if (disk && this.has(key)) {
+        disk.touch();
+        return disk.path;
+      }
+      if (files.length === 0) throw new WeftError('unavailable', 'the weights have just left this host');
+      const fetch = this.#fetches.get(key) ?? this.#start(key, files);
+      if (!fetch.build.joinable) await unlessAborted(fetch.build.over, signal);
+      else
+        await fetch.build.wait(request).catch((error) => {
+          // Another model may have the same files from another URL, or with another token.
+          if (isDeepStrictEqual(files, fetch.files)) throw error;
+        });
+    }
+  }
+
+  /** Removes the least recently used sets that are not in use, down to `maxBytes`. */
+  async evict(): Promise<void> {
+    for (const key of this.options.inUse()) this.#disks.get(key)?.touch();
+    for (let [key] = this.#idle(); key && this.bytes > this.options.maxBytes; [key] = this.#idle())
+      await this.#remove(key);
+  }
+
+  async stop(): Promise<void> {
+    this.#stopped ??= new WeftError('unavailable', 'the host is stopping');
+    const builds = [...this.#fetches.values()].map(({ build }) => build);
+    for (const build of builds) build.stop(this.#stopped);
+    await Promise.all(builds.map(({ over }) => over));
+  }
+
+  #start(key: string, files: readonly WeightDownload[]): Fetch {
+    const build = new SharedBuild(async (signal, onProgress) => {
+      try {
+        const admission = this.#admitting.then(() => this.#makeRoom(key, fetch));
+        this.#admitting = admission.catch(() => {});
+        await admission;
+        const disk =
+          this.#disks.get(key) ?? (await WeightDisk.create(join(this.dir, key), files, this.options.tools, signal));
+        this.#disks.set(key, disk);
+        await this.#fill(key, disk, { files, onProgress, signal });
+      } catch (error) {
+        const cause = codeOf(error) === 'ENOSPC' ? new WeftError('environment', "this host's disk is full") : error;
+        if (!(cause instanceof WeftError)) throw cause;
+        throw new WeftError({ ...cause.toProblem(), detail: `weights: ${cause.message}` });
+      } finally {
+        this.#fetches.delete(key);
+      }
+    });
+    const fetch: Fetch = { files, build, admitted: false };
+    this.#fetches.set(key, fetch);
+    return fetch;
+  }
+
+  async #fill(
+    key: string,
+    disk: WeightDisk,
+    { files, onProgress, signal: outer }: Omit<WeightRequest, 'key'>,
+  ): Promise<void> {
+    const project = projectOf(key);
+    const neighbours = (): WeightDisk[] =>
+      [...this.#disks].flatMap(([other, each]) => (projectOf(other) === project ? [each] : []));
+    const handle = await open(disk.path, 'r+');
+    const failed = new AbortController();
+    const signal = AbortSignal.any([outer, failed.signal]);
+    let savedAt = disk.missingBytes;
+    let saving = false;
+    const ticks = setInterval(() => {
+      const percent = Math.floor((100 * (disk.bytes - disk.missingBytes)) / (disk.bytes || 1));
+      onProgress(`fetching weights: ${percent}% of ${roughSize(disk.bytes)}`);
+      if (saving || savedAt === disk.missingBytes) return;
+      [saving, savedAt] = [true, disk.missingBytes];
+      disk.save().then(
+        () => {
+          saving = false;
+        },
+        (error) => failed.abort(error),
+      );
+    }, TICK_MS);
+    const servers = new Map<string, FileServer>();
+    const serverOf = (wanted: WeightDownload): FileServer => {
+      const url = new URL(wanted.url);
+      const name = `${url.origin} ${wanted.token}`;
+      const server = servers.get(name) ?? new FileServer(url, wanted, this.options.outbound, this.options.idleMs);
+      servers.set(name, server);
+      return server;
+    };
+    const queue = disk.files.values();
+    const work = async (): Promise<void> => {
+      for (const file of queue) {
+        const wanted = files.find(({ path }) => path === file.path);
+        if (!wanted) throw new WeftError('invalid', 'the list of files is not the one that this host began with');
+        const server = (): FileServer => serverOf(wanted);
+        if (!file.verified)
+          await this.#filler.fill({ project, wanted, file, disk: handle, neighbours, server, signal });
+      }
+    };
+    await Promise.all(Array.from({ length: FILES_AT_ONCE }, () => work().catch((error) => failed.abort(error))));
+    clearInterval(ticks);
+    await Promise.all([handle.close(), ...[...servers.values()].map((server) => server.stop())]);
+    disk.touch();
+    await disk.save();
+    failed.signal.throwIfAborted();
+  }
+
+  async #makeRoom(key: string, fetch: Fetch): Promise<void> {
+    if (!this.#disks.get(key)?.exists) await this.#remove(key);
+    const { maxBytes } = this.options;
+    const missing = (each: string, { files }: Fetch): number =>
+      this.#disks.get(each)?.missingBytes ?? totalBytes(files);
+    const lends = (each: string): boolean =>
+      projectOf(each) === projectOf(key) &&
+      (this.#disks.get(each)?.files ?? []).some((file) => fetch.files.some((other) => isSameFile(file, other)));
+    for (;;) {
+      const { bavail, bsize } = await statfs(this.dir);
+      const promised = [...this.#fetches].reduce(
+        (sum, [each, other]) => sum + (other.admitted ? missing(each, other) : 0),
+        SPARE_BYTES,
+      );
+      const overCache = this.bytes + (this.#disks.has(key) ? 0 : totalBytes(fetch.files)) - maxBytes;
+      const overDisk = promised + missing(key, fetch) - bavail * bsize;
+      if (overCache <= 0 && overDisk <= 0) break;
+      const idle = this.#idle();
+      const disks = idle.flatMap((each) => this.#disks.get(each) ?? []);
+      const inCache = totalBytes(disks);
+      const onDisk = disks.reduce((left, { missingBytes }) => left - missingBytes, inCache);
+      // Sets that have some of its files go last. One that cannot fit anyway must not empty the cache.
+      const victim = idle.find((each) => !lends(each)) ?? idle[0];
+      if (!victim || overCache > inCache || overDisk > onDisk) {
+        const why =
+          overCache > inCache
+            ? `its weights.cache of ${roughSize(maxBytes)} is too small beside what is in use`
+            : 'its disk is too full';
+        throw new WeftError('environment', `this host has no room for ${roughSize(totalBytes(fetch.files))}: ${why}`);
+      }
+      await this.#remove(victim);
+    }
+    fetch.admitted = true;
+  }
+
+  /** Least recently used first. */
+  #idle(): string[] {
+    const kept = new Set([...this.options.inUse(), ...this.#fetches.keys()]);
+    return [...this.#disks]
+      .filter(([key]) => !kept.has(key))
+      .sort(([, a], [, b]) => a.usedAtMs - b.usedAtMs)
+      .map(([key]) => key);
+  }
+
+  /** The key is free again before the first wait. */
+  async #remove(key: string): Promise<void> {
+    this.#disks.delete(key);
+    if (!existsSync(join(this.dir, key))) return;
+    const trash = join(this.dir, `trash-${randomUUID()}`);
+    renameSync(join(this.dir, key), trash);
+    await rm(trash, { recursive: true, force: true });
+  }
+}
