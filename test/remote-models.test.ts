@@ -1,5 +1,8 @@
 import { execFileSync } from 'node:child_process';
+import { once } from 'node:events';
 import { mkdirSync, readdirSync, renameSync, rmSync, symlinkSync, truncateSync, writeFileSync } from 'node:fs';
+import { createServer } from 'node:http';
+import { connect } from 'node:net';
 import { join } from 'node:path';
 import { gzipSync } from 'node:zlib';
 import { beforeAll, describe, expect, test } from 'vitest';
@@ -8,9 +11,9 @@ import { readClusterInput } from '../src/cluster/cluster-input.js';
 import { placeOf } from '../src/resources/bundle.js';
 import { agentConfigSchema } from '../src/resources/config.js';
 import { readBundle } from '../src/runtime/bundle.js';
-import { createAuthority, createKey, issueCertificate } from '../src/runtime/certificates.js';
 import { readConfig } from '../src/runtime/config-file.js';
 import { startAppliance } from './support/appliance.js';
+import { corporateCa } from './support/corporate.js';
 import { eventually } from './support/eventually.js';
 import { openAiClient } from './support/openai.js';
 import { answerChat, chatEvent, sendJson, startProvider } from './support/provider.js';
@@ -23,10 +26,28 @@ const messages = [{ role: 'user', content: 'Who are you?' }];
 let site;
 let openai;
 let member;
+let outside;
+const tunnels = [];
+
+/** Whatever it is asked for, it leads to `outside`. */
+async function startProxy() {
+  const [address, { hostname, port }] = [freshAddress(), new URL(outside.origin)];
+  const proxy = createServer().on('connect', ({ url }, socket) => {
+    tunnels.push(url);
+    socket.on('error', () => {}).write('HTTP/1.1 200 OK\r\n\r\n');
+    socket.pipe(connect(Number(port), hostname).on('error', () => {})).pipe(socket);
+  });
+  await once(proxy.listen(0, address), 'listening');
+  scope.defer(() => proxy.close());
+  return `http://${address}:${proxy.address().port}`;
+}
 
 beforeAll(async () => {
   writeFileSync(join(keyDir, 'shared.key'), `${KEY}\n`);
-  site = await startAppliance(scope, { keyDir });
+  const company = await corporateCa(scope);
+  outside = await startProvider(scope, { tls: await company.issue(['llm.invalid']) });
+  const proxy = { url: await startProxy() };
+  site = await startAppliance(scope, { keyDir, proxy, trustedCaFile: company.trustedCaFile });
   member = await site.issuer.sign({ sub: 'ana', groups: ['weft:project:acme:member', 'weft:project:acme:admin'] });
   openai = openAiClient(scope, site, member);
   await site.client.projects.put('vault', { spec: {} });
@@ -181,12 +202,11 @@ describe.concurrent('an external model', () => {
   });
 
   test('trusts a private CA only if told to, and does not repeat a call that a new connection took', async () => {
-    const [address, key, authority] = [freshAddress(), createKey(), await createAuthority('Provider')];
-    const cert = await issueCertificate(authority, { name: 'llm', altNames: [address], publicKey: key });
-    const provider = await startProvider(scope, { address, tls: { cert, key } });
+    const [address, { ca, issue }] = [freshAddress(), await corporateCa(scope)];
+    const provider = await startProvider(scope, { address, tls: await issue([address]) });
     await put(modelPath('private'), { external: { url: provider.origin } });
     expect((await post('private')).status).toBe(502);
-    await put(modelPath('private'), { external: { url: provider.origin, ca: authority.cert } });
+    await put(modelPath('private'), { external: { url: provider.origin, ca } });
     provider.answer = ({ socket }) => socket.destroy();
     expect((await post('private')).status).toBe(502);
     expect(provider.calls).toHaveLength(1);
@@ -194,6 +214,15 @@ describe.concurrent('an external model', () => {
       provider.calls.length === 3 ? call.socket.destroy() : answerChat(call, response);
     expect([await say('private'), await say('private')]).toEqual(['I am private', 'I am private']);
     expect(provider.calls[1].headers).not.toHaveProperty('authorization');
+  });
+
+  test("goes through the company's proxy, trusts its CA, and passes a large answer whole", async () => {
+    await put(modelPath('proxied'), { external: { url: 'https://llm.invalid/v1', keyFile: 'shared.key' } });
+    expect(await say('proxied')).toBe('I am proxied');
+    const padding = 'x'.repeat(4 << 20);
+    outside.answer = (_, response) => sendJson(response, 200, { padding }, { connection: 'close' });
+    expect((await post('proxied')).body.padding).toHaveLength(padding.length);
+    expect(tunnels).toEqual(['llm.invalid:443']);
   });
 
   test('follows its key file, and is withdrawn alone while that is of no use', async () => {

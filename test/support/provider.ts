@@ -27,6 +27,7 @@ export function answerChat({ fields }, response, headers = {}) {
 /** A provider or a peer on loopback. `calls` and `listings` keep what it was sent; `answer` and `list` can be replaced. */
 export async function startProvider(scope, { address = freshAddress(), tls = undefined } = {}) {
   const server = tls ? createSecureServer(tls) : createServer();
+  server.keepAliveTimeout = 60_000;
   const provider = {
     origin: '',
     calls: [],
