@@ -1,10 +1,14 @@
 // What is decided about ComfyUI models without a cluster: their workflows, and the replica that they share.
 
+import { readFileSync } from 'node:fs';
 import { describe, expect, it } from 'vitest';
+import { parse } from 'yaml';
 import { environmentHosting } from '../src/control/comfyui.js';
 import { jobOf, readImageRequest } from '../src/inference/comfyui-request.js';
 import { comfyUiSchema } from '../src/resources/comfyui.js';
 import { defaultWorkflow } from '../src/resources/comfyui-workflow.js';
+import { modelKind } from '../src/resources/model.js';
+import { packageFile } from '../src/runtime/files.js';
 
 const node = (class_type, inputs) => ({ class_type, inputs });
 const without = (...ids) => Object.fromEntries(Object.entries(defaultWorkflow).filter(([id]) => !ids.includes(id)));
@@ -32,6 +36,16 @@ describe('a workflow', () => {
       latent: { width: 512, height: 768 },
     });
     expect(filled(workflow, { negative_prompt: 'dogs' }).positive.text).toBe('dogs');
+  });
+
+  it('is filled in as the example means it', () => {
+    const specs = parse(readFileSync(packageFile('examples/comfyui.yaml'), 'utf8')).map(({ spec }) =>
+      modelKind.spec.parse(spec),
+    );
+    expect(filled(specs[1].comfyui.workflow)).toMatchObject({
+      3: { text: 'pixel art, a fox' },
+      4: { text: 'photo, blurry' },
+    });
   });
 
   it('may have a guider, a diffusion model and only a preview', () => {

@@ -133,7 +133,8 @@ def main():
     results = scratch / "results"
     (results / "output").mkdir(parents=True)
     config = scratch / "extra_model_paths.yaml"
-    config.write_text(json.dumps(search_paths(weights, volumes, unpack_nodes(weights / "custom_nodes", scratch))))
+    paths = search_paths(weights, volumes, unpack_nodes(weights / "custom_nodes", scratch))
+    config.write_text(json.dumps(paths, ensure_ascii=False), encoding="utf-8")
     guard_servers(key, results)
 
     folders = ["--output-directory", str(results / "output"), "--temp-directory", str(results)]
