@@ -10,6 +10,7 @@ import { ComfyUiStandIn, endedWith } from './support/comfyui.js';
 import { openAiClient } from './support/openai.js';
 import { suiteScope } from './support/scope.js';
 import { addServingHost } from './support/serving-host.js';
+import { startWeightsServer } from './support/weights-server.js';
 
 const scope = suiteScope();
 let appliance;
@@ -224,6 +225,29 @@ describe.concurrent('an environment', () => {
     ]);
     await expect.poll(() => phasesOf('studio')).toEqual(['stopped']);
     expect((await openai.models.list()).data.map(({ id }) => id)).not.toContain('acme/studio');
+  });
+
+  it("has all its members' weights and custom nodes, and refuses two different ones of one name", async ({
+    expect,
+  }) => {
+    const server = await startWeightsServer(scope, { plainHttp: true });
+    await appliance.client.registries.put('weights', { spec: server.registry });
+    const [a, b, tools] = [server.add('a.ckpt', 'a'), server.add('b.ckpt', 'bb'), server.add('tools.zip', 'tool')];
+    const join = (name, weights, ...customNodes) =>
+      deploy(`acme/${name}`, 'files', { weights, comfyui: { checkpoint: undefined, customNodes } });
+    await join('ink', [a], { name: 'tools', ...tools });
+    await join('oil', [{ ...b, to: 'checkpoints/b.ckpt' }], { name: 'tools', ...tools });
+    await expect(join('wax', [{ ...b, to: 'checkpoints/a.ckpt' }])).rejects.toThrow(
+      'ink and wax share a replica, but have two different files named "a.ckpt"',
+    );
+    await expect(join('wax', [a], { name: 'tools', ...b })).rejects.toThrow(
+      'ink and wax share a replica, but have two different custom nodes named "tools"',
+    );
+    expect([...(await drawn('acme/oil')), ...(await drawn('acme/ink'))]).toMatchObject([
+      { checkpoint: 'b.ckpt' },
+      { checkpoint: 'a.ckpt' },
+    ]);
+    expect(guestsOf('files').map(({ launch }) => launch.weights.bytes)).toEqual([1 + 2 + 4]);
   });
 
   it('is never evicted by a sibling, and by another model only once no member has load', async ({ expect }) => {
