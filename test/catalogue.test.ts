@@ -9,6 +9,7 @@ import { layer, writeLayout } from './support/oci.js';
 import { startRegistry } from './support/registry.js';
 import { freshAddress, suiteScope, tempDir } from './support/scope.js';
 import { addHost, connectHost } from './support/scripted-host.js';
+import { startWeightsServer } from './support/weights-server.js';
 
 // The tests say how many calls wait. All else is a real appliance.
 const demands = new Map();
@@ -372,6 +373,78 @@ describe.concurrent("a model's pool", () => {
     setLoad(newcomer, IDLE);
     queue('fn', 1, fn.status.id);
     await expect.poll(names).toEqual([busy, expect.stringMatching(/^fn-/), held]);
+  });
+
+  test('gives a replica its weights, its volume and all its GPUs, and keeps it when a token changes', async ({
+    expect,
+  }) => {
+    const { deploy, put, profile, running, ready, shows, seen } = await site(expect, 'loads', ['big', 'big'], {
+      inventory: { weightCache: '1Mi' },
+    });
+    const server = await startWeightsServer(scope, { plainHttp: true });
+    await client.registries.put('weights', { spec: server.registry });
+    await client.flavors.put('two', { spec: { vcpu: 1, ram: '128Mi', gpu: 2, gpuType: CARDS.big } });
+    await client.volumes('loads').put('tuned', { spec: { size: '1Gi' } });
+    for (const name of ['old', 'new']) await client.secrets('loads').put(name, { spec: { data: { token: name } } });
+    const profiles = [profile('two', '--enforce-eager', { engine: 'vllm' })];
+    expect(
+      (await put('chat', { profiles, weights: [server.add('huge', Buffer.alloc(2 ** 21))] })).body.detail,
+    ).toContain('weights.cache');
+    const repository = server.addRepository('acme/tiny', { 'config.json': '{}' });
+    const withToken = (name) =>
+      deploy('chat', {
+        profiles,
+        weights: [{ ...repository, token: { name, key: 'token' } }, { volume: 'tuned' }],
+        scale: { min: 1 },
+      });
+    await withToken('old');
+    await shows('chat', { phase: 'Failing', reason: 'volume tuned is empty: no microVM has written to it yet' });
+    const tuner = {
+      image: 'busybox',
+      flavor: 'tiny',
+      hostSelector: { project: 'loads' },
+      volumes: [{ name: 'tuned', path: '/out' }],
+    };
+    await client.microvms('loads').put('tuner', { spec: tuner });
+    await expect.poll(() => seen.size).toBe(1);
+    await call('DELETE', '/projects/loads/microvms/tuner');
+    await ready('chat', 1);
+    const { entrypoint, command, ...launch } = running('chat')[0].instance.launch;
+    expect([...entrypoint.args, ...command].join(' ')).toBe(
+      'vllm serve /weights --host 0.0.0.0 --port 8000 --served-model-name=loads/chat --enforce-eager --tensor-parallel-size 2',
+    );
+    expect(launch).toMatchObject({ weights: { bytes: 2 }, volumes: [{ path: '/volumes/tuned', readOnly: true }] });
+    expect((await call('DELETE', '/projects/loads/secrets/old')).status).toBe(409);
+    await withToken('new');
+    expect((await call('DELETE', '/projects/loads/secrets/old')).status).toBe(204);
+    await settle();
+    expect(seen.size).toBe(2);
+  });
+
+  test('is ready for a new member of an environment only once a replica has its files', async ({ expect }) => {
+    const { deploy, profile, ready, shows, labels, running, host, pathOf } = await site(expect, 'joins');
+    const server = await startWeightsServer(scope, { plainHttp: true });
+    await client.registries.put('checkpoints', { spec: server.registry });
+    const member = (name) => ({
+      profiles: [profile('tiny', 'serve', { engine: 'comfyui' })],
+      weights: [{ ...server.add(name, name), to: `checkpoints/${name}.safetensors` }],
+      comfyui: { environment: 'art' },
+      scale: { min: 1 },
+    });
+    await deploy('one', member('one'));
+    await ready('one', 1);
+    const { stateOf } = host;
+    const { id } = running()[0].instance;
+    host.stateOf = (each) => (each.instance.id === id ? stateOf(each) : { phase: 'failed', reason: 'wrong checksum' });
+    expect((await deploy('two', member('two'))).status).toMatchObject({ phase: 'Starting', ready: 0 });
+    await shows('two', { phase: 'Failing', reason: expect.stringContaining('wrong checksum') });
+    await ready('one', 1);
+    await call('DELETE', pathOf('two'));
+    host.stateOf = stateOf;
+    await deploy('two', member('two'));
+    await expect.poll(labels).toMatchObject([{ members: ['one', 'two'] }]);
+    await ready('two', 1);
+    expect(running()[0].instance.launch.weights.bytes).toBe(6);
   });
 
   test('goes at once with its model, while its replica finishes its calls', async ({ expect }) => {

@@ -130,8 +130,8 @@ function checkSize(members: readonly StoredModel[], version: PoolVersion): void 
 
 function checkRunnable(state: State, name: string, version: PoolVersion): void {
   const reasons: string[] = [];
-  for (const { template, profile } of guestsOf(version)) {
-    const never = whyNoHost(state, name, template, version.azs);
+  for (const { template, profile, weights } of guestsOf(version)) {
+    const never = whyNoHost(state, name, template, version.azs, weights?.bytes);
     if (!never) return;
     reasons.push(`profile ${profile?.name}: ${never}`);
   }

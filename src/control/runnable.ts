@@ -19,8 +19,10 @@ export function whyNoHost(
   name: string,
   { flavor, hostSelector }: Template,
   azs: string[] | undefined,
+  weightBytes?: number,
 ): string | undefined {
-  const request = { ...requestOf(name, { hostSelector }, currentSize(state, flavor)), azs };
+  const weights = weightBytes ? { key: name, bytes: weightBytes } : undefined;
+  const request = { ...requestOf(name, { hostSelector }, currentSize(state, flavor)), azs, weights };
   return openScheduler(state)
     .whyNever({ members: [request], peers: [] })
     ?.join('; ');
