@@ -431,7 +431,7 @@ describe('usage in an appliance', async () => {
     const deletedAt = Date.now();
     await client.models('cards').delete('m');
     const seconds = async () => (await total()).gpuSeconds['nvidia-h200'];
-    await expect.poll(async () => (await seconds()) === (await seconds())).toBe(true);
+    await expect.poll(async () => new Set([await seconds(), await seconds()]).size).toBe(1);
     expect(await seconds()).toBeGreaterThanOrEqual((2 * (deletedAt - runningAt)) / 1000);
     expect(await seconds()).toBeLessThanOrEqual((2 * (Date.now() - startedAt)) / 1000);
     const { items } = await client.usage('cards');
