@@ -80,7 +80,8 @@ class ModelDoor {
     if (upgrade) throw new WeftError('bad_request', 'this route takes no upgrade');
     const caller = await entrance.identify(incoming.headers);
     const via = viaOf(incoming.headers, remotes.clusterId);
-    if ('listed' in target) return exchange.send(200, JSON.stringify(await this.#list(caller, target.listed, via)));
+    if ('listed' in target)
+      return exchange.send(200, JSON.stringify(await this.#list(caller, target.listed, via, life.signal)));
     const tags = tagsOf(incoming.headers);
     await bodies.with(caller.project ?? caller.name, exchange.body, life.signal, async (body) => {
       const { fields, model: name } = fieldsOf(body);
@@ -114,14 +115,18 @@ class ModelDoor {
     incoming.resume();
   }
 
-  async #list(caller: Caller, name: string, via: readonly string[]): Promise<object> {
+  async #list(caller: Caller, name: string, via: readonly string[], signal: AbortSignal): Promise<object> {
     const { entrance, remotes } = this.options;
+    // Two peers that waited for each other would both be slow.
+    if (via.length === 0) await remotes.settled(signal);
+    const show = (model: StoredModel): object =>
+      via.length > 0 ? { ...entryOf(model), weft_via: remotes.pathOf(model) } : entryOf(model);
     const isOffered = (model: StoredModel): boolean =>
       model.spec.profiles !== undefined || !remotes.troubleOf(model, via);
-    if (name === '') return { object: 'list', data: this.#catalogue.usableBy(caller).filter(isOffered).map(entryOf) };
+    if (name === '') return { object: 'list', data: this.#catalogue.usableBy(caller).filter(isOffered).map(show) };
     const model = await entrance.lookUp(() => this.#catalogue.resolve(caller, name));
     if (!isOffered(model)) throw noSuchModel(name);
-    return entryOf(model);
+    return show(model);
   }
 
   async #answer(exchange: Exchange, call: Omit<ModelCall, 'body'>, body: Buffer): Promise<void> {

@@ -68,6 +68,10 @@ export interface RemoteModels {
   readonly clusterId: string;
   /** Why it is withdrawn, if it is, from a caller who came through `via`. */
   troubleOf(model: StoredModel, via?: readonly string[]): string | undefined;
+  /** The clusters that a call to it passes, from this one on. A peer needs them to see a loop. */
+  pathOf(model: StoredModel): readonly string[];
+  /** Waits, briefly, for the peers that have yet to be asked about a record that was just written. */
+  settled(signal: AbortSignal): Promise<void>;
   /** `model` is the one that was named, or a fallback. Throws `model_unavailable`, `model_failed` or `model_timeout`. */
   send(call: ModelCall, model: StoredModel): Promise<Answer>;
 }
