@@ -120,6 +120,17 @@ const table = {
   getTaskLogs: viewers,
   // The task has not run, so being allowed shows as 409.
   getTaskResults: [401, 404, 409, 409, 409, 409],
+  listModels: viewers,
+  getModel: viewers,
+  putModel: members,
+  deleteModel: members,
+  getModelLogs: viewers,
+  listPeers: clusterAdmins,
+  getPeer: clusterAdmins,
+  putPeer: clusterAdmins,
+  deletePeer: clusterAdmins,
+  getProjectUsage: viewers,
+  getUsage: clusterAdmins,
   apply: members,
   plan: members,
   getCapacity: viewers,
@@ -156,6 +167,8 @@ const bodies = {
   ApiKey: { spec: {} },
   Function: { spec: { image: 'busybox', flavor: 'tiny', port: 80 } },
   Task: { spec: { image: 'busybox', flavor: 'tiny' } },
+  Model: { spec: { profiles: [{ engine: 'openai', image: 'busybox', flavor: 'tiny' }] } },
+  Peer: { spec: { servers: ['https://peer.invalid'], keyFile: 'absent.key' } },
 };
 
 describe('every route, as every role', () => {

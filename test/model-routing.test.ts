@@ -52,6 +52,15 @@ describe("a model's next call", () => {
     expect(spread(takers.length, routes)).toBe(takers);
   });
 
+  it('does not go to a shared replica that lacks its files', () => {
+    const old = replica('x');
+    old.target.profile.members = ['first'];
+    expect(['first', 'second'].map((member) => choose([old], { protocol: 'http', member }, 'a', 1))).toEqual([
+      old,
+      undefined,
+    ]);
+  });
+
   it('does not go back to a replica that has failed it', () => {
     expect(spread(2, [replica('x'), replica('y', { concurrency: 1 })], new Set('x'))).toBe('y-');
   });

@@ -321,6 +321,13 @@ describe.concurrent('retries and fallbacks', () => {
     });
   });
 
+  it("keeps to a fallback's own limits", async ({ expect }) => {
+    await deploy('dear', undefined, { tokenRateLimit: '10-H' });
+    await deploy('cheap', () => ({ onCall: faults.error }), { fallbacks: ['dear', 'echo'] });
+    expect([await answerer('cheap'), await answerer('cheap')]).toEqual(['acme/dear', 'acme/echo']);
+    expect(await failureOf(chat('dear'))).toMatchObject({ status: 429, code: 'rate_limit_exceeded' });
+  });
+
   it('gives up on an engine that is silent for its timeout', async ({ expect }) => {
     await deploy('mute', () => ({ onCall: never }), { timeout: '1s' });
     expect(await failureOf(chat('mute'))).toMatchObject({ status: 504, code: 'model_timeout' });

@@ -37,7 +37,7 @@ describe('a meter', () => {
   function meterOf(fields = {}, route = 'chat/completions') {
     const seen = { readings: [], firstTokens: 0 };
     const call = { route, fields: { messages, ...fields }, cameAt: 0, signal: new AbortController().signal };
-    const meter = new CallMeter(call, undefined, {
+    const meter = new CallMeter(call, () => undefined, {
       onFirstToken: () => seen.firstTokens++,
       onEnd: (_, reading) => seen.readings.push(reading),
     });

@@ -110,7 +110,7 @@ export async function startUsage(options: UsageOptions): Promise<Metering & Runn
   };
   return {
     open: (call) => {
-      const meter = new CallMeter(call, admit(call), events);
+      const meter = new CallMeter(call, (model) => admit({ ...call, model }), events);
       underWay.set(meter, view.get('projects', call.model.project ?? '')?.row.internal.uid ?? '');
       return meter;
     },

@@ -7,6 +7,7 @@ import { addLockCommands } from './syntax/locks.js';
 import { addPlacementCommands } from './syntax/placement.js';
 import { addRecordCommands } from './syntax/records.js';
 import { addServerCommands } from './syntax/servers.js';
+import { addUsageCommand } from './syntax/usage.js';
 import { paint, plain } from './terminal.js';
 
 export function buildProgram(): Command {
@@ -24,6 +25,7 @@ export function buildProgram(): Command {
   addRecordCommands(program.commandsGroup('Records:'));
   addLockCommands(program);
   addPlacementCommands(program);
+  addUsageCommand(program);
   addAccountCommands(program.commandsGroup('Your account:'));
   addServerCommands(program.commandsGroup('Running Weft:'));
   return withExamples(

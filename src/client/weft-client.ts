@@ -6,6 +6,7 @@ import { projectKind } from '../resources/project.js';
 import { registryKind } from '../resources/registry.js';
 import { ruleKind } from '../resources/rule.js';
 import { secretKind } from '../resources/secret.js';
+import type { UsageReport } from '../resources/usage-report.js';
 import { userKind } from '../resources/user.js';
 import { volumeKind } from '../resources/volume.js';
 import { ApiKeys } from './api-keys.js';
@@ -19,6 +20,7 @@ import { MicroVms } from './microvms.js';
 import { Models } from './models.js';
 import { Tasks } from './tasks.js';
 import { type CallOptions, type ClientOptions, Transport } from './transport.js';
+import { readUsage, type UsageOptions } from './usage.js';
 
 const MS_PER_RECORD = 10;
 
@@ -112,6 +114,16 @@ export class WeftClient {
       path: `/api/v1/projects/${segment('project', project)}/capacity`,
       signal,
     });
+  }
+
+  /** The requests, tokens and GPU time of a project's models. */
+  usage(project: string, options?: UsageOptions): Promise<UsageReport> {
+    return readUsage(this.#transport, project, options);
+  }
+
+  /** The same for all projects, deleted ones too. */
+  clusterUsage(options?: UsageOptions): Promise<UsageReport> {
+    return readUsage(this.#transport, undefined, options);
   }
 
   locks(project: string): Locks {

@@ -16,6 +16,7 @@ import { dcOfBundle, issueJoinToken, join, joinFromBundle } from './joining.js';
 import { hurried } from './lifecycle.js';
 import type { Locks } from './locks.js';
 import { actOn } from './microvm-admission.js';
+import { authorizeModel } from './models.js';
 import { checkPrecondition, deleteRecord, putRecord, requireRecord, store } from './records.js';
 import { refuseWhileRestoring, restoreStep } from './restore.js';
 import { discardStray } from './strays.js';
@@ -151,6 +152,8 @@ export async function admit(
         if (request.command.op !== 'restore') refuseWhileRestoring(draft);
         // Here, and not only record by record, so that a repeat is authorized again.
         if (request.command.op === 'apply') authorizeRecords(draft, request.identity, request.command.records);
+        if ('plural' in request.command && request.command.plural === 'models')
+          authorizeModel(draft, request.identity, request.command);
         return once(draft, request, admission.keyring, () => refusing(draft, decide));
       }),
     signal,

@@ -12,6 +12,10 @@ const entry = z.object({
   created: z.int(),
   owned_by: z.string().describe('Its project.'),
   aliases: z.array(z.string()),
+  weft_via: z
+    .array(z.string())
+    .optional()
+    .describe('For a peer, which sends Weft-Via: the clusters that a call would pass.'),
 });
 const error = z.object({ message: z.string(), type: z.string(), param: z.string().nullable(), code: z.unknown() });
 const failure = { default: { description: "An error, in OpenAI's form", content: json(z.object({ error })) } };

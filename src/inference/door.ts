@@ -131,7 +131,7 @@ class ModelDoor {
 
   async #answer(exchange: Exchange, call: Omit<ModelCall, 'body'>, body: Buffer): Promise<void> {
     const meter = this.options.metering.open(call);
-    const progress: Progress = {};
+    const progress: Progress = { turnTo: (fallback) => meter.turnTo(fallback) };
     let served: Served;
     try {
       served = await this.#fallbacks.serve(

@@ -6,13 +6,14 @@ import type { StoredModel } from '../resources/stored-model.js';
 import type { Answer } from '../serving/paths.js';
 import { begun, isFailure } from './answers.js';
 import { HostedModels, type HostedOptions } from './hosted.js';
-import type { ModelCall, ModelRoute, RemoteModels, Served } from './model-call.js';
+import type { Meter, ModelCall, ModelRoute, RemoteModels, Served } from './model-call.js';
 
 /** The errors that say something of one model, and nothing of the call. */
-const MODELS_OWN = ['no_replica', 'queue_full', 'model_failed', 'model_timeout', 'model_unavailable'];
+const MODELS_OWN = ['no_replica', 'queue_full', 'model_failed', 'model_timeout', 'model_unavailable', 'rate_limited'];
 
-/** Who has the call just now, for its meter. */
-export interface Progress {
+/** What a call's meter must learn on the way. */
+export interface Progress extends Pick<Meter, 'turnTo'> {
+  /** Who has the call just now. */
   working?: Omit<Served, 'answer'> | undefined;
 }
 
@@ -53,6 +54,8 @@ export class Fallbacks {
     call.signal.throwIfAborted();
     progress.working = undefined;
     try {
+      // Otherwise any member could get round an admin's limit on a provider, with a model that falls back on it.
+      if (by !== call.model) progress.turnTo(by);
       const answer = await (by.spec.profiles
         ? this.#hosted.send(call, by, hasNext && by.status.phase === 'Failing', onSent)
         : this.#remote(call, by, onSent));

@@ -61,7 +61,13 @@ export class HostedModels {
         onSent();
         return `Bearer ${engineKeyOf(this.options.keyring, instance)}`;
       };
-      const wish = { pool, avoid, signal: call.signal, waitMs: Math.max(0, until - performance.now()) };
+      const wish = {
+        pool,
+        member: model.name,
+        avoid,
+        signal: call.signal,
+        waitMs: Math.max(0, until - performance.now()),
+      };
       try {
         const answer = await (model.spec.comfyui
           ? this.#draw(call, model, wish, take)

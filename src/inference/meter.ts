@@ -52,6 +52,7 @@ function isEventStream(headers: readonly string[]): boolean {
 
 export class CallMeter implements Meter {
   readonly edits: Meter['edits'];
+  readonly #tabs = new Map<StoredModel, TokenTab>();
   #working: Omit<Served, 'answer'> | undefined;
   #scan: AnswerScan | undefined;
   #refused = false;
@@ -59,15 +60,22 @@ export class CallMeter implements Meter {
 
   constructor(
     readonly call: MeteredCall,
-    private readonly tab: TokenTab | undefined,
+    private readonly admit: (model: StoredModel) => TokenTab | undefined,
     private readonly events: MeterEvents,
   ) {
     this.edits = editsFor(call);
+    this.turnTo(call.model);
+  }
+
+  turnTo(model: StoredModel): void {
+    const tab = this.admit(model);
+    if (tab) this.#tabs.set(model, tab);
   }
 
   watch(served: Served): Readable {
     const { status, headers, body: source } = served.answer;
     const scan = isEventStream(headers) ? new EventScan(this.edits !== NO_EDITS) : new WholeScan();
+    this.#turnFromAllBut(served.by);
     this.#working = served;
     this.#scan = scan;
     this.#refused = status >= 300;
@@ -110,6 +118,7 @@ export class CallMeter implements Meter {
   }
 
   giveUp(_code: string, working?: Omit<Served, 'answer'>): void {
+    this.#turnFromAllBut(working?.by);
     this.#working = working;
     this.end(working || this.call.signal.aborted ? 'aborted' : 'failed');
   }
@@ -124,7 +133,7 @@ export class CallMeter implements Meter {
     const outcome = this.#refused || seen.hasError ? 'failed' : seen.done ? 'ok' : how;
     const didWork = working && !this.#refused && (!seen.hasError || seen.hasText || seen.usage);
     const tokens = didWork ? tokensOf(call, seen) : NO_TOKENS;
-    this.tab?.settle(tokens.promptTokens + tokens.completionTokens);
+    for (const tab of this.#tabs.values()) tab.settle(tokens.promptTokens + tokens.completionTokens);
     this.events.onEnd(this, {
       ...tokens,
       by: working?.by ?? call.model,
@@ -134,10 +143,18 @@ export class CallMeter implements Meter {
     });
   }
 
+  /** A fallback that did not answer is charged nothing. */
+  #turnFromAllBut(by: StoredModel | undefined): void {
+    if (this.#over) return;
+    for (const [model, tab] of this.#tabs)
+      if (model !== by && model !== this.call.model && this.#tabs.delete(model)) tab.settle(0);
+  }
+
   /** Gives whether the stream may go on. */
   #follow({ seen, isWriting, isBetweenLines }: EventScan, by: StoredModel, hadText: boolean): boolean {
     if (seen.hasText && !hadText) this.events.onFirstToken(by, (performance.now() - this.call.cameAt) / 1000);
-    if (!this.tab || this.#over) return true;
-    return this.tab.advance(outputSoFar(seen)) || !isWriting || !isBetweenLines;
+    if (this.#tabs.size === 0 || this.#over) return true;
+    const within = [...this.#tabs.values()].map((tab) => tab.advance(outputSoFar(seen)));
+    return !within.includes(false) || !isWriting || !isBetweenLines;
   }
 }

@@ -47,10 +47,12 @@ export interface EngineLink {
   authorization: string;
 }
 
-/** Of one call. Exactly one of its methods is called, once. */
+/** Of one call. It ends with `watch` or with `giveUp`. */
 export interface Meter {
   /** Members to set in the body, so that the engine reports what it used. */
   readonly edits: Readonly<Record<string, unknown>>;
+  /** Counts the call against a fallback's limits too, or throws `RateLimited`. */
+  turnTo(fallback: StoredModel): void;
   /** The body to give the caller. It fails if the answer's does, and destroying it aborts the call. Its length may differ if it is an event stream. */
   watch(served: Served): Answer['body'];
   /** Nothing was answered. `working` is set if the caller left while a model was at work on the call. */

@@ -8,7 +8,7 @@ function limitsOf({ model, caller }: MeteredCall, forAll: string | undefined, fo
   return [...(forAll ? [{ key, rate: forAll }] : []), ...(forEach ? [{ key: `${key}/${caller}`, rate: forEach }] : [])];
 }
 
-/** One gateway's counts of calls and tokens, by the model that the caller named. */
+/** One gateway's counts of calls and tokens, by model. */
 export class ModelLimits {
   readonly #calls = new RateLimits();
   readonly #tokens = new RateLimits();

@@ -38,6 +38,8 @@ export interface WarmPath {
 /** What a call to a model asks of its pool. */
 export interface EngineWish {
   pool: string;
+  /** The model's name. */
+  member: string;
   /** How long it may wait for a slot. Then it gets `no_replica`. */
   waitMs: number;
   /** Instances that have failed it. With any, it does not wait for a replica to start, and gets undefined. */

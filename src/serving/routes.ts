@@ -39,6 +39,8 @@ export interface Wish {
   version?: string | undefined;
   /** Instances that have failed the call. */
   avoid?: ReadonlySet<string> | undefined;
+  /** The model's name. A replica that several share may be older than the files of one. */
+  member?: string | undefined;
 }
 
 /** In the same order on every gateway. */
@@ -73,9 +75,10 @@ export function targetsOf(state: State, pool: string, { current }: StoredPool): 
 /** Whether it could take the call, if it had a slot. */
 export function serves(
   { target, link, goneUntil }: Standing,
-  { protocol, version, avoid }: Wish,
+  { protocol, version, avoid, member }: Wish,
   now: number,
 ): boolean {
+  if (member !== undefined && target.profile?.members?.includes(member) === false) return false;
   return (
     link.answers &&
     goneUntil <= now &&

@@ -35,8 +35,8 @@ function plain(reply: Answer | Upgraded | undefined): Answer | undefined {
   throw new WeftError('function_failed', 'the replica switched protocols unasked');
 }
 
-function slotWishOf({ waitMs, avoid, signal }: EngineWish): SlotWish {
-  return { protocol: 'http', signal, avoid, orCold: avoid.size > 0, until: performance.now() + waitMs };
+function slotWishOf({ waitMs, avoid, member, signal }: EngineWish): SlotWish {
+  return { protocol: 'http', signal, avoid, member, orCold: avoid.size > 0, until: performance.now() + waitMs };
 }
 
 /** The warm path of one gateway. */
