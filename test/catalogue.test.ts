@@ -315,7 +315,7 @@ describe.concurrent("a model's pool", () => {
     const logs = (stream) => {
       stream.sendMetadata(new Metadata());
       stream.write({ data: Buffer.from('loading\n') });
- stream.end();
+      stream.end();
     };
     const tls = { ca: appliance.ca, ...host.credential };
     scope.add(

@@ -160,7 +160,8 @@ describe('the roll-up', () => {
       return rows.length;
     };
     write((draft) => draft.put('projects', 'acme', { name: 'acme', internal: { uid: 'u1' } }));
-    const take = (batch, now = Date.now()) => write((draft) => recordUsage(draft, 'a', batch, { view, quotaBytes }, now));
+    const take = (batch, now = Date.now()) =>
+      write((draft) => recordUsage(draft, 'a', batch, { view, quotaBytes }, now));
     return {
       view,
       take,
@@ -216,13 +217,21 @@ describe('the roll-up', () => {
     add(START, [call('ana', 'flux', HOUR / 2)]);
     change(START + 200 * DAY, (ledger) => ledger.hold([]));
     change(START + 200 * DAY, (ledger) => ledger.age());
-    expect(report(START + 201 * DAY).items.map(({ gpuSeconds }) => gpuSeconds.h200)).toEqual([203 * 172_800 - 3600, 3600]);
+    expect(report(START + 201 * DAY).items.map(({ gpuSeconds }) => gpuSeconds.h200)).toEqual([
+      203 * 172_800 - 3600,
+      3600,
+    ]);
   });
 
   it('loses detail and never a count when a tenant makes up tags, keys and models, and spares its neighbour', () => {
     const quota = 2 ** 23;
     const { add, report, view } = newStore(quota);
-    const lines = Array.from({ length: 1000 }, (_, n) => ({ key: `k${n}`, model: `m${n}`, tags: [`t${n}`], requests: 1 }));
+    const lines = Array.from({ length: 1000 }, (_, n) => ({
+      key: `k${n}`,
+      model: `m${n}`,
+      tags: [`t${n}`],
+      requests: 1,
+    }));
     for (let hour = 0; hour < 24; hour++) add(START + hour * HOUR, lines);
     const now = START + DAY;
     expect(report(now).total.requests).toBe(24_000);
@@ -302,7 +311,9 @@ describe('usage in an appliance', async () => {
   };
   const metrics = async () => (await fetch(`http://${address}:${config.ports.metrics}/metrics`)).text();
 
-  it.concurrent('is counted by key, model and tags, and shown by the API, the CLI and the metrics', async ({ expect }) => {
+  it.concurrent('is counted by key, model and tags, and shown by the API, the CLI and the metrics', async ({
+    expect,
+  }) => {
     const { chat, total } = await tenant('shown');
     await chat({}, { headers: { 'weft-tags': 'team=a,batch' } });
     expect((await chunksOf(chat({ stream: true }))).map(({ choices }) => choices.length)).toEqual([1, 1, 1]);
@@ -321,7 +332,10 @@ describe('usage in an appliance', async () => {
     const dir = tempDir(scope);
     const WEFT_CONFIG = join(dir, 'client.yaml');
     writeFileSync(join(dir, 'ca.pem'), appliance.ca);
-    writeFileSync(WEFT_CONFIG, JSON.stringify({ version: 1, servers: [appliance.origin], caFile: join(dir, 'ca.pem') }));
+    writeFileSync(
+      WEFT_CONFIG,
+      JSON.stringify({ version: 1, servers: [appliance.origin], caFile: join(dir, 'ca.pem') }),
+    );
     const { weft } = newUser(scope, { env: { WEFT_CONFIG, WEFT_TOKEN: appliance.adminToken } });
     const [table, wrong] = await Promise.all([
       weft('usage', '--project', 'shown', '--by', 'model,tags'),
@@ -353,7 +367,9 @@ describe('usage in an appliance', async () => {
       .toMatchObject({ requests: 3, aborted: 2, estimated: 2, failed: 0, promptTokens: 27, completionTokens: 5 });
   });
 
-  it.concurrent('is limited in calls and tokens, for each caller and for all, and a runaway stream is cut off', async ({ expect }) => {
+  it.concurrent('is limited in calls and tokens, for each caller and for all, and a runaway stream is cut off', async ({
+    expect,
+  }) => {
     const { chat, newKey, total } = await tenant('limited', {
       callerTokenRateLimit: '20-H',
       tokenRateLimit: '60-H',
@@ -365,7 +381,8 @@ describe('usage in an appliance', async () => {
     expect(refusal).toMatchObject({ status: 429, message: expect.stringContaining('token rate limit') });
     expect(Number(refusal.headers.get('retry-after'))).toBeGreaterThan(3000);
     const other = await newKey('other');
-    for (const status of [400, 400, 400, 429]) await expect(other({ user: 'refuse' })).rejects.toMatchObject({ status });
+    for (const status of [400, 400, 400, 429])
+      await expect(other({ user: 'refuse' })).rejects.toMatchObject({ status });
     const runaway = await newKey('runaway');
     await expect(chunksOf(runaway({ user: 'endless', stream: true }))).rejects.toMatchObject({ code: 'rate_limited' });
     await expect((await newKey('late'))()).rejects.toMatchObject({ status: 429 });
@@ -373,7 +390,9 @@ describe('usage in an appliance', async () => {
     expect(await metrics()).toContain('weft_model_calls_total{model="limited/m",outcome="rate_limited"} 3');
   });
 
-  it.concurrent('goes to the fallback that answered, and outlives its project, whose namesake does not see it', async ({ expect }) => {
+  it.concurrent('goes to the fallback that answered, and outlives its project, whose namesake does not see it', async ({
+    expect,
+  }) => {
     const { chat, total } = await tenant('gone');
     const never = { profiles: profiles('gpu'), wait: '0s', fallbacks: ['m'] };
     await client.projects.put('gone', { spec: { quota: { gpus: { 'nvidia-h200': 0 } } } });

@@ -87,7 +87,7 @@ describe.concurrent("a host's weights", () => {
   test('can have a file of hundreds of GiB beside hundreds of small ones', async () => {
     const disk = join(tempDir(scope), 'disk');
     const small = Array.from({ length: 511 }, (_, index) => ({
-      path: `${index % 9}/${'n'.repeat(200)}${index}`,
+      path: `${'d'.repeat(200)}${index % 40}/${'n'.repeat(250)}${index}`,
       bytes: 1,
     }));
     const [runs] = await makeBlankDisk(disk, [{ path: 'huge', bytes: 300 * GiB }, ...small], tools, never);

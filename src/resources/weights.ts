@@ -11,7 +11,7 @@ export const relativePathSchema = z
   .string()
   .max(512)
   .regex(/^\w[\w.+@=,-]*(\/\w[\w.+@=,-]*)*$/, 'must be a relative path such as checkpoints/base.safetensors')
-  .refine((path) => path.split('/').every((name) => name.length <= 255), 'has a name of more than 255 characters');
+  .refine((path) => !/[^/]{256}|(\/[^/]*){16}/.test(path), 'may have 16 names, each of 255 characters');
 
 /** Of one model, and of one replica. The lists are part of rows in etcd, which every agent holds in memory. */
 export const weightLimits = { files: 512, listBytes: 256 * 1024, fileBytes: 2 ** 42 };
@@ -20,7 +20,8 @@ export const weightLimits = { files: 512, listBytes: 256 * 1024, fileBytes: 2 **
 export function isSafePath(path: string): boolean {
   const isName = (name: string): boolean =>
     /^[^\p{C}"\\]+$/u.test(name) && !/^(\.\.?|<.*)$/.test(name) && new TextEncoder().encode(name).length <= 255;
-  return path.length <= 1024 && path.split('/').every(isName);
+  const names = path.split('/');
+  return path.length <= 1024 && names.length <= 16 && names.every(isName);
 }
 
 /** What a URL's file is called if its source has no `to`. */

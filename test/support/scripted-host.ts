@@ -46,6 +46,8 @@ export function connectHost(scope, { address, config, ca, dc = 'a' }, credential
     /** How many of its messages were answered. */
     answers: 0,
     snapshots: [],
+    /** The sets of weights that it says it has. */
+    weights: [],
     /** The state of an instance that is to run. */
     stateOf: (_assignment) => host.guestState,
     /** Whether an instance that is to stop goes on running. */
@@ -57,7 +59,7 @@ export function connectHost(scope, { address, config, ca, dc = 'a' }, credential
         return load ? [{ instance: each.instance.id, inFlight: 0, stored: 0, idleMs: 0, ...load }] : [];
       }),
     beat: () => stream.write({ sentAtMs: Math.floor(performance.now()), loads: host.loads() }),
-    report: (guests) => stream.write({ report: { guests }, loads: host.loads() }),
+    report: (guests) => stream.write({ report: { guests, weights: host.weights }, loads: host.loads() }),
     obey() {
       host.obedient = true;
       const stateOf = (each) => {
