@@ -4,6 +4,7 @@ import { once } from 'node:events';
 import OpenAI from 'openai';
 import { beforeAll, describe, it } from 'vitest';
 import { engineKeyOf } from '../src/runtime/engine-keys.js';
+import { pollUntil } from '../src/runtime/waiting.js';
 import { startAppliance } from './support/appliance.js';
 import { openAiClient } from './support/openai.js';
 import { suiteScope } from './support/scope.js';
@@ -22,7 +23,7 @@ beforeAll(async () => {
   appliance = await startAppliance(scope, { limits: { invocation: '1Mi' } });
   const boot = async (guest) => {
     const { env, command } = guest.launch;
-    const names = [command[command.indexOf('--served-model-name') + 1]];
+    const names = command.flatMap((arg) => /^--served-model-name=(.*)/.exec(arg)?.[1] ?? []);
     return vllm({
       names,
       key: engineKeyOf(appliance.pki.keyring, guest.instance),
@@ -33,6 +34,12 @@ beforeAll(async () => {
   await appliance.client.projects.put('other', { spec: {} });
   for (const project of ['acme', 'other'])
     await appliance.client.volumes(project).put('tuned', { spec: { size: '1Gi' } });
+  const tuning = appliance.client.microvms('acme');
+  await tuning.put('tuning', {
+    spec: { image: 'busybox', flavor: 'tiny', volumes: [{ name: 'tuned', path: '/out' }] },
+  });
+  await pollUntil(async () => (await tuning.get('tuning')).status.phase === 'Running', 60_000);
+  await tuning.delete('tuning');
   key = await newKey('app');
   openai = clientFor(key);
   await deploy('echo', undefined, { aliases: ['gpt-4.1'] });
