@@ -84,6 +84,7 @@ describe('llama-server', () => {
     const parameters = { type: 'object', properties: { city: { enum: ['Oslo'] } }, required: ['city'] };
     const called = await openai.chat.completions.create({
       ...{ ...question, max_tokens: 200, logit_bias: EAGER_FOR_TOOLS, tool_choice: 'required' },
+      parallel_tool_calls: false,
       tools: [{ type: 'function', function: { name: 'weather', parameters } }],
     });
     expect(called.choices[0].message.tool_calls).toMatchObject([
@@ -117,7 +118,8 @@ describe('llama-server', () => {
     for await (const _ of await openai.chat.completions.create({ ...question, max_tokens: 8000, stream: true })) break;
     expect((await openai.chat.completions.create(question)).choices[0].message.content).toBe(firstAnswer);
     const log = await weft('model', 'logs', 'tiny');
-    expect(log).not.toMatch(/eval time = .* 8000 tokens/);
+    const finished = [...log.matchAll(/(?<!prompt) eval time = .*? (\d+) tokens/g)].map(([, tokens]) => Number(tokens));
+    expect(Math.max(...finished)).toBe(usages[1].completion_tokens);
     await expect.poll(async () => (await dev.client.usage('default')).total.aborted).toBe(1);
   });
 
