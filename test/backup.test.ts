@@ -69,6 +69,7 @@ describe('a backup', () => {
     return all;
   }
   const revision = async () => (await appliance.client.flavors.list()).revision;
+  const failedCalls = async () => (await appliance.client.usage('acme')).total.failed;
   const upload = (raw) => appliance.call('POST', '/cluster/restore', { raw });
 
   beforeAll(async () => {
@@ -92,6 +93,11 @@ describe('a backup', () => {
     await client.tasks('acme').cancel('job');
     await eventually(async () => (await client.microvms('acme').list()).items.length, 1);
     apiKey = (await client.apiKeys('acme').put('app', { spec: {} })).status.key;
+    // Neither has its key, so nothing is called, and the call counts as failed.
+    await client.peers.put('west', { spec: { servers: ['https://west.invalid'], keyFile: 'absent.key' } });
+    await client.models('acme').put('far', { spec: { peer: { name: 'west', model: 'shared/big' } } });
+    await appliance.call('POST', '/v1/completions', { body: { model: 'far' } });
+    await eventually(failedCalls, 1);
     await client.locks('acme').acquire('held', { ttl: '1h' });
     const config = join(tempDir(scope), 'client.yaml');
     writeFileSync(config, JSON.stringify({ servers: [origin], caFile: join(dir, 'pki/ca.pem') }));
@@ -204,6 +210,7 @@ describe('a backup', () => {
     await expect.poll(async () => (await client.microvms('acme').get('web')).status.phase).toBe('Running');
     // The admin signed in to the empty cluster too, and the backup's row has won.
     expect(await allRecords()).toEqual(records);
+    expect(await failedCalls()).toBe(1);
     expect((await appliance.call('GET', '/whoami', { token: apiKey })).body.apiKey.name).toBe('app');
 
     const tls = { ca, ...host.credential };
