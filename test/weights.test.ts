@@ -217,7 +217,7 @@ describe('weights in a cluster', () => {
       return async () => (await client.models('acme').get(name)).status.reason;
     };
     await eventually(await reasonIn('old', 1), expect.stringContaining('with a release that cannot run models'));
-    await eventually(await reasonIn('small', 2000, 'vast'), expect.stringContaining('of weights.cache in all'));
+    await expect(reasonIn('small', 2000, 'vast')).rejects.toThrow('of weights.cache in all');
     await reasonIn('small', 600, 'one');
     await replicaOf('one');
     await eventually(await reasonIn('small', 601, 'two'), expect.stringContaining('of weights.cache free'));
