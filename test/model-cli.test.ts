@@ -211,5 +211,7 @@ describe.concurrent('the CLI', () => {
     expect(spec).toEqual({ servers, keyFile: 'lab.key', ca: appliance.ca, forwardTags: true });
     const model = await user.json('model', 'deploy', 'far', '--peer', 'lab', '--remote-model', 'research/qwen');
     expect(model.spec).toEqual({ peer: { name: 'lab', model: 'research/qwen' } });
+    expect(await user.json('model', 'rm', 'far')).toEqual({ deleted: ['far'] });
+    expect((await user.weft('peer', 'ls')).stdout).toMatch(/^lab +(Unknown|Unavailable) +https:/m);
   });
 });
