@@ -120,6 +120,7 @@ describe('what --wait makes of a status', () => {
   it.each([
     [at({}), 'done', 'is ready'],
     [at({ observedGeneration: 1 }), 'waiting', 'm'],
+    [at({ rollout: 'RollingOut', phase: 'Failing' }), 'waiting', 'm'],
     [at({}, 2), 'waiting', 'm'],
     [at({ phase: 'Idle', ready: 0, replicas: 0 }, 0), 'done', 'first call'],
     [at({ phase: 'Starting', ready: 0, reason: 'fetching' }), 'waiting', 'fetching'],
@@ -202,6 +203,14 @@ describe.concurrent('the CLI', () => {
     const options = [...OWN_SERVER, '--min', '1', '--hold', '0s', '--wait', '--', '--broken'];
     expect(await user.weft('model', 'deploy', 'broken', ...options)).toMatchObject(failed);
     expect(await user.weft('model', 'chat', 'broken', 'hi')).toMatchObject(failed);
+  });
+
+  it('fails when a change does not come up, although the replica from before still serves', async () => {
+    await user.json('model', 'deploy', 'kept', ...OWN_SERVER, '--min', '1', '--wait');
+    expect(await user.weft('model', 'deploy', 'kept', '--wait', '--', '--broken')).toMatchObject({
+      code: 1,
+      stderr: expect.stringContaining('the latest change failed'),
+    });
   });
 
   it('sets a peer, changes it, and names a model of it', async () => {

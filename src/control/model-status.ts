@@ -2,6 +2,7 @@
 
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
+import type { Model } from '../resources/model.js';
 import type { StoredMicroVm } from '../resources/stored.js';
 import { guestsOf, type StoredPool } from '../resources/stored-pool.js';
 import type { PoolStatus } from './pool-step.js';
@@ -48,6 +49,10 @@ function reasonOf(
   return reasons.filter(Boolean).join('; ') || (status.phase === 'Idle' ? AT_ZERO : undefined);
 }
 
+function rolloutOf({ next, rejected }: StoredPool): Model['status']['rollout'] {
+  return next ? 'RollingOut' : rejected && 'Failed';
+}
+
 /** A model that has just joined an environment has no replica until one has its files. */
 function ownStatus({ current, next }: StoredPool, status: PoolStatus, name: string): PoolStatus {
   if (current.profile?.members?.includes(name) ?? true) return status;
@@ -55,7 +60,7 @@ function ownStatus({ current, next }: StoredPool, status: PoolStatus, name: stri
 }
 
 /** What a write answers with, before the pool has taken a step. */
-export function firstStatus(state: State, id: string, name: string): PoolStatus {
+export function firstStatus(state: State, id: string, name: string): PoolStatus & Pick<Model['status'], 'rollout'> {
   const pool = state.get('pools', id)?.row;
   const live = replicasOf(state, id)
     .map((vm) => stateOf(state, vm))
@@ -64,16 +69,27 @@ export function firstStatus(state: State, id: string, name: string): PoolStatus 
   const coming = live.length > 0 || (pool?.current.scale.min ?? 0) > 0 || pool?.next !== undefined;
   const phase = ready > 0 ? 'Ready' : coming ? 'Starting' : 'Idle';
   const status: PoolStatus = { phase, ready, replicas: live.length, reason: undefined };
-  return pool ? ownStatus(pool, { ...status, reason: reasonOf(state, id, pool, status) }, name) : status;
+  if (!pool) return status;
+  return {
+    ...ownStatus(pool, { ...status, reason: reasonOf(state, id, pool, status) }, name),
+    rollout: rolloutOf(pool),
+  };
 }
 
 export function showOnModels(draft: Draft, id: string, pool: StoredPool, status: PoolStatus): void {
   const reason = reasonOf(draft, id, pool, status);
+  const rollout = rolloutOf(pool);
   for (const { id: model, row } of draft.find('models', 'pool', id)) {
     const { phase, ready, replicas } = ownStatus(pool, status, row.name);
     const was = row.status;
     // Most steps change nothing, and a put would copy the list of every file to find that out.
-    if (was.phase !== phase || was.ready !== ready || was.replicas !== replicas || was.reason !== reason)
-      draft.put('models', model, { ...row, status: { ...was, phase, ready, replicas, reason } });
+    if (
+      was.phase !== phase ||
+      was.ready !== ready ||
+      was.replicas !== replicas ||
+      was.reason !== reason ||
+      was.rollout !== rollout
+    )
+      draft.put('models', model, { ...row, status: { ...was, phase, ready, replicas, reason, rollout } });
   }
 }

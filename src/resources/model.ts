@@ -32,7 +32,12 @@ export const profileSchema = z.strictObject({
   ...guestFields,
   args: z.array(guestTextSchema).max(1024).optional().describe('They follow those that Weft gives the engine.'),
   priority: z.int().min(0).max(1000).optional().describe('Calls go to the lowest that has a free slot. Default: 0.'),
-  weight: z.int().min(1).max(1000).optional().describe('Its share of the calls within its priority. Default: 1.'),
+  weight: z
+    .int()
+    .min(1)
+    .max(1000)
+    .optional()
+    .describe('Within a priority, calls go to the replica with the fewest for its weight. Default: 1.'),
   weights: weightSourcesSchema.optional().describe("In place of the model's."),
   port: portSchema.optional().describe("Default: the engine's usual one."),
   healthPath: urlPathSchema.optional().describe("A GET without a key must answer 2xx. Default: the engine's own."),
@@ -82,6 +87,10 @@ const spec = z
       .optional()
       .describe('Models of the same project, tried in order. Their own fallbacks are not.'),
     timeout: duration('1s', '1d').optional().describe('How long a call may pass no byte. Default: 10m.'),
+    streamUsage: z
+      .boolean()
+      .optional()
+      .describe('False for a server that refuses stream_options. Its streams are then estimated.'),
     rateLimit: rateSchema.optional().describe('Calls, for all callers together.'),
     callerRateLimit: rateSchema.optional().describe('Calls, for each user or API key.'),
     tokenRateLimit: tokenRateSchema.optional().describe('Tokens, for all callers together.'),
@@ -125,6 +134,10 @@ export const modelKind = declareKind({
       .enum(['Idle', 'Starting', 'Ready', 'Failing', 'Unavailable'])
       .describe("Unavailable is for an external model or a peer's that is withdrawn."),
     reason: z.string().optional().describe('Why it is in that phase.'),
+    rollout: z
+      .enum(['RollingOut', 'Failed'])
+      .optional()
+      .describe('Set while replicas run as before the latest change.'),
     ready: z.int().describe('Replicas that take calls.'),
     replicas: z.int().describe('With those that are starting.'),
   }),

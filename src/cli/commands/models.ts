@@ -18,9 +18,9 @@ export function modelRolloutOf(written: Model, { name, spec, status, generation 
     return { state: 'failed', text: `${name} was changed again meanwhile: see "weft model get ${name}"` };
   if (status.observedGeneration < generation) return { state: 'waiting', text: `Waiting for ${name}` };
   const why = status.reason ? `: ${status.reason}` : '';
-  if (status.phase === 'Failing')
+  if (status.rollout === 'Failed' || (status.phase === 'Failing' && !status.rollout))
     return { state: 'failed', text: `${name} does not come up${why}\n  see: weft model logs ${name}` };
-  const hasEnough = status.ready >= (spec.scale?.min ?? modelDefaults.min) && status.ready >= status.replicas;
+  const hasEnough = !status.rollout && status.ready >= (spec.scale?.min ?? modelDefaults.min);
   if (status.phase === 'Ready' && hasEnough) return { state: 'done', text: `${name} is ready` };
   if (status.phase === 'Idle' && hasEnough) return { state: 'done', text: `${name} starts at the first call` };
   return { state: 'waiting', text: `Waiting for ${name}${why}` };
