@@ -109,6 +109,8 @@ export interface WeightFile {
 /** A source with what it stood for when it was first written. A volume has no files. */
 export interface PinnedWeights {
   source: WeightSource;
+  /** Of a repository. */
+  commit?: string | undefined;
   files: WeightFile[];
 }
 
