@@ -1,5 +1,5 @@
 import type { ImageCache, RootImage } from '../oci/image-cache.js';
-import { messageOf, WeftError } from '../resources/errors.js';
+import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { type Instance, type Supplies, weightsKeyOf } from '../resources/guest.js';
 import type { ImageSource } from '../resources/image-source.js';
 import { pause } from '../runtime/waiting.js';
@@ -12,11 +12,13 @@ import type { Supplier } from './supplier.js';
 const PROGRESS_EVERY_MS = 1000;
 const LONGEST_RETRY_MS = 30_000;
 const TURN_NOTICE_MS = 2000;
+/** A replica holds its GPUs while it fetches. This outlasts the five minutes over which Hugging Face limits rates. */
+const STALL_MS = 10 * 60_000;
 
 export interface Sources {
   builtIn: BootFiles['images'];
   cache: Pick<ImageCache, 'acquire' | 'has'>;
-  weights: Pick<WeightCache, 'acquire' | 'has'>;
+  weights: Pick<WeightCache, 'acquire' | 'has' | 'missingBytes'>;
   supplier: Pick<Supplier, 'supplies' | 'archive'>;
 }
 
@@ -26,15 +28,21 @@ interface Preparation {
   /** What it is doing, for the status. */
   reason?: string;
   readyAt?: number;
+  /** The least that its weights have lacked at a failure, and since when. */
+  stall?: { missingBytes: number; since: number };
 }
 
-/** Gathers the images, weights and secrets of the instances that are about to boot. What may pass is tried again for ever. */
+/**
+ * Gathers the images, weights and secrets of the instances that are about to boot. What may pass is tried again for ever,
+ * but weights only while they get further.
+ */
 export class Preparations {
   readonly #all = new Map<string, Preparation>();
 
   constructor(
     private readonly sources: Sources,
     private readonly onChange: () => void,
+    private readonly stallMs = STALL_MS,
   ) {}
 
   /** Starts on `instances`, and gives up on every other. */
@@ -81,7 +89,7 @@ export class Preparations {
     };
     for (let retryMs = 100; !preparation.result && !signal.aborted; retryMs = Math.min(2 * retryMs, LONGEST_RETRY_MS)) {
       try {
-        preparation.result = await this.#gather(instance, onProgress, signal);
+        preparation.result = await this.#gather(instance, preparation, onProgress);
       } catch (error) {
         // A lack of room is final too, or the image would be fetched over and over.
         if (error instanceof WeftError && ['invalid', 'environment'].includes(error.code)) preparation.result = error;
@@ -96,7 +104,25 @@ export class Preparations {
     this.onChange();
   }
 
-  async #gather({ id, launch }: Instance, onProgress: (text: string) => void, signal: AbortSignal): Promise<Materials> {
+  /** `error`, or a final one in its place. */
+  #unlessStalled(preparation: Preparation, set: string, error: unknown): unknown {
+    if (codeOf(error) !== 'registry_unreachable') return error;
+    const missingBytes = this.sources.weights.missingBytes(set);
+    if (!preparation.stall || missingBytes < preparation.stall.missingBytes)
+      preparation.stall = { missingBytes, since: performance.now() };
+    if (performance.now() - preparation.stall.since < this.stallMs) return error;
+    return new WeftError(
+      'environment',
+      `${messageOf(error)}; no progress for ${Math.round(this.stallMs / 60_000)} minutes`,
+    );
+  }
+
+  async #gather(
+    { id, launch }: Instance,
+    preparation: Preparation,
+    onProgress: (text: string) => void,
+  ): Promise<Materials> {
+    const { signal } = preparation.cancel;
     const { builtIn, cache, weights, supplier } = this.sources;
     const { source, driver } = launch;
     const set = weightsKeyOf(launch);
@@ -133,7 +159,11 @@ export class Preparations {
     const root = source ? await acquire(source, 'image') : builtIn.get(launch.image);
     if (!root) throw new WeftError('invalid', `this host has no built-in image ${launch.image}`);
     const driverDisk = driver && (await acquire(driver, 'driver')).disk;
-    const weightsDisk = set && (await weights.acquire({ key: set, files, onProgress, signal }));
+    const weightsDisk =
+      set &&
+      (await weights.acquire({ key: set, files, onProgress, signal }).catch((error) => {
+        throw this.#unlessStalled(preparation, set, error);
+      }));
     return { rootDisk: root.disk, imageConfig: root.config, driverDisk, weightsDisk, secrets, engineKey };
   }
 }

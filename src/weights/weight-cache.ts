@@ -86,6 +86,11 @@ export class WeightCache {
     return disk?.whole === true && disk.exists;
   }
 
+  /** Infinite for a set that has not been begun. */
+  missingBytes(key: string): number {
+    return this.#disks.get(key)?.missingBytes ?? Number.POSITIVE_INFINITY;
+  }
+
   /** The keys of the whole sets. Of too many, the largest, which matter most to placement. */
   held(): string[] {
     return [...this.#disks]
