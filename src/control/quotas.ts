@@ -5,6 +5,7 @@ import { WeftError } from '../resources/errors.js';
 import type { Capacity } from '../resources/messages.js';
 import { parseSize } from '../resources/quantity.js';
 import type { Tables } from '../resources/stored.js';
+import { totalBytes } from '../resources/weights.js';
 import { openQueue } from './scheduling.js';
 
 /** A microVM counts from its admission, while it waits too, until its host confirms that it has stopped. */
@@ -15,11 +16,15 @@ export function tallyOf(state: State, project: string): Tally {
     ['volumes', volumes.length],
     ['storage', storage],
   ]);
+  const sets = new Map<string, { bytes: number }>();
   for (const { row } of state.find('microvms', 'project', project)) {
-    const { goal, size, claim } = row.internal;
+    const { goal, size, claim, owner } = row.internal;
     const launch = claim?.instance?.launch;
     addTo(tally, [...(goal === 'run' ? [size] : []), ...(launch ? [{ ...launch, gpu: launch.gpus.length }] : [])]);
+    const weights = launch?.weights ?? (goal === 'run' ? owner?.launch.weights : undefined);
+    if (weights) sets.set(weights.id, weights);
   }
+  tally.set('weights', totalBytes([...sets.values()]));
   return tally;
 }
 

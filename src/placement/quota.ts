@@ -2,7 +2,7 @@ import type { Quota, Usage } from '../resources/project.js';
 import { formatSize, parseSize } from '../resources/quantity.js';
 import type { Size } from '../resources/stored.js';
 
-/** What a project uses, by the name of each limit: `microvms`, `vcpu`, `ram`, `gpus.TYPE`, `volumes` and `storage`. */
+/** What a project uses, by the name of each limit: `microvms`, `vcpu`, `ram`, `gpus.TYPE`, `volumes`, `storage` and `weights`. */
 export type Tally = Map<string, number>;
 
 /** Adds one microVM. While it changes size it counts for the larger in each dimension, and at rest for none. */
@@ -19,13 +19,22 @@ export function addTo(tally: Tally, sizes: readonly Size[]): void {
   for (const [name, amount] of most) tally.set(name, (tally.get(name) ?? 0) + amount);
 }
 
-function limitsOf({ microvms, vcpu, ram, volumes, storage, gpus = {} }: Quota): [name: string, limit: number][] {
+function limitsOf({
+  microvms,
+  vcpu,
+  ram,
+  volumes,
+  storage,
+  weights,
+  gpus = {},
+}: Quota): [name: string, limit: number][] {
   const all = {
     microvms,
     vcpu,
     ram: ram === undefined ? undefined : parseSize(ram),
     volumes,
     storage: storage === undefined ? undefined : parseSize(storage),
+    weights: weights === undefined ? undefined : parseSize(weights),
     ...Object.fromEntries(Object.entries(gpus).map(([type, count]) => [`gpus.${type}`, count])),
   };
   return Object.entries(all).flatMap(([name, limit]) => (limit === undefined ? [] : [[name, limit]]));
@@ -38,7 +47,8 @@ export function whyOverQuota(project: string, quota: Quota, before: Tally, after
   );
   if (!passed) return undefined;
   const [name, limit] = passed;
-  const show = (amount = 0): string => (name === 'ram' || name === 'storage' ? formatSize(amount) : String(amount));
+  const show = (amount = 0): string =>
+    ['ram', 'storage', 'weights'].includes(name) ? formatSize(amount) : String(amount);
   return `the quota of project ${project} for ${name} is ${show(limit)}: it uses ${show(before.get(name))}, and would use ${show(after.get(name))}`;
 }
 
@@ -61,5 +71,6 @@ export function usageOf(tally: Tally): Usage {
     gpus: Object.fromEntries(gpus),
     volumes: tally.get('volumes') ?? 0,
     storage: formatSize(tally.get('storage') ?? 0),
+    ...(tally.get('weights') ? { weights: formatSize(tally.get('weights') ?? 0) } : {}),
   };
 }

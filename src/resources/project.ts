@@ -21,6 +21,9 @@ export const usageSchema = z.strictObject({
   gpus: z.record(gpuTypeSchema, count),
   volumes: count,
   storage: size().describe('The sizes of its volumes, added up.'),
+  weights: size()
+    .optional()
+    .describe('The fetched weights of its replicas. Each set counts once, on however many hosts.'),
 });
 export type Usage = z.output<typeof usageSchema>;
 
@@ -49,6 +52,7 @@ export const projectKind = declareKind({
       RAM: beside(used?.ram, quota.ram),
       GPUS: gpus.join(', '),
       STORAGE: used?.volumes || quota.storage ? beside(used?.storage, quota.storage) : undefined,
+      WEIGHTS: used?.weights || quota.weights ? beside(used?.weights, quota.weights) : undefined,
     };
   },
 });

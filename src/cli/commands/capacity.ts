@@ -10,9 +10,9 @@ export async function capacity(options: Globals): Promise<void> {
   const answer = await client.capacity(project);
   const { quota, used, flavors } = answer;
   print(options.output, answer, () => {
-    const plain = (['microvms', 'vcpu', 'ram', 'volumes', 'storage'] as const).map((name) => ({
+    const plain = (['microvms', 'vcpu', 'ram', 'volumes', 'storage', 'weights'] as const).map((name) => ({
       RESOURCE: name,
-      USED: used[name],
+      USED: used[name] ?? '0B',
       QUOTA: quota[name] ?? 'none',
     }));
     const gpus = Object.keys({ ...quota.gpus, ...used.gpus }).map((type) => ({

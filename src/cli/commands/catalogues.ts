@@ -112,19 +112,28 @@ export async function setQuota(
     microvms: number;
     volumes: number;
     storage: string;
+    weights: string;
     gpu: Record<string, string>;
     clear: boolean;
   }>,
   name: string,
 ): Promise<void> {
-  const { vcpu, ram, microvms, volumes, storage, gpu, clear } = options;
+  const { vcpu, ram, microvms, volumes, storage, weights, gpu, clear } = options;
   const counts = Object.entries(gpu ?? {}).map(([type, count]) => [type, /^\d+$/.test(count) ? Number(count) : count]);
   const { projects } = (await openContext(options)).client;
   await projects.update(name, ({ spec }) => {
     const old = clear ? {} : spec.quota;
     const quota = {
       ...old,
-      ...given({ vcpu, ram, microvms, volumes, storage, gpus: gpu && { ...old?.gpus, ...Object.fromEntries(counts) } }),
+      ...given({
+        vcpu,
+        ram,
+        microvms,
+        volumes,
+        storage,
+        weights,
+        gpus: gpu && { ...old?.gpus, ...Object.fromEntries(counts) },
+      }),
     };
     return { spec: { ...spec, quota: Object.keys(quota).length > 0 ? quota : undefined } };
   });

@@ -70,6 +70,7 @@ function addProject(project: Command): void {
     .option('--microvms <count>', 'microVMs, stopped ones too', wholeNumber(0, 1e9))
     .option('--volumes <count>', 'volumes', wholeNumber(0, 1e9))
     .option('--storage <size>', 'the sizes of its volumes, added up', parsedBy(size()))
+    .option('--weights <size>', 'the fetched weights of its replicas, each set once', parsedBy(size()))
     .option('--clear', 'first remove every limit')
     .action(lazily(async () => (await catalogues()).setQuota));
   const forMember = (command: Command): Command =>
