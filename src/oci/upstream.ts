@@ -17,6 +17,8 @@ export interface UpstreamRequest {
   method: 'GET' | 'HEAD';
   headers: Record<string, string>;
   signal: AbortSignal;
+  /** Told where each redirect leads, before that is asked. */
+  onRedirect?(url: URL): void;
 }
 
 /** The only way out to a server that a tenant names, and to where it points. It checks the address of every connection. */
@@ -58,6 +60,7 @@ export class Upstream {
       from = url;
       url = new URL(location, url);
       if (url.origin !== from.origin) delete headers.authorization;
+      request.onRedirect?.(url);
     }
     throw new WeftError('invalid', `${this.#host} redirects without end, or to nowhere`);
   }

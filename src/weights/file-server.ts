@@ -8,7 +8,26 @@ import type { Outbound } from '../runtime/outbound.js';
 
 export type ServerAccess = Pick<WeightDownload, 'token' | 'allowed'>;
 
-export type Answer = Dispatcher.ResponseData;
+/** Its `url` is where the redirects ended. */
+export type Answer = Dispatcher.ResponseData & { url: URL };
+
+/** A refusal that says when to ask again. */
+export class Throttled extends WeftError {
+  constructor(
+    message: string,
+    readonly waitMs: number,
+  ) {
+    super('registry_unreachable', message);
+  }
+}
+
+/** From Retry-After, or from the RateLimit that Hugging Face sends, such as `"resolvers";r=0;t=55`. */
+function waitMsOf({ headers }: Answer): number | undefined {
+  const after = String(headers['retry-after']);
+  const seconds = /^\d+$/.exec(after)?.[0] ?? /;\s*r=0\s*;\s*t=(\d+)/.exec(String(headers.ratelimit))?.[1];
+  const ms = seconds === undefined ? Date.parse(after) - Date.now() : 1000 * Number(seconds);
+  return ms > 0 ? ms : undefined;
+}
 
 /** A URL for a message. Its query may hold a signature. */
 export function nameOf({ host, pathname }: URL): string {
@@ -29,10 +48,21 @@ export function extentOf({ statusCode, headers }: Answer): { start: number; tota
 }
 
 /** The body is never shown: a server that an admin has allowed may have pages that tenants should not read. */
-function refusalOf(url: URL, { statusCode: status, headers }: Answer, hadToken: boolean): WeftError {
+function refusalOf(url: URL, answer: Answer, hadToken: boolean): WeftError {
+  const { statusCode: status, headers } = answer;
   const what = nameOf(url);
-  if (status >= 500 || status === 408 || status === 429)
-    return new WeftError('registry_unreachable', `${what} cannot be had now (${status})`);
+  const store = answer.url.origin === url.origin ? undefined : tame(answer.url.host);
+  if (status >= 500 || status === 408 || status === 429) {
+    const advice = status === 429 && !hadToken && !store ? ': a token may get a higher rate' : '';
+    const why = `${what} cannot be had now (${status}${store ? ` from ${store}` : ''})${advice}`;
+    const waitMs = waitMsOf(answer);
+    return waitMs ? new Throttled(why, waitMs) : new WeftError('registry_unreachable', why);
+  }
+  if (store)
+    return new WeftError(
+      'invalid',
+      `${what} leads to ${store}, which refuses it (${status}): check that the network allows that host`,
+    );
   const hubCode = headers['x-error-code'];
   if (hubCode === 'RevisionNotFound')
     return invalidField('revision', 'the repository has no such branch, tag or commit');
@@ -74,8 +104,12 @@ export class FileServer {
       ...(token && { authorization: `Bearer ${token}` }),
       ...(range && { range: `bytes=${range.join('-')}` }),
     };
-    const answer = await this.#upstream.fetch({ url, method: 'GET', headers, signal }).catch((error) => {
-      throw this.#explain(error);
+    let asked = url;
+    const onRedirect = (next: URL): void => {
+      asked = next;
+    };
+    const answer = await this.#upstream.fetch({ url, method: 'GET', headers, signal, onRedirect }).catch((error) => {
+      throw this.#explain(asked, error);
     });
     if (answer.statusCode === 200 || (range && [206, 416].includes(answer.statusCode))) return answer;
     drop(answer);
@@ -83,11 +117,11 @@ export class FileServer {
   }
 
   /** The body, with errors that name the server. */
-  async *read({ body }: Answer): AsyncGenerator<Buffer> {
+  async *read({ body, url }: Answer): AsyncGenerator<Buffer> {
     try {
       yield* body;
     } catch (error) {
-      throw this.#explain(error);
+      throw this.#explain(url, error);
     }
   }
 
@@ -95,7 +129,8 @@ export class FileServer {
     return this.#upstream.stop();
   }
 
-  #explain(error: unknown): WeftError {
-    return connectionError(this.#origin.host, error);
+  #explain({ host }: URL, error: unknown): WeftError {
+    const first = this.#origin.host;
+    return connectionError(host === first ? host : `${tame(host)} (to which ${first} redirects)`, error);
   }
 }
