@@ -19,7 +19,9 @@ export const weightLimits = { files: 512, listBytes: 256 * 1024, fileBytes: 2 **
 /** Whether a file that a server named can lie under /weights. The names also go into a script for debugfs. */
 export function isSafePath(path: string): boolean {
   const isName = (name: string): boolean =>
-    /^[^\p{C}"\\]+$/u.test(name) && !/^(\.\.?|<.*)$/.test(name) && new TextEncoder().encode(name).length <= 255;
+    /^[^\p{C}\p{Zl}\p{Zp}"\\]+$/u.test(name) &&
+    !/^(\.\.?|<.*)$/.test(name) &&
+    new TextEncoder().encode(name).length <= 255;
   const names = path.split('/');
   return path.length <= 1024 && names.length <= 16 && names.every(isName);
 }

@@ -59,6 +59,11 @@ function foldersOf(paths: readonly string[]): string[] {
   return [...new Set(paths.flatMap(above))];
 }
 
+/** About what a disk takes beyond its files' content: the file system's tables, and a block for each file and folder. */
+export function overheadOf(files: readonly { path: string }[]): number {
+  return (64 + files.length + foldersOf(files.map(({ path }) => path)).length) * BLOCK;
+}
+
 /** Makes the sparse disk, and returns where each of `files` lies on it. Their paths must have passed `isSafePath`. */
 export async function makeBlankDisk(
   disk: string,

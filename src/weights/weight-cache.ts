@@ -12,6 +12,7 @@ import { MOST_REPORTED_SETS, weightsKeySchema } from '../resources/guest.js';
 import { totalBytes, type WeightDownload } from '../resources/weights.js';
 import type { Outbound } from '../runtime/outbound.js';
 import type { DiskTools } from './blank-disk.js';
+import { probe } from './download.js';
 import { FileFiller, isSameFile } from './file-filler.js';
 import { FileServer } from './file-server.js';
 import { WeightDisk } from './weight-disk.js';
@@ -19,6 +20,10 @@ import { WeightDisk } from './weight-disk.js';
 const FILES_AT_ONCE = 4;
 /** Progress is told, and saved, this often. A try that fails at once tells none, and so changes no status. */
 const TICK_MS = 2000;
+/** Tiny sets would otherwise pile up without end. */
+const MOST_SETS = 1000;
+/** For this long after its last use, a set goes for another project's only if that has none of its own to give up. */
+const RECENT_MS = 24 * 3_600_000;
 
 export interface WeightCacheOptions {
   tools: DiskTools;
@@ -123,11 +128,14 @@ export class WeightCache {
     }
   }
 
-  /** Removes the least recently used sets that are not in use, down to `maxBytes`. */
+  /** Removes the least recently used sets that are not in use, down to `maxBytes` with the disks' own overhead. */
   async evict(): Promise<void> {
     for (const key of this.options.inUse()) this.#disks.get(key)?.touch();
-    for (let [key] = this.#idle(); key && this.bytes > this.options.maxBytes; [key] = this.#idle())
-      await this.#remove(key);
+    const isOver = (): boolean =>
+      this.#disks.size > MOST_SETS ||
+      [...this.#disks.values()].reduce((sum, { overheadBytes }) => sum + overheadBytes, this.bytes) >
+        this.options.maxBytes;
+    for (let [key] = this.#idle(); key && isOver(); [key] = this.#idle()) await this.#remove(key);
   }
 
   async stop(): Promise<void> {
@@ -140,9 +148,12 @@ export class WeightCache {
   #start(key: string, files: readonly WeightDownload[]): Fetch {
     const build = new SharedBuild(async (signal, onProgress) => {
       try {
-        const admission = this.#admitting.then(() => this.#makeRoom(key, fetch));
-        this.#admitting = admission.catch(() => {});
-        await admission;
+        await this.#admit(key, fetch, false);
+        if (!fetch.admitted) {
+          // Between two turns, so that a slow server holds up no other set.
+          await this.#probe(key, files, signal);
+          await this.#admit(key, fetch, true);
+        }
         const disk =
           this.#disks.get(key) ?? (await WeightDisk.create(join(this.dir, key), files, this.options.tools, signal));
         this.#disks.set(key, disk);
@@ -166,8 +177,7 @@ export class WeightCache {
     { files, onProgress, signal: outer }: Omit<WeightRequest, 'key'>,
   ): Promise<void> {
     const project = projectOf(key);
-    const neighbours = (): WeightDisk[] =>
-      [...this.#disks].flatMap(([other, each]) => (projectOf(other) === project ? [each] : []));
+    const neighbours = (): WeightDisk[] => this.#disksOf(project);
     const handle = await open(disk.path, 'r+');
     const failed = new AbortController();
     const signal = AbortSignal.any([outer, failed.signal]);
@@ -211,14 +221,51 @@ export class WeightCache {
     failed.signal.throwIfAborted();
   }
 
-  async #makeRoom(key: string, fetch: Fetch): Promise<void> {
+  #admit(key: string, fetch: Fetch, mayEvict: boolean): Promise<void> {
+    const admission = this.#admitting.then(() => this.#makeRoom(key, fetch, mayEvict));
+    this.#admitting = admission.catch(() => {});
+    return admission;
+  }
+
+  /** Nothing is evicted for a set whose largest missing file cannot be had. */
+  async #probe(key: string, files: readonly WeightDownload[], signal: AbortSignal): Promise<void> {
+    const here = this.#disksOf(projectOf(key)).flatMap((disk) => disk.files.filter(({ verified }) => verified));
+    const [largest] = files
+      .filter((file) => file.bytes > 0 && !here.some((other) => isSameFile(file, other)))
+      .sort((a, b) => b.bytes - a.bytes);
+    if (!largest) return;
+    const url = new URL(largest.url);
+    const server = new FileServer(url, largest, this.options.outbound, this.options.idleMs);
+    await probe({ url, bytes: largest.bytes }, server, signal).finally(() => server.stop());
+  }
+
+  #disksOf(project: string): WeightDisk[] {
+    return [...this.#disks].flatMap(([key, disk]) => (projectOf(key) === project ? [disk] : []));
+  }
+
+  /** Which of `idle` goes first for `key`. One that has much of the same content goes last, to be copied from. */
+  #victimFor(key: string, { files }: Fetch, idle: readonly string[]): string | undefined {
+    const rankOf = (each: string): number => {
+      const disk = this.#disks.get(each);
+      const isOwn = projectOf(each) === projectOf(key);
+      if (!disk) return 0;
+      const common = isOwn
+        ? totalBytes(disk.files.filter((file) => files.some((other) => isSameFile(file, other))))
+        : 0;
+      if (2 * common > Math.min(disk.bytes, totalBytes(files))) return 3;
+      if (Date.now() - disk.usedAtMs > RECENT_MS) return 0;
+      return isOwn ? 1 : 2;
+    };
+    const ranks = idle.map(rankOf);
+    return idle[ranks.indexOf(Math.min(...ranks))];
+  }
+
+  async #makeRoom(key: string, fetch: Fetch, mayEvict: boolean): Promise<void> {
     if (!this.#disks.get(key)?.exists) await this.#remove(key);
     const { maxBytes } = this.options;
     const missing = (each: string, { files }: Fetch): number =>
       this.#disks.get(each)?.missingBytes ?? totalBytes(files);
-    const lends = (each: string): boolean =>
-      projectOf(each) === projectOf(key) &&
-      (this.#disks.get(each)?.files ?? []).some((file) => fetch.files.some((other) => isSameFile(file, other)));
+
     for (;;) {
       const { bavail, bsize } = await statfs(this.dir);
       const promised = [...this.#fetches].reduce(
@@ -232,8 +279,8 @@ export class WeightCache {
       const disks = idle.flatMap((each) => this.#disks.get(each) ?? []);
       const inCache = totalBytes(disks);
       const onDisk = disks.reduce((left, { missingBytes }) => left - missingBytes, inCache);
-      // Sets that have some of its files go last. One that cannot fit anyway must not empty the cache.
-      const victim = idle.find((each) => !lends(each)) ?? idle[0];
+      const victim = this.#victimFor(key, fetch, idle);
+      // One that cannot fit anyway must not empty the cache.
       if (!victim || overCache > inCache || overDisk > onDisk) {
         const why =
           overCache > inCache
@@ -241,6 +288,7 @@ export class WeightCache {
             : 'its disk is too full';
         throw new WeftError('environment', `this host has no room for ${roughSize(totalBytes(fetch.files))}: ${why}`);
       }
+      if (!mayEvict) return;
       await this.#remove(victim);
     }
     fetch.admitted = true;

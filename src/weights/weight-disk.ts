@@ -6,7 +6,7 @@ import { WeftError } from '../resources/errors.js';
 import { MiB } from '../resources/quantity.js';
 import { totalBytes, type WeightDownload } from '../resources/weights.js';
 import { readState, writeState } from '../runtime/files.js';
-import { type DiskTools, makeBlankDisk } from './blank-disk.js';
+import { type DiskTools, makeBlankDisk, overheadOf } from './blank-disk.js';
 
 const DISK = 'weights.img';
 const RECORD = 'weights.json';
@@ -61,6 +61,7 @@ export async function appendTo(disk: FileHandle, file: DiskFile, data: Buffer): 
 export class WeightDisk {
   readonly path: string;
   readonly bytes: number;
+  readonly overheadBytes: number;
   /** Whether the record on disk says that every file is verified. */
   #whole: boolean;
   #saved: Promise<unknown> = Promise.resolve();
@@ -72,6 +73,7 @@ export class WeightDisk {
   ) {
     this.path = join(dir, DISK);
     this.bytes = totalBytes(files);
+    this.overheadBytes = overheadOf(files);
     this.#whole = files.every(({ verified }) => verified);
   }
 
@@ -90,7 +92,10 @@ export class WeightDisk {
   ): Promise<WeightDisk> {
     await rm(dir, { recursive: true, force: true });
     await mkdir(dir, { mode: 0o700 });
-    const runs = await makeBlankDisk(join(dir, DISK), wanted, tools, signal);
+    const runs = await makeBlankDisk(join(dir, DISK), wanted, tools, signal).catch(async (error) => {
+      await rm(dir, { recursive: true, force: true });
+      throw error;
+    });
     const files = wanted.map(({ path, bytes, checksum }, index) => ({
       path,
       bytes,
