@@ -1,6 +1,8 @@
-import { statfs } from 'node:fs/promises';
+import { stat, statfs } from 'node:fs/promises';
 import { availableParallelism, totalmem } from 'node:os';
+import { join } from 'node:path';
 import type { NodeConfig } from '../resources/config.js';
+import { WeftError } from '../resources/errors.js';
 import type { Inventory } from '../resources/host.js';
 import { formatSize, GiB, MiB, parseSize } from '../resources/quantity.js';
 import { version } from '../runtime/version.js';
@@ -8,6 +10,15 @@ import type { Accelerator } from '../vmm/accelerator.js';
 
 function wholeMebibytes(bytes: number): string {
   return formatSize(Math.max(0, Math.floor(bytes / MiB)) * MiB);
+}
+
+/** The size of the file system at the weights' folder, if that has one of its own. */
+async function ownDiskOfWeights(dir: string): Promise<number | undefined> {
+  const folder = join(dir, 'weights');
+  const found = await stat(folder).catch(() => undefined);
+  if (!found || found.dev === (await stat(dir)).dev) return undefined;
+  const { blocks, bsize } = await statfs(folder);
+  return blocks * bsize;
 }
 
 /** How the node's file system is shared out. Guests' disks are sparse, so images and weights must keep out of
@@ -21,7 +32,14 @@ export async function shareDisk(
   const total = blocks * bsize;
   const least = Math.min(parseSize(images.cache), total * 0.2);
   const asked = weights && parseSize(weights.cache);
-  const usual = Math.max(0, total * 0.9 - least - Math.max(asked ?? 0, total * 0.1));
+  const own = await ownDiskOfWeights(dir);
+  const most = own ?? total * 0.9 - least;
+  if (weights && parseSize(weights.cache) > most)
+    throw new WeftError(
+      'invalid',
+      `weights.cache: ${weights.cache} is more than the ${wholeMebibytes(most)} that fit in ${join(dir, 'weights')}`,
+    );
+  const usual = Math.max(0, total * 0.9 - least - Math.max(own ? 0 : (asked ?? 0), total * 0.1));
   const scratchBytes = capacity.scratch === undefined ? usual : parseSize(capacity.scratch);
   const imageBytes = Math.max(least, total * 0.9 - scratchBytes);
   const weightBytes = asked ?? Math.floor(Math.max(total * 0.1, imageBytes - least) / MiB) * MiB;
