@@ -13,7 +13,7 @@ import type { MicroVmAction } from '../resources/microvm.js';
 import { parseDuration } from '../resources/quantity.js';
 import { etagOf, publicRecord, type Tables } from '../resources/stored.js';
 import type { UsageBatch } from '../resources/stored-usage.js';
-import type { WeightFile } from '../resources/weights.js';
+import type { FoundWeights } from '../resources/weights.js';
 import type { Keyring } from '../runtime/secrets.js';
 import type { Identity, Need } from './grants.js';
 
@@ -65,10 +65,7 @@ export type Command =
   | { op: 'join'; name: string; tokenHash: string; keyHash: string };
 
 /** What the gateway found for each record that names an image outside the store, by `KIND ID`. */
-export type Pins = Record<
-  string,
-  { source: ImageSource; shared?: boolean } | { files: WeightFile[] } | { problem: Problem }
->;
+export type Pins = Record<string, { source: ImageSource; shared?: boolean } | FoundWeights | { problem: Problem }>;
 
 export interface WriteRequest {
   identity: Identity;

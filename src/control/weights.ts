@@ -6,6 +6,7 @@ import { customNodeSources } from '../resources/comfyui.js';
 import { invalidField, listSome, quote, WeftError } from '../resources/errors.js';
 import type { Model } from '../resources/model.js';
 import {
+  type FoundWeights,
   fitsWeightLimits,
   type PinnedWeights,
   type WeightFile,
@@ -35,13 +36,19 @@ export function weightSourcesOf({
 }
 
 /** Where `Pins` has what the gateway found for `source`. */
-export function weightPinKey(project: string | undefined, source: WeightSource): string {
+export function weightPinKey(project: string | undefined, source: WeightSource, keptCommit?: string): string {
   const fields = Object.entries(source).sort(([a], [b]) => (a < b ? -1 : 1));
-  return `Weights ${project}/${sha256(JSON.stringify(fields))}`;
+  return `Weights ${project}/${sha256(JSON.stringify([fields, keptCommit]))}`;
 }
 
 export function pinnedIn(known: readonly PinnedWeights[], source: WeightSource): PinnedWeights | undefined {
   return known.find((each) => isDeepStrictEqual(each.source, source));
+}
+
+/** Other files, another folder or another token must not move a model to a newer commit unasked. */
+export function keptCommitOf(known: readonly PinnedWeights[], source: WeightSource): string | undefined {
+  const originOf = ({ huggingFace, revision = 'main', endpoint }: WeightSource) => [huggingFace, revision, endpoint];
+  return known.find((each) => isDeepStrictEqual(originOf(each.source), originOf(source)))?.commit;
 }
 
 /** The names under which a Registry record may allow the host of `url`. */
@@ -61,11 +68,11 @@ function checkToken(state: State, project: string | undefined, field: string, { 
     );
 }
 
-function filesFound(project: string | undefined, field: string, source: WeightSource, { pins }: Policy): WeightFile[] {
-  const pin = pins[weightPinKey(project, source)];
+function foundAt(key: string, field: string, { pins }: Policy): FoundWeights {
+  const pin = pins[key];
   if (!pin || 'source' in pin)
     throw new WeftError('unavailable', 'the record changed while its weights were looked up: try again');
-  if ('files' in pin) return pin.files;
+  if ('files' in pin) return pin;
   const { code, detail, errors: [cause] = [] } = pin.problem;
   if (code !== 'invalid') throw new WeftError({ ...pin.problem, detail: `${field}: ${detail}` });
   throw cause ? invalidField(`${field}.${cause.field}`, cause.message) : invalidField(field, detail);
@@ -82,9 +89,8 @@ export function pinWeights(
   for (const { field, source } of weightSourcesOf(spec)) {
     if (pinnedIn(pinned, source)) continue;
     checkToken(state, project, field, source);
-    pinned.push(
-      pinnedIn(old, source) ?? { source, files: source.volume ? [] : filesFound(project, field, source, policy) },
-    );
+    const key = weightPinKey(project, source, keptCommitOf(old, source));
+    pinned.push(pinnedIn(old, source) ?? { source, ...(source.volume ? { files: [] } : foundAt(key, field, policy)) });
     if (!fitsWeightLimits(pinned.flatMap(({ files }) => files)))
       throw invalidField(field, `the model would have ${TOO_MANY}`);
   }

@@ -1,7 +1,7 @@
 import type { Pins } from '../control/commands.js';
 import { allowanceOf } from '../control/images.js';
 import { valuesOf } from '../control/secrets.js';
-import { pinnedIn, registryHostsOf, weightPinKey, weightSourcesOf } from '../control/weights.js';
+import { keptCommitOf, pinnedIn, registryHostsOf, weightPinKey, weightSourcesOf } from '../control/weights.js';
 import type { State } from '../raft-view/state.js';
 import { WeftError } from '../resources/errors.js';
 import type { Manifest } from '../resources/manifest.js';
@@ -25,6 +25,7 @@ const MOST_BYTES = 1.5 * MiB;
 interface Wanted {
   project: string | undefined;
   source: WeightSource;
+  commit: string | undefined;
 }
 
 /** The sources that are not pinned yet, by their keys in `Pins`. */
@@ -33,8 +34,11 @@ function wantedBy(state: State, records: readonly Manifest[]): Map<string, Wante
   for (const model of records.filter((record) => record.kind === 'Model')) {
     const { project } = model;
     const old = state.get('models', recordId(model))?.row.internal.weights ?? [];
-    for (const { source } of weightSourcesOf(model.spec))
-      if (!source.volume && !pinnedIn(old, source)) wanted.set(weightPinKey(project, source), { project, source });
+    for (const { source } of weightSourcesOf(model.spec)) {
+      if (source.volume || pinnedIn(old, source)) continue;
+      const commit = keptCommitOf(old, source);
+      wanted.set(weightPinKey(project, source, commit), { project, source, commit });
+    }
   }
   return wanted;
 }
@@ -93,7 +97,7 @@ export class WeightPins {
   }
 
   async #lookUp(wanted: Wanted, records: readonly Manifest[], signal: AbortSignal): Promise<Pins[string]> {
-    const { project, source } = wanted;
+    const { project, source, commit } = wanted;
     const url = new URL(urlOf(source));
     const late = {
       problem: new WeftError(
@@ -109,7 +113,7 @@ export class WeightPins {
     let server: FileServer | undefined;
     try {
       server = new FileServer(url, this.#accessFor(wanted, records), this.outbound);
-      return { files: await lookUp(source, server, signal) };
+      return await lookUp(source, server, signal, commit);
     } catch (error) {
       if (signal.aborted) return late;
       if (error instanceof WeftError) return { problem: error.toProblem() };

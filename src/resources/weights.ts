@@ -116,6 +116,8 @@ export interface PinnedWeights {
   files: WeightFile[];
 }
 
+export type FoundWeights = Omit<PinnedWeights, 'source'>;
+
 /** All that one replica has under /weights. */
 export interface WeightSet {
   /** It follows from the paths, the sizes and the checksums alone. */

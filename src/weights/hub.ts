@@ -3,7 +3,7 @@
 import { z } from 'zod';
 import { invalidField, listSome, quote, WeftError } from '../resources/errors.js';
 import { MiB } from '../resources/quantity.js';
-import { isSafePath, type WeightFile, type WeightSource, weightLimits } from '../resources/weights.js';
+import { type FoundWeights, isSafePath, type WeightSource, weightLimits } from '../resources/weights.js';
 import { drop, type FileServer, nameOf } from './file-server.js';
 
 export const DEFAULT_HUB = 'https://huggingface.co';
@@ -88,13 +88,14 @@ export async function listRepository(
   source: WeightSource,
   server: FileServer,
   signal: AbortSignal,
-): Promise<WeightFile[]> {
+  keptCommit?: string,
+): Promise<FoundWeights> {
   const { huggingFace: repository, revision = 'main', files: patterns = ['*'], to } = source;
   const { origin, pathname } = new URL(source.endpoint ?? DEFAULT_HUB);
   const hub = origin + pathname.replace(/\/+$/, '');
   const api = `${hub}/api/models/${repository}`;
   const about = new URL(`${api}/revision/${encodeURIComponent(revision)}`);
-  const commit = (await getJson(about, revisionSchema, server, signal)).value.sha;
+  const commit = keptCommit ?? (await getJson(about, revisionSchema, server, signal)).value.sha;
 
   const chosen = new Map<string, Entry>();
   const examples: string[] = [];
@@ -111,18 +112,25 @@ export async function listRepository(
   }
   const [first] = chosen.keys();
   if (first === undefined && !source.files) throw invalidField('huggingFace', 'the repository has no files');
-  if (first === undefined)
-    throw invalidField('files', `no file matches; the repository begins with ${listSome(examples, 8)}`);
+  const unmatched = patterns.filter((pattern) => ![...chosen.keys()].some((path) => matches(pattern, path)));
+  if (first === undefined || unmatched.length > 0) {
+    const hint = unmatched.some((pattern) => /[?[]/.test(pattern)) ? ' (only * is a wildcard)' : '';
+    throw invalidField(
+      'files',
+      `no file matches ${listSome(unmatched.map(quote))}${hint}; the repository begins with ${listSome(examples, 8)}`,
+    );
+  }
 
   const urlOf = (path: string): string =>
     `${hub}/${repository}/resolve/${commit}/${path.split('/').map(encodeURIComponent).join('/')}`;
   // Anyone may list a gated repository, so only a download shows whether the token will do.
   const sample = [...chosen.values()].find(({ lfs }) => lfs)?.path ?? first;
   drop(await server.get(new URL(urlOf(sample)), signal, [0, 0]));
-  return [...chosen.values()].map((entry) => ({
+  const files = [...chosen.values()].map((entry) => ({
     path: to ? `${to}/${entry.path}` : entry.path,
     url: urlOf(entry.path),
     bytes: entry.lfs?.size ?? entry.size,
     checksum: checksumOf(entry),
   }));
+  return { commit, files };
 }

@@ -2,7 +2,7 @@
 
 import { invalidField, WeftError } from '../resources/errors.js';
 import { MiB } from '../resources/quantity.js';
-import { fileNameOf, type WeightFile, type WeightSource, weightLimits } from '../resources/weights.js';
+import { type FoundWeights, fileNameOf, type WeightSource, weightLimits } from '../resources/weights.js';
 import { drop, extentOf, type FileServer, nameOf } from './file-server.js';
 import { DEFAULT_HUB, listRepository } from './hub.js';
 
@@ -29,18 +29,29 @@ async function sizeOf(url: URL, server: FileServer, signal: AbortSignal): Promis
   return bytes;
 }
 
-async function filesOf(source: WeightSource, server: FileServer, signal: AbortSignal): Promise<WeightFile[]> {
+async function filesOf(
+  source: WeightSource,
+  server: FileServer,
+  signal: AbortSignal,
+  commit?: string,
+): Promise<FoundWeights> {
   const { url, sha256, to } = source;
-  if (!url) return listRepository(source, server, signal);
+  if (!url) return listRepository(source, server, signal, commit);
   const path = to ?? fileNameOf(url);
   if (!path) throw invalidField('to', 'is required, since the url does not end in a file name');
-  return [{ path, url, bytes: await sizeOf(new URL(url), server, signal), checksum: `sha256:${sha256}` }];
+  return { files: [{ path, url, bytes: await sizeOf(new URL(url), server, signal), checksum: `sha256:${sha256}` }] };
 }
 
-/** An error's field, if it has one, is a field of `source`. */
-export async function lookUp(source: WeightSource, server: FileServer, signal: AbortSignal): Promise<WeightFile[]> {
-  const files = await filesOf(source, server, signal);
+/** An error's field, if it has one, is a field of `source`. A repository is read at `commit`, if that is given. */
+export async function lookUp(
+  source: WeightSource,
+  server: FileServer,
+  signal: AbortSignal,
+  commit?: string,
+): Promise<FoundWeights> {
+  const found = await filesOf(source, server, signal, commit);
+  const { files } = found;
   const huge = files.find(({ bytes }) => bytes > weightLimits.fileBytes);
   if (huge) throw new WeftError('invalid', `${nameOf(new URL(huge.url))} has more than 4Ti`);
-  return source.token ? files.map((file) => ({ ...file, token: source.token })) : files;
+  return source.token ? { ...found, files: files.map((file) => ({ ...file, token: source.token })) } : found;
 }
