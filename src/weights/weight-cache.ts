@@ -43,11 +43,14 @@ export interface WeightRequest extends Waiter {
   files: readonly WeightDownload[];
 }
 
-interface Fetch {
+interface Need {
   files: readonly WeightDownload[];
-  build: SharedBuild;
   /** Whether it has been given its room. */
   admitted: boolean;
+}
+
+interface Fetch extends Need {
+  build: SharedBuild;
 }
 
 function projectOf(key: string): string {
@@ -146,13 +149,14 @@ export class WeightCache {
   }
 
   #start(key: string, files: readonly WeightDownload[]): Fetch {
+    const need: Need = { files, admitted: false };
     const build = new SharedBuild(async (signal, onProgress) => {
       try {
-        await this.#admit(key, fetch, false);
-        if (!fetch.admitted) {
+        await this.#admit(key, need, false);
+        if (!need.admitted) {
           // Between two turns, so that a slow server holds up no other set.
           await this.#probe(key, files, signal);
-          await this.#admit(key, fetch, true);
+          await this.#admit(key, need, true);
         }
         const disk =
           this.#disks.get(key) ?? (await WeightDisk.create(join(this.dir, key), files, this.options.tools, signal));
@@ -166,7 +170,7 @@ export class WeightCache {
         this.#fetches.delete(key);
       }
     });
-    const fetch: Fetch = { files, build, admitted: false };
+    const fetch = Object.assign(need, { build });
     this.#fetches.set(key, fetch);
     return fetch;
   }
@@ -221,8 +225,8 @@ export class WeightCache {
     failed.signal.throwIfAborted();
   }
 
-  #admit(key: string, fetch: Fetch, mayEvict: boolean): Promise<void> {
-    const admission = this.#admitting.then(() => this.#makeRoom(key, fetch, mayEvict));
+  #admit(key: string, need: Need, mayEvict: boolean): Promise<void> {
+    const admission = this.#admitting.then(() => this.#makeRoom(key, need, mayEvict));
     this.#admitting = admission.catch(() => {});
     return admission;
   }
@@ -244,11 +248,11 @@ export class WeightCache {
   }
 
   /** Which of `idle` goes first for `key`. One that has much of the same content goes last, to be copied from. */
-  #victimFor(key: string, { files }: Fetch, idle: readonly string[]): string | undefined {
+  #victimFor(key: string, { files }: Need, idle: readonly string[]): string | undefined {
     const rankOf = (each: string): number => {
       const disk = this.#disks.get(each);
       const isOwn = projectOf(each) === projectOf(key);
-      if (!disk) return 0;
+      if (!disk || disk.missingBytes === disk.bytes) return 0;
       const common = isOwn
         ? totalBytes(disk.files.filter((file) => files.some((other) => isSameFile(file, other))))
         : 0;
@@ -260,11 +264,10 @@ export class WeightCache {
     return idle[ranks.indexOf(Math.min(...ranks))];
   }
 
-  async #makeRoom(key: string, fetch: Fetch, mayEvict: boolean): Promise<void> {
+  async #makeRoom(key: string, need: Need, mayEvict: boolean): Promise<void> {
     if (!this.#disks.get(key)?.exists) await this.#remove(key);
     const { maxBytes } = this.options;
-    const missing = (each: string, { files }: Fetch): number =>
-      this.#disks.get(each)?.missingBytes ?? totalBytes(files);
+    const missing = (each: string, { files }: Need): number => this.#disks.get(each)?.missingBytes ?? totalBytes(files);
 
     for (;;) {
       const { bavail, bsize } = await statfs(this.dir);
@@ -272,26 +275,26 @@ export class WeightCache {
         (sum, [each, other]) => sum + (other.admitted ? missing(each, other) : 0),
         SPARE_BYTES,
       );
-      const overCache = this.bytes + (this.#disks.has(key) ? 0 : totalBytes(fetch.files)) - maxBytes;
-      const overDisk = promised + missing(key, fetch) - bavail * bsize;
+      const overCache = this.bytes + (this.#disks.has(key) ? 0 : totalBytes(need.files)) - maxBytes;
+      const overDisk = promised + missing(key, need) - bavail * bsize;
       if (overCache <= 0 && overDisk <= 0) break;
       const idle = this.#idle();
       const disks = idle.flatMap((each) => this.#disks.get(each) ?? []);
       const inCache = totalBytes(disks);
       const onDisk = disks.reduce((left, { missingBytes }) => left - missingBytes, inCache);
-      const victim = this.#victimFor(key, fetch, idle);
+      const victim = this.#victimFor(key, need, idle);
       // One that cannot fit anyway must not empty the cache.
       if (!victim || overCache > inCache || overDisk > onDisk) {
         const why =
           overCache > inCache
             ? `its weights.cache of ${roughSize(maxBytes)} is too small beside what is in use`
             : 'its disk is too full';
-        throw new WeftError('environment', `this host has no room for ${roughSize(totalBytes(fetch.files))}: ${why}`);
+        throw new WeftError('environment', `this host has no room for ${roughSize(totalBytes(need.files))}: ${why}`);
       }
       if (!mayEvict) return;
       await this.#remove(victim);
     }
-    fetch.admitted = true;
+    need.admitted = true;
   }
 
   /** Least recently used first. */
