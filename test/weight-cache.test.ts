@@ -1,9 +1,10 @@
 import { execFileSync } from 'node:child_process';
 import { randomBytes } from 'node:crypto';
-import { readdirSync, readFileSync, statSync } from 'node:fs';
+import { readdirSync, readFileSync, statSync, utimesSync } from 'node:fs';
 import { join } from 'node:path';
 import { beforeAll, describe, expect, test } from 'vitest';
 import { allowanceOf } from '../src/control/images.js';
+import { Preparations } from '../src/node-daemon/preparations.js';
 import { GiB, MiB } from '../src/resources/quantity.js';
 import { Outbound } from '../src/runtime/outbound.js';
 import { makeBlankDisk } from '../src/weights/blank-disk.js';
@@ -192,6 +193,86 @@ describe.concurrent("a host's weights", () => {
     expect([cache.held().length, rangesOf('lru5')]).toEqual([3, []]);
     const roomy = await openCache({ maxBytes: 2 ** 52 });
     await expect(roomy.get(keyOf(6), [{ ...served('vast', 1), bytes: 2 ** 51 }])).rejects.toThrow(/disk is too full/);
+  });
+
+  test("evict nothing for a dead URL, and a project's own sets before those that others have used lately", async () => {
+    const { cache, dir, get } = await openCache({ maxBytes: 3500 });
+    const keys = [keyOf(1, 'b'), keyOf(1, 'c'), keyOf(1)];
+    for (const key of keys) await get(key, [served(`fair${key}`, 1000)]);
+    const dead = served('dead', 3000, (_, response) => response.writeHead(404).end());
+    await expect(get(keyOf(2), [dead])).rejects.toThrow('was not found');
+    expect(readdirSync(dir).sort()).toEqual(keys.toSorted());
+    await get(keyOf(3), [served('fair3', 1000)]);
+    expect(cache.held()).toEqual([keyOf(3), keyOf(1, 'b'), keyOf(1, 'c')]);
+    await cache.stop();
+    utimesSync(join(dir, keyOf(1, 'c'), 'weights.img'), 1, 1);
+    const later = await openCache({ dir, maxBytes: 3500 });
+    await later.get(keyOf(4), [served('fair4', 1000)]);
+    expect(later.cache.held()).toEqual([keyOf(3), keyOf(4), keyOf(1, 'b')]);
+  });
+
+  test('count with their folders, and leave nothing if their disk cannot be made', async () => {
+    const { cache, dir, get } = await openCache({ maxBytes: MiB });
+    const empty = served('hollow', 0);
+    await get(
+      keyOf(1),
+      Array.from({ length: 20 }, (_, index) => ({ ...empty, path: `${index}/${'d/'.repeat(14)}f` })),
+    );
+    await cache.evict();
+    const broken = await openCache({ dir, tools: { ...tools, mke2fs: 'false' } });
+    await expect(broken.get(keyOf(2), [empty])).rejects.toThrow();
+    expect(readdirSync(dir)).toEqual([]);
+  });
+
+  test('fail their replica when they get no further, and keep what has come', async () => {
+    const { cache, get } = await openCache();
+    let down = true;
+    const later = (request, response, data) =>
+      down ? response.writeHead(503).end() : sendFile(request, response, data);
+    const file = served(
+      'blocked',
+      9000,
+      firstOnly(5000, (response) => response.socket.end(), later),
+    );
+    const sources = {
+      builtIn: new Map([['busybox', {}]]),
+      weights: cache,
+      supplier: { supplies: async () => ({ secrets: [], weights: [{ files: [file], allowed: file.allowed }] }) },
+    };
+    const preparations = new Preparations(sources, () => {}, 200);
+    scope.defer(() => preparations.keep([]));
+    const [projectUid, id] = keyOf(1).split('-');
+    preparations.keep([{ id: 'one', launch: { image: 'busybox', secrets: [], projectUid, weights: { id } } }]);
+    await eventually(() => preparations.resultOf('one')?.message, expect.stringMatching(/\(503\); no progress for/));
+    down = false;
+    expectOn(await get(keyOf(1), [file]), file);
+    expect(rangesOf('blocked').at(-1)).toBe('bytes=5000-8999');
+  });
+
+  test.each([
+    ['retry-after', '1'],
+    ['ratelimit', '"resolvers";r=0;t=1'],
+  ])('wait for as long as %s says', async (header, value) => {
+    const { get } = await openCache();
+    const times = [];
+    const file = served(header, 100, (request, response, data) =>
+      times.push(performance.now()) > 1
+        ? sendFile(request, response, data)
+        : response.writeHead(429, { [header]: value }).end(),
+    );
+    expectOn(await get(keyOf(1), [file]), file);
+    expect(times[1] - times[0]).toBeGreaterThan(900);
+  });
+
+  test.each([
+    ['reset', (response) => response.socket.destroy(), 'cannot reach CDN (to which'],
+    ['denied', (response) => response.writeHead(403).end(), 'leads to CDN, which refuses it (403)'],
+    ['busy', (response) => response.writeHead(503).end(), '(503 from CDN)'],
+  ])('blame the host that a redirect led to: %s', async (name, answer, why) => {
+    const { get } = await openCache();
+    const location = served(`cdn-${name}`, 1, (_, response) => answer(response)).url.replace(server.origin, server.cdn);
+    const file = served(`hub-${name}`, 1, (_, response) => response.writeHead(302, { location }).end());
+    await expect(get(keyOf(1), [file])).rejects.toThrow(why.replace('CDN', new URL(server.cdn).host));
   });
 
   test('come from no internal address that is not allowed, and their token goes to the first origin alone', async () => {

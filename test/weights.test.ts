@@ -53,6 +53,7 @@ describe('rules of weights', () => {
       '../a',
       'a/./b',
       'a\nb',
+      'a\u2028b',
       'a"b',
       'a\\b',
       '<2>',
@@ -71,12 +72,15 @@ describe('rules of weights', () => {
     [`${'*a'.repeat(100)}b`, 'a'.repeat(1000), false],
   ])('pattern %#', (pattern, path, expected) => expect(matches(pattern, path)).toBe(expected));
 
-  test('a cache that is asked for is taken off the scratch space', async () => {
+  test('a cache that is asked for is taken off the scratch space, and must fit', async () => {
     const share = (more) => shareDisk({ capacity: {}, images: { cache: '1Mi' }, ...more }, tempDir(scope));
     const usual = await share({});
     const asked = await share({ weights: { cache: `${usual.weightBytes + GiB}B` } });
     expect(asked.weightBytes).toBe(usual.weightBytes + GiB);
     expect((usual.scratchBytes - asked.scratchBytes) / GiB).toBeCloseTo(1);
+    await expect(share({ weights: { cache: `${10 * usual.weightBytes}B` } })).rejects.toThrow(
+      /^weights.cache: .* is more than/,
+    );
   });
 });
 
@@ -170,6 +174,40 @@ describe('weights in a cluster', () => {
     expect(new Set(atCdn.map(({ authorization }) => authorization))).toEqual(new Set([undefined]));
   });
 
+  test.concurrent('a model keeps its commit until its revision changes', async () => {
+    const repository = server.addRepository('acme/moving', { a: '1', b: '1' });
+    await put('kept', [{ ...repository, files: ['a'] }]);
+    server.addRepository('acme/moving', { a: '22', b: '22', c: '22' });
+    const more = { scale: { min: 1 }, azs: ['a'] };
+    const records = ['kept', 'fresh'].map((name) => ({
+      kind: 'Model',
+      project: 'acme',
+      name,
+      spec: specOf([repository], more),
+    }));
+    expect((await appliance.call('POST', '/apply', { body: { records } })).status).toBe(200);
+    const replicas = await Promise.all(['kept', 'fresh'].map(replicaOf));
+    expect(replicas.map(({ launch }) => launch.weights.bytes)).toEqual([2, 6]);
+    server.addRepository('acme/moving', { c: '3' }, { branch: 'v2' });
+    await expect(put('kept', [{ ...repository, files: ['c'] }])).rejects.toThrow('no file matches');
+    await put('kept', [{ ...repository, files: ['c'], revision: 'v2' }]);
+  });
+
+  test.concurrent("each set that a project's replicas hold counts once against its quota", async () => {
+    await client.projects.put('lean', { spec: { quota: { weights: '3Ki' } } });
+    const models = client.models('lean');
+    const start = (name, min) =>
+      models.put(name, { spec: specOf([server.add(name, Buffer.alloc(2048))], { scale: { min }, azs: ['a'] }) });
+    await start('within', 2);
+    await eventually(() => replicasOf('within').length, 2);
+    expect((await client.projects.get('lean')).status.used.weights).toBe('2Ki');
+    await start('beyond', 1);
+    const why = 'for weights is 3Ki: it uses 2Ki, and would use 4Ki';
+    await eventually(async () => (await models.get('beyond')).status.reason, expect.stringContaining(why));
+    await models.delete('within');
+    await replicaOf('beyond');
+  });
+
   test.concurrent('a source that cannot be used is refused at once, by its field', async () => {
     const file = server.add('fine', 'content');
     const repository = server.addRepository('acme/plain', { 'a.bin': 'a', '../up': 'b' });
@@ -188,6 +226,7 @@ describe('weights in a cluster', () => {
       [{ ...repository, huggingFace: 'acme/absent' }, /\[1\]: access to .* is denied/],
       [{ ...repository, revision: 'v9' }, /\[1\].revision: the repository has no such/],
       [{ ...repository, files: ['*.gguf'] }, /\[1\].files: no file matches.*"a.bin"/],
+      [{ ...repository, files: ['a.bin', 'a.bi?'] }, /\[1\].files: no file matches "a.bi\?" \(only \* is/],
       [repository, /\[1\].files: .* cannot be used, "..\/up"/],
       [server.addRepository('acme/crowd', crowd), /\[1\].files: more than 512 files/],
       [{ ...server.add('other', 'x'), to: 'fine' }, /two different files have the path "fine"/],
