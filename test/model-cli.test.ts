@@ -69,6 +69,22 @@ describe('what deploy writes', () => {
     ['--weights volume:v/a/b', one, { weights: [{ volume: 'v', path: 'a/b' }, lora] }],
     ['--weights volume:v --unset weights', one, { weights: [{ volume: 'v' }] }],
     ['--weights volume:w', { profiles: [small] }, { profiles: [{ ...small, weights: [{ volume: 'w' }] }] }],
+    ['--profile small --unset weights', two, { profiles: [big, { ...small, weights: undefined }] }],
+    [
+      '--profile small --unset weights --weights hf://org/b',
+      two,
+      { profiles: [big, { ...small, weights: [{ huggingFace: 'org/b' }] }] },
+    ],
+    [
+      '--unset weights --weights volume:w',
+      { profiles: [{ ...small, weights: [lora, lora] }] },
+      { profiles: [{ ...small, weights: [{ volume: 'w' }] }] },
+    ],
+    ['--remove-profile small', two, { profiles: [big] }],
+    ['--remove-profile big --priority 0 --weight 2', two, { profiles: [{ ...small, priority: 0, weight: 2 }] }],
+    ['--no-stream-usage', { external }, { streamUsage: false }],
+    ['--stream-usage', { external, streamUsage: false }, { streamUsage: true }],
+    ['--alias a', { external, streamUsage: false }, { aliases: ['a'] }],
     ['--profile small --image new', two, { profiles: [big, { ...small, image: 'new' }] }],
     ['--profile big --flavor huge', two, { profiles: [{ ...big, name: 'big', flavor: 'huge' }, small] }],
     [
@@ -97,6 +113,9 @@ describe('what deploy writes', () => {
     ['--min 1', undefined, '--engine, --external or --peer: must be given'],
     ['--image i', undefined, '--engine, --flavor: must be given'],
     ['--image i', two, '--profile: must say which one to change: big, small'],
+    ['--remove-profile big', one, 'would leave no profile'],
+    ['--remove-profile big --profile big', two, 'must not name the same profile'],
+    ['--engine comfyui --image i --flavor f', undefined, 'examples/comfyui.yaml'],
     ['--weights ./m.gguf', one, 'must be an https URL, hf://'],
     ['--weights https://a.example/other', fetched, '--sha256: must be given'],
     [`--weights https://b.example/lora --sha256 ${SUM}`, fetched, 'is for another server'],
@@ -174,7 +193,7 @@ describe.concurrent('the CLI', () => {
     const { spec, status } = await user.json('api-key', 'create', 'bot', '--model', 'slow');
     expect(spec.models).toEqual(['slow']);
     const env = { ...user.env, WEFT_TOKEN: status.key };
-    const run = launch(scope, [...WEFT, 'model', 'chat', 'slow', '-'], { cwd: user.home, env, stdio: 'pipe' });
+    const run = launch(scope, [...WEFT, 'model', 'chat', 'acme/slow', '-'], { cwd: user.home, env, stdio: 'pipe' });
     run.child.stdin.end(says(null) + says('Hel') + says('lo') + DONE);
     await expect.poll(() => run.stderr).toMatch(/^Waiting: .*starting/);
     finishLoading();
@@ -198,11 +217,28 @@ describe.concurrent('the CLI', () => {
     });
   });
 
+  it('tells of thinking and of an answer that was cut short, and prints data with -o', async () => {
+    const profiles = [{ engine: 'openai', image: 'busybox', flavor: 'tiny', port: 80 }];
+    await appliance.client.models('acme').put('thinker', { spec: { profiles } });
+    const thinks = event({ choices: [{ delta: { reasoning_content: 'hm' } }] });
+    const cut = event({ choices: [{ delta: {}, finish_reason: 'length' }] }) + DONE;
+    const chat = (...args) => user.weft('model', 'chat', 'thinker', '--max-tokens', '2', ...args);
+    const [none, some] = await Promise.all([chat(thinks + thinks + cut), chat(says('a') + cut, '-o', 'json')]);
+    expect(none).toMatchObject({ code: 1, stderr: expect.stringMatching(/^Thinking\nerror: .*--max-tokens 2/) });
+    expect(some).toMatchObject({ code: 0, stderr: expect.stringContaining('cut short') });
+    expect(JSON.parse(some.stdout)).toEqual({ text: 'a', finishReason: 'length' });
+  });
+
+  it('shows the usage of the day before --until', async () => {
+    const { stderr } = await user.weft('usage', '--until', '2020-02-01');
+    expect(stderr).toContain('no usage from 2020-01-31T00:00:00.000Z to 2020-02-01T00:00:00.000Z');
+  });
+
   it('says why a model does not come up', async () => {
     const failed = { code: 1, stderr: expect.stringMatching(/does not come up.*no such argument/) };
     const options = [...OWN_SERVER, '--min', '1', '--hold', '0s', '--wait', '--', '--broken'];
     expect(await user.weft('model', 'deploy', 'broken', ...options)).toMatchObject(failed);
-    expect(await user.weft('model', 'chat', 'broken', 'hi')).toMatchObject(failed);
+    expect(await user.weft('model', 'chat', 'acme/broken', 'hi')).toMatchObject(failed);
   });
 
   it('fails when a change does not come up, although the replica from before still serves', async () => {

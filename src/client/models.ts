@@ -15,6 +15,10 @@ export interface ChatOptions extends CallOptions {
   maxTokens?: number | undefined;
   /** Told why, each time that the model is not up yet. */
   onWait?: ((reason: string) => void) | undefined;
+  /** Called for each piece of a model's reasoning, which is no part of the answer's text. */
+  onThinking?: (() => void) | undefined;
+  /** Told the engine's `finish_reason`: `length` means that the answer was cut short. */
+  onFinish?: ((reason: string) => void) | undefined;
 }
 
 type Body = Dispatcher.ResponseData['body'];
@@ -24,8 +28,15 @@ const MOST_BYTES = MiB;
 /** Shorter than Retry-After: the gateway holds the next call until a replica is ready, so to ask early costs little. */
 const PAUSE_MS = 2000;
 
+/** Engines differ in what they call the reasoning. */
+const deltaSchema = z.object({
+  content: z.string().nullish(),
+  reasoning: z.unknown().optional(),
+  reasoning_content: z.unknown().optional(),
+});
+
 const chunkSchema = z.object({
-  choices: z.array(z.object({ delta: z.object({ content: z.string().nullish() }).optional() })).nullish(),
+  choices: z.array(z.object({ delta: deltaSchema.optional(), finish_reason: z.string().nullish() })).nullish(),
   error: z.union([z.string(), z.object({ message: z.string() }).transform(({ message }) => message)]).nullish(),
 });
 
@@ -40,7 +51,7 @@ async function refusalOf({ statusCode: status, body }: Dispatcher.ResponseData):
   return problemOf({ status, text: Buffer.concat(chunks).toString() });
 }
 
-async function* textOf(body: Body): AsyncGenerator<string> {
+async function* textOf(body: Body, { onThinking, onFinish }: ChatOptions): AsyncGenerator<string> {
   const events: string[] = [];
   const parser = createParser({ onEvent: ({ data }) => events.push(data) });
   const decoder = new TextDecoder();
@@ -53,8 +64,10 @@ async function* textOf(body: Body): AsyncGenerator<string> {
       if (data === '[DONE]') return;
       const chunk = chunkSchema.safeParse(JSON.parse(data)).data;
       if (!chunk || chunk.error) throw new Error(chunk?.error ?? 'an event is not a part of a chat completion');
-      const text = chunk.choices?.[0]?.delta?.content;
-      if (text) yield text;
+      const { delta, finish_reason: finishReason } = chunk.choices?.[0] ?? {};
+      if (delta?.reasoning || delta?.reasoning_content) onThinking?.();
+      if (delta?.content) yield delta.content;
+      if (finishReason) onFinish?.(finishReason);
     }
   }
   throw new Error('it ended without [DONE]');
@@ -83,19 +96,18 @@ export class Models extends Collection<typeof modelKind> {
 
   /**
    * Asks one question, and yields the answer's text as it comes. It waits for as long as the model takes to start, or
-   * until `signal` aborts. For anything more, use an OpenAI client.
+   * until `signal` aborts. `name` may be an alias, or PROJECT/NAME. For anything more, use an OpenAI client.
    */
-  async *chat(
-    name: string,
-    prompt: string,
-    { system, maxTokens, onWait, signal }: ChatOptions = {},
-  ): AsyncGenerator<string> {
+  async *chat(name: string, prompt: string, options: ChatOptions = {}): AsyncGenerator<string> {
+    const [, project, rest] = /^([^/]+)\/([^/]+)$/.exec(name) ?? [];
+    if (project && rest) return yield* new Models(this.transport, project).chat(rest, prompt, options);
+    const { system, maxTokens, signal } = options;
     const messages = [...(system ? [{ role: 'system', content: system }] : []), { role: 'user', content: prompt }];
     const model = `${this.project}/${name}`;
     const body = JSON.stringify({ model, messages, max_tokens: maxTokens, stream: true });
-    const answer = await this.#ask(name, body, { onWait, signal });
+    const answer = await this.#ask(name, body, options);
     try {
-      yield* textOf(answer);
+      yield* textOf(answer, options);
     } catch (error) {
       signal?.throwIfAborted();
       throw new WeftError('model_failed', `the answer broke off: ${messageOf(error)}`);

@@ -41,16 +41,22 @@ export const groupsSchema = z
   );
 
 export const usageQuerySchema = z.strictObject({
-  since: momentSchema.optional().describe('A duration before now, a date in UTC, or a time. Default: 24h.'),
+  since: momentSchema
+    .optional()
+    .describe('A duration before now, a date in UTC, or a time. Default: 24h before until.'),
   until: momentSchema.optional().describe('In the same forms. Default: now.'),
   by: groupsSchema
     .optional()
     .describe(`Some of ${usageGroups.join(', ')}, with commas between them. Default: project,key,model.`),
   key: lineSchema(256).min(1).optional().describe("Only this API key's calls, or this user's."),
-  model: nameSchema.optional().describe('Only this model.'),
+  model: nameSchema.optional().describe('Only this model, by its name and not an alias.'),
   tag: lineSchema(256).min(1).optional().describe('Only calls that had this tag.'),
 });
 export type UsageFilters = z.output<typeof usageQuerySchema>;
+
+export function defaultSince({ until = '0s' }: UsageFilters, now: number): string {
+  return new Date(Math.max(0, parseMoment(until, now) - parseDuration('24h'))).toISOString();
+}
 
 const totalsSchema = z.object({
   requests: z.int().describe('With those that failed or were aborted, and without those that a rate limit refused.'),

@@ -15,7 +15,10 @@ export interface ModelOptions
     Pick<Spec, 'startTime' | 'drainTime' | 'rateLimit' | 'callerRateLimit' | 'tokenRateLimit' | 'callerTokenRateLimit'>,
     NonNullable<Spec['scale']> {
   profile?: string;
+  removeProfile?: string[];
   engine?: string;
+  priority?: number;
+  weight?: number;
   port?: number;
   health?: string;
   weights?: Pick<WeightSource, 'url' | 'huggingFace' | 'revision' | 'volume' | 'path'>;
@@ -30,6 +33,7 @@ export interface ModelOptions
   az?: string[];
   hold?: string;
   callTimeout?: string;
+  streamUsage?: boolean;
   unset?: string[];
 }
 
@@ -41,11 +45,11 @@ function ifGiven<Given extends object>(fields: Given): Given | undefined {
   return isGiven(fields) ? fields : undefined;
 }
 
-/** The fields to unset: the model's own, and a profile's. */
-function sortUnset(fields: readonly string[]): { own: string[]; ofProfile: string[] } {
+/** The fields to unset: the model's own, and a profile's. Both have weights: `meansProfile` says whose are meant. */
+function sortUnset(fields: readonly string[], meansProfile: boolean): { own: string[]; ofProfile: string[] } {
   const { shape } = modelKind.spec;
   const inner = { scale: shape.scale.unwrap().shape, external: shape.external.unwrap().shape };
-  const own = fields.filter((field) => isField(field, shape, inner));
+  const own = fields.filter((field) => isField(field, shape, inner) && !(meansProfile && field === 'weights'));
   const ofProfile = fields.filter((field) => !own.includes(field));
   const unknown = ofProfile.find((field) => !isField(field, profileSchema.shape));
   if (unknown !== undefined)
@@ -75,6 +79,15 @@ function chosenProfile(profiles: readonly Profile[], name: string | undefined): 
   return profiles[0];
 }
 
+function keptProfiles(profiles: Spec['profiles'], { removeProfile = [], profile }: ModelOptions): Spec['profiles'] {
+  if (profile !== undefined && removeProfile.includes(profile))
+    throw invalidField('--remove-profile', 'must not name the same profile as --profile');
+  const kept = profiles?.filter((each) => !removeProfile.includes(profileName(each)));
+  if (kept?.length === 0 && profile === undefined)
+    throw invalidField('--remove-profile', 'would leave no profile: add another with --profile');
+  return kept;
+}
+
 function editedHosting(
   old: Pick<Spec, 'profiles' | 'weights'>,
   options: ModelOptions,
@@ -82,13 +95,14 @@ function editedHosting(
   unset: string[],
 ): Fields {
   const { profiles = [] } = old;
-  const { profile: name, engine, image, flavor, port, health: healthPath } = options;
+  const { profile: name, engine, image, flavor, port, health: healthPath, priority, weight } = options;
   const { command, ...template } = templateOf({ ...options, image: '', flavor: '' }, args);
   const model = profiles.length > 0 || engine ? options.remoteModel : undefined;
-  const given = { engine, ...template, image, flavor, args: command, port, healthPath, model };
-  const soleOwn = profiles.length === 1 && profiles[0]?.weights && editedWeights(profiles[0].weights, options);
+  const given = { engine, ...template, image, flavor, args: command, port, healthPath, model, priority, weight };
+  const soleOwn =
+    unset.length === 0 && profiles.length === 1 && profiles[0]?.weights && editedWeights(profiles[0].weights, options);
   if (name === undefined && !isGiven(given) && unset.length === 0 && !soleOwn)
-    return { weights: editedWeights(old.weights, options) };
+    return { profiles: old.profiles, weights: editedWeights(old.weights, options) };
 
   const chosen = chosenProfile(profiles, name);
   const missing = Object.entries({ engine, image, flavor }).filter(([, value]) => !chosen && value === undefined);
@@ -96,7 +110,7 @@ function editedHosting(
     throw invalidField(missing.map(([field]) => `--${field}`).join(', '), 'must be given for a new profile');
   // The model's weights are those of its other profiles too.
   const hasOwnWeights = chosen?.weights !== undefined || profiles.some((profile) => profile !== chosen);
-  const weights = editedWeights(chosen?.weights ?? old.weights, options);
+  const weights = editedWeights(unset.includes('weights') ? [] : (chosen?.weights ?? old.weights), options);
   const edited = merged(unset.reduce(without, { ...chosen }), {
     ...given,
     name: name === (flavor ?? chosen?.flavor) ? undefined : name,
@@ -126,20 +140,28 @@ function editedRemote(old: Pick<Spec, 'external' | 'peer'>, options: ModelOption
 
 /** Maps are changed key by key, and secrets target by target. Any other list is replaced. `id` is PROJECT/NAME. */
 export function modelToDeploy(id: string, old: Spec | undefined, options: ModelOptions, args: string[]): Spec {
-  const unset = sortUnset(options.unset ?? []);
+  const profiles = keptProfiles(options.unset?.includes('profiles') ? undefined : old?.profiles, options);
+  const soleHasWeights = profiles?.length === 1 && profiles[0]?.weights !== undefined;
+  const unset = sortUnset(options.unset ?? [], options.profile !== undefined || soleHasWeights);
   const left = <Field extends keyof Spec>(field: Field): Spec[Field] | undefined =>
     unset.own.includes(field) ? undefined : old?.[field];
+  if (options.engine === 'comfyui' && !left('comfyui'))
+    throw invalidField(
+      '--engine',
+      'comfyui needs a workflow: make the model with "weft apply", as in examples/comfyui.yaml',
+    );
   const { min, max, concurrency, idle, startTime, drainTime } = options;
   const { rateLimit, callerRateLimit, tokenRateLimit, callerTokenRateLimit } = options;
   const spec = {
     ...merged(unset.own.reduce(without, { ...old }), {
-      ...editedHosting({ profiles: left('profiles'), weights: left('weights') }, options, args, unset.ofProfile),
+      ...editedHosting({ profiles, weights: left('weights') }, options, args, unset.ofProfile),
       ...{ startTime, drainTime, rateLimit, callerRateLimit, tokenRateLimit, callerTokenRateLimit },
       aliases: options.alias,
       fallbacks: options.fallback,
       azs: options.az,
       wait: options.hold,
       timeout: options.callTimeout,
+      streamUsage: options.streamUsage,
       scale: ifGiven({ min, max, concurrency, idle }),
     }),
     ...editedRemote({ external: left('external'), peer: left('peer') }, options, id),

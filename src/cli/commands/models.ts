@@ -2,6 +2,7 @@ import { invalidField, WeftError } from '../../resources/errors.js';
 import { type Model, modelDefaults, modelKind } from '../../resources/model.js';
 import { MiB, parseDuration } from '../../resources/quantity.js';
 import { type Globals, openContext } from '../context.js';
+import { print } from '../output.js';
 import { progressLines, tell } from '../terminal.js';
 import { type ModelOptions, modelToDeploy } from './model-spec.js';
 import type { WaitOptions } from './records.js';
@@ -10,7 +11,7 @@ import { type Rollout, type RolloutRules, reportRollout } from './rollout.js';
 import { writeSpec } from './spec-edits.js';
 import { printBytes } from './tenant-output.js';
 
-const MOST_PROMPT_LENGTH = 32 * MiB;
+const MOST_TEXT_LENGTH = 32 * MiB;
 
 /** How far the spec of `written` has come in `now`, a later state of the same model. */
 export function modelRolloutOf(written: Model, { name, spec, status, generation }: Model): Rollout {
@@ -51,13 +52,22 @@ export async function logs(
   await printBytes(client.models(project).logs(name, { follow, tail, replica }));
 }
 
-async function readPrompt(): Promise<string> {
-  let prompt = '';
-  for await (const text of process.stdin.setEncoding('utf8')) {
-    prompt += text;
-    if (prompt.length > MOST_PROMPT_LENGTH) throw invalidField('prompt', 'is larger than 32Mi');
+async function wholeText(pieces: AsyncIterable<string>, field: string): Promise<string> {
+  let text = '';
+  for await (const piece of pieces) {
+    text += piece;
+    if (text.length > MOST_TEXT_LENGTH) throw invalidField(field, 'is larger than 32Mi');
   }
-  return prompt;
+  return text;
+}
+
+async function* withLastLineEnded(pieces: AsyncIterable<string>): AsyncGenerator<Uint8Array> {
+  let last = '\n';
+  try {
+    for await (last of pieces) yield Buffer.from(last);
+  } finally {
+    if (!last.endsWith('\n')) yield Buffer.from('\n');
+  }
 }
 
 export async function chat(
@@ -67,27 +77,31 @@ export async function chat(
 ): Promise<void> {
   const { system, maxTokens, timeout } = options;
   const { client, project } = await openContext(options);
-  const prompt = question === '-' ? await readPrompt() : question;
+  const prompt = question === '-' ? await wholeText(process.stdin.setEncoding('utf8'), 'prompt') : question;
   if (prompt.trim() === '') throw invalidField('prompt', 'must not be empty');
   const stop = new AbortController();
   const timer = setTimeout(() => stop.abort(), parseDuration(timeout));
   const progress = progressLines();
-  const onWait = (reason: string): void => progress(`Waiting: ${reason}`);
-  async function* answer(): AsyncGenerator<Uint8Array> {
-    let last = '\n';
-    try {
-      for await (last of client
-        .models(project)
-        .chat(name, prompt, { system, maxTokens, onWait, signal: stop.signal })) {
+  let finishReason: string | undefined;
+  let isEmpty = true;
+  async function* answer(): AsyncGenerator<string> {
+    for await (const text of client.models(project).chat(name, prompt, {
+      ...{ system, maxTokens, signal: stop.signal },
+      onWait: (reason) => progress(`Waiting: ${reason}`),
+      onThinking: () => {
         clearTimeout(timer);
-        yield Buffer.from(last);
-      }
-    } finally {
-      if (!last.endsWith('\n')) yield Buffer.from('\n');
+        if (isEmpty) progress('Thinking');
+      },
+      onFinish: (reason) => (finishReason = reason),
+    })) {
+      clearTimeout(timer);
+      isEmpty = false;
+      yield text;
     }
   }
   try {
-    await printBytes(answer());
+    if (options.output === 'table') await printBytes(withLastLineEnded(answer()));
+    else print(options.output, { text: await wholeText(answer(), 'answer'), finishReason }, () => {});
   } catch (error) {
     if (!stop.signal.aborted) throw error;
     throw new WeftError('unavailable', `${name} has not answered after ${timeout}: see "weft model get ${name}"`);
@@ -95,4 +109,8 @@ export async function chat(
     clearTimeout(timer);
     await client.close();
   }
+  if (finishReason !== 'length') return;
+  const limit = maxTokens === undefined ? "the engine's limit of tokens" : `--max-tokens ${maxTokens}`;
+  if (isEmpty) throw new WeftError('model_failed', `${name} reached ${limit} before its answer began: raise it`);
+  tell(`The answer was cut short at ${limit}.`);
 }

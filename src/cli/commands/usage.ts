@@ -34,7 +34,9 @@ export async function usage(options: Globals & UsageFilters & { allProjects?: bo
   const report = await (options.allProjects ? client.clusterUsage(asked) : client.usage(project, asked));
   print(options.output, report, () => {
     const time = `from ${report.since} to ${report.until}`;
-    if (report.items.length === 0) return tell(`There is no usage ${time}.`);
+    const hint = options.model ? " --model takes a model's name, not an alias." : '';
+    if (report.items.length === 0)
+      return tell(`There is no usage ${time}. A call shows a few seconds after it ends.${hint}`);
     const rows = report.items.map((row) => rowOf(row, by.includes('key')));
     const first = Object.entries(rows[0] ?? {}).find(([, cell]) => cell !== undefined)?.[0] ?? '';
     printTable(rows.length > 1 ? [...rows, { ...rowOf(report.total, false), [first]: '(total)' }] : rows);

@@ -64,6 +64,8 @@ function addDeploy(noun: Command): void {
       repeated(parsedBy(nameSchema)),
     )
     .option('--remote-model <name>', 'its name at the engine, the provider or the peer', parsedBy(remoteModelSchema))
+    .option('--stream-usage', "ask the server for each stream's tokens (the default)")
+    .option('--no-stream-usage', 'estimate them, for a server that refuses stream_options')
     .option(
       '--unset <field>',
       'remove a field of the spec or the profile, such as fallbacks, scale.max or args (repeatable)',
@@ -73,13 +75,26 @@ function addDeploy(noun: Command): void {
   deploy
     .optionsGroup('Its profile:')
     .option('--profile <name>', 'which one to change, if there are several; a new name adds one', parsedBy(nameSchema))
+    .option('--remove-profile <name>', 'remove this one (repeatable)', repeated(parsedBy(nameSchema)))
     .addOption(
-      new Option('--engine <engine>', 'openai is any server with that API').choices(engines).makeOptionMandatory(),
+      new Option('--engine <engine>', 'openai is any server with that API; a new comfyui model needs "weft apply"')
+        .choices(engines)
+        .makeOptionMandatory(),
     );
   neededOnlyFor(withTemplate(deploy), 'a new profile');
   deploy
     .option('-p, --port <port>', "where the engine listens (default: the engine's usual one)", wholeNumber(1, 65_535))
     .option('--health <path>', "a GET of it must answer 2xx (default: the engine's own)")
+    .option(
+      '--priority <number>',
+      `calls go to the lowest that has a free slot (default: ${modelDefaults.priority})`,
+      wholeNumber(0, 1000),
+    )
+    .option(
+      '--weight <number>',
+      `its share of the calls within its priority (default: ${modelDefaults.weight})`,
+      wholeNumber(1, 1000),
+    )
     .optionsGroup('Its weights:')
     .option('--weights <source>', 'an https URL, hf://ORG/REPO[@REVISION] or volume:NAME[/PATH]', weightsPlace)
     .option('--sha256 <hex>', "the checksum of the URL's file", parsedBy(downloadFields.sha256))
@@ -132,7 +147,7 @@ export function addModel(noun: Command): void {
     .option('--max-tokens <count>', 'the longest answer', wholeNumber(1, 1e9))
     .option(
       '--timeout <duration>',
-      'how long to wait for the first word',
+      'how long to wait until it answers or thinks',
       parsedBy(duration('1s', '7d')),
       modelDefaults.startTime,
     )
