@@ -7,13 +7,13 @@ import { fileURLToPath } from 'node:url';
 
 process.chdir(fileURLToPath(new URL('..', import.meta.url)));
 
-function step(title, stampFile, inputs, work) {
+async function step(title, stampFile, inputs, work) {
   const hash = createHash('sha256');
   for (const file of inputs) hash.update(file).update(readFileSync(file));
   const stamp = hash.digest('hex');
   if (existsSync(stampFile) && readFileSync(stampFile, 'utf8') === stamp) return;
   console.error(`weft: ${title}`);
-  work();
+  await work();
   writeFileSync(stampFile, stamp);
 }
 
@@ -29,7 +29,7 @@ function run(program, args) {
 
 const compiler = 'node_modules/.bin/tsc';
 
-step('installing dependencies', 'node_modules/.weft-stamp', ['package-lock.json'], () => {
+await step('installing dependencies', 'node_modules/.weft-stamp', ['package-lock.json'], () => {
   const justInstalled = ['ci', 'install'].includes(process.env.npm_command) && existsSync(compiler);
   if (!justInstalled) run('npm', ['ci', '--include=dev', '--ignore-scripts']);
 });
@@ -39,7 +39,10 @@ const sources = readdirSync('src', { recursive: true })
   .map((file) => `src/${file}`)
   .sort();
 
-step('compiling', 'dist/.stamp', ['package-lock.json', 'tsconfig.json', ...sources], () => {
+await step('compiling', 'dist/.stamp', ['package-lock.json', 'tsconfig.json', ...sources], async () => {
   rmSync('dist', { recursive: true, force: true });
   run(compiler, []);
+  const { writeOutline } = await import('../dist/cli/outline.js');
+  const { buildProgram } = await import('../dist/cli/program.js');
+  writeOutline(buildProgram());
 });

@@ -1,5 +1,5 @@
 import { type Command, InvalidArgumentError } from 'commander';
-import { z } from 'zod';
+import type { z } from 'zod';
 
 /** A parser for an option's value. A bad one is a usage error that names the option. */
 export function parsedBy<Value>(schema: z.ZodType<Value>): (text: string) => Value {
@@ -10,13 +10,16 @@ export function parsedBy<Value>(schema: z.ZodType<Value>): (text: string) => Val
   };
 }
 
-export const nonEmpty = parsedBy(z.string().min(1, 'must not be empty'));
+export function nonEmpty(text: string): string {
+  if (text === '') throw new InvalidArgumentError('must not be empty');
+  return text;
+}
 
 export function wholeNumber(min: number, max: number): (text: string) => number {
-  const message = `must be a whole number from ${min} to ${max}`;
-  return parsedBy(
-    z.string().regex(/^\d+$/, message).transform(Number).pipe(z.number().min(min, message).max(max, message)),
-  );
+  return (text) => {
+    if (/^\d+$/.test(text) && Number(text) >= min && Number(text) <= max) return Number(text);
+    throw new InvalidArgumentError(`must be a whole number from ${min} to ${max}`);
+  };
 }
 
 /** For an option that may be given many times. */

@@ -1,0 +1,19 @@
+import type { Command } from 'commander';
+import { rootCommand } from './outline.js';
+import { addAccountCommands } from './syntax/account.js';
+import { addLockCommands } from './syntax/locks.js';
+import { addPlacementCommands } from './syntax/placement.js';
+import { addRecordCommands } from './syntax/records.js';
+import { addServerCommands } from './syntax/servers.js';
+import { addUsageCommand } from './syntax/usage.js';
+
+export function buildProgram(): Command {
+  const program = rootCommand();
+  addRecordCommands(program.commandsGroup('Records:'));
+  addLockCommands(program);
+  addPlacementCommands(program);
+  addUsageCommand(program);
+  addAccountCommands(program.commandsGroup('Your account:'));
+  addServerCommands(program.commandsGroup('Running Weft:'));
+  return program;
+}
