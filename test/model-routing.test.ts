@@ -1,8 +1,12 @@
+import { PassThrough, Readable } from 'node:stream';
 import fc from 'fast-check';
 import { describe, expect, it } from 'vitest';
+import { askedIn } from '../src/inference/call-input.js';
 import { engineKeyOf } from '../src/runtime/engine-keys.js';
 import { createKeyring } from '../src/runtime/secrets.js';
+import { Bodies } from '../src/serving/bodies.js';
 import { withMembers } from '../src/serving/json-source.js';
+import { PoolRouter } from '../src/serving/pool-router.js';
 import { choose } from '../src/serving/routes.js';
 
 function replica(instance, { priority = 0, weight = 1, az = 'a', concurrency = 8, ...standing } = {}) {
@@ -63,6 +67,60 @@ describe("a model's next call", () => {
 
   it('does not go back to a replica that has failed it', () => {
     expect(spread(2, [replica('x'), replica('y', { concurrency: 1 })], new Set('x'))).toBe('y-');
+  });
+});
+
+it('does not hold a call that has a fallback for hosts that do not answer', async () => {
+  const link = { answers: true };
+  const router = new PoolRouter({ dc: 'a', serving: { wait: '1m' }, mostWaiting: 9, linkTo: () => link, onWait() {} });
+  router.routes.set('x', replica('x', { link, inFlight: 8 }));
+  const { signal } = new AbortController();
+  const wish = { protocol: 'http', signal, cameAt: 0, until: performance.now() + 60_000, unlessCutOff: true };
+  const waiting = router.acquire(wish);
+  link.answers = false;
+  router.review();
+  await expect(waiting).rejects.toMatchObject({ code: 'host_unreachable' });
+  expect(() => router.acquire(wish)).toThrow('cannot be reached');
+});
+
+describe('a body', () => {
+  const read = (x) => askedIn(Buffer.from(`{"model":"m","stream":true,${x}}`), 'completions', 64);
+
+  it.each([
+    ['nested deeper than 64', `"stream_options":${'{"a":'.repeat(20_000)}1${'}'.repeat(20_000)}`],
+    ['objects, arrays and strings', `"x":[${'{},'.repeat(250_000)}1]`],
+    ['values', `"x":[${'1,'.repeat(2_000_000)}1]`],
+    ['stream_options', `"stream_options":{"a":"${'x'.repeat(1024)}"}`],
+  ])('is refused for: %s', (words, member) => {
+    expect(() => read(member)).toThrow(words);
+  });
+
+  it('may hold many token ids, and any text', () => {
+    expect(read(`"prompt":[${'1,'.repeat(299_999)}1],"x":"\\"${'{['.repeat(300_000)}"`).promptTokens).toBe(300_000);
+  });
+
+  it("takes the room of its model's project, whoever sent it", async () => {
+    const bodies = new Bodies({ invocation: '128Ki', requestTime: '1s' });
+    const [leaving, done] = [new AbortController(), new PassThrough()];
+    const moved = [];
+    const send = (owner) => {
+      const body = { stream: Readable.from([Buffer.alloc(2 ** 17)]), length: 2 ** 17 };
+      return bodies.with(
+        async () => owner,
+        body,
+        leaving.signal,
+        async (_, moveTo) => {
+          await moveTo('acme');
+          moved.push(owner);
+          await new Promise((resolve) => done.once('close', resolve));
+        },
+      );
+    };
+    const calls = Promise.allSettled(['a', 'b', 'c', 'd'].map(send));
+    await expect.poll(() => moved.length).toBe(3);
+    leaving.abort();
+    done.destroy();
+    expect((await calls).map(({ reason }) => reason?.code)).toEqual([undefined, undefined, undefined, 'queue_full']);
   });
 });
 

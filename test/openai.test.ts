@@ -31,8 +31,8 @@ beforeAll(async () => {
     });
   };
   host = await addServingHost(scope, appliance, 'host-a', boot);
-  await appliance.client.projects.put('other', { spec: {} });
-  for (const project of ['acme', 'other'])
+  for (const project of ['other', 'third']) await appliance.client.projects.put(project, { spec: {} });
+  for (const project of ['acme', 'other', 'third'])
     await appliance.client.volumes(project).put('tuned', { spec: { size: '1Gi' } });
   const tuning = appliance.client.microvms('acme');
   await tuning.put('tuning', {
@@ -173,7 +173,7 @@ describe.concurrent('the routes', () => {
   });
 
   it("refuses with OpenAI's errors", async ({ expect }) => {
-    await deploy('hidden', undefined, {}, 'other');
+    await deploy('hidden', undefined, {}, 'third');
     const refusal = async (promise) => {
       const error = await failureOf(promise);
       return [error.constructor, error.code];
@@ -182,7 +182,7 @@ describe.concurrent('the routes', () => {
       OpenAI.AuthenticationError,
       'invalid_api_key',
     ]);
-    for (const name of ['nothing', 'hidden', 'other/hidden', 'nowhere/echo'])
+    for (const name of ['nothing', 'hidden', 'third/hidden', 'nowhere/echo'])
       expect(await refusal(chat(name))).toEqual([OpenAI.NotFoundError, 'model_not_found']);
     for (const [name, spec] of Object.entries({ viewer: { role: 'viewer' }, elsewhere: { models: ['slow'] } }))
       expect(await refusal(chat('gpt-4.1', {}, clientFor(await newKey(name, spec))))).toEqual([
@@ -209,6 +209,14 @@ describe.concurrent('the routes', () => {
     ['{"model":"echo"}', { 'weft-via': 'a,b,c,d,e' }, 508, 'loop_detected'],
   ])('refuses %s with %o', async ([raw, headers, status, code], { expect }) => {
     expect(await post(raw, { headers })).toMatchObject({ status, body: { error: { code } } });
+  });
+
+  it('does not read a large body from a caller who may use no model', async ({ expect }) => {
+    const token = await appliance.issuer.sign({ sub: 'nobody', groups: [] });
+    expect(await post('x'.repeat(100_000), { token })).toMatchObject({
+      status: 404,
+      body: { error: { code: 'model_not_found' } },
+    });
   });
 
   it('refuses a body over the limit, and reaches no other path of an engine or of its pool', async ({ expect }) => {
@@ -308,6 +316,27 @@ describe.concurrent('retries and fallbacks', () => {
     expect(calls).toBe(2);
   });
 
+  it('keeps the priorities after an error answer, until another replica does better', async ({ expect }) => {
+    const seen = [];
+    let fails = (_) => false;
+    const hook = ({ instance }) => ({
+      onCall(call) {
+        seen.push(instance);
+        return fails(instance) && faults.error(call);
+      },
+    });
+    await deploy('picky', hook, { scale: { min: 2 } });
+    await ready(expect, 'picky', 2);
+    await chat('picky');
+    const [first] = seen;
+    // The second replica's refusal is not a failure, so a mark would be on the first alone.
+    fails = (instance) => instance === first;
+    await failureOf(openai.chat.completions.create({ ...asking('picky'), max_tokens: 5000 }));
+    await chat('picky');
+    await chat('picky');
+    expect(seen.map((each) => each === first)).toEqual([true, true, false, true, false, false]);
+  });
+
   it('gives the failure of the model that was named when all fail, and follows no circle', async ({ expect }) => {
     const failing = (status) => () => ({
       onCall: ({ outgoing }) => outgoing.writeHead(status).end(`trouble ${status}`),
@@ -326,6 +355,22 @@ describe.concurrent('retries and fallbacks', () => {
     await deploy('cheap', () => ({ onCall: faults.error }), { fallbacks: ['dear', 'echo'] });
     expect([await answerer('cheap'), await answerer('cheap')]).toEqual(['acme/dear', 'acme/echo']);
     expect(await failureOf(chat('dear'))).toMatchObject({ status: 429, code: 'rate_limit_exceeded' });
+  });
+
+  it('counts a large body against the room for as long as its stream lasts', async ({ expect }) => {
+    const end = gate();
+    await deploy('roomy', () => ({ beforeToken: (index) => index === 1 && end.opened }), {}, 'third');
+    const { completions } = clientFor(await newKey('large', {}, 'third')).chat;
+    const open = () => completions.create({ ...asking('roomy'), stream: true, padding: 'x'.repeat(1e6) });
+    const streams = await Promise.all([open(), open(), open()]);
+    let ending = false;
+    const late = open().then((stream) => [ending, stream]);
+    await completions.create({ ...asking('roomy', 'one') });
+    ending = true;
+    end.open();
+    await Promise.all(streams.map(all));
+    const [waited, stream] = await late;
+    expect([waited, (await all(stream)).length]).toEqual([true, 4]);
   });
 
   it('gives up on an engine that is silent for its timeout', async ({ expect }) => {

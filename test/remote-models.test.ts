@@ -157,9 +157,60 @@ describe.concurrent('an external model', () => {
       headers: { 'retry-after': '7' },
       body: { error: { message: 'no good: [key]' } },
     });
+    const escaped = await answering(400, {}, `{"error":{"message":"\\u0073${KEY.slice(1)}"}}`);
+    expect(escaped.body.error.message).toBe('[key]');
     provider.stop();
     const { status, text } = await post('errors');
     expect([status, text]).toEqual([502, expect.not.stringContaining('127.')]);
+  });
+
+  const failing = (status) => (_, response) => sendJson(response, status, { error: { message: `${status}` } });
+
+  test('falls back, by alias too, after 402 and 404, and goes on after any error of a fallback', async () => {
+    const own = await external('broke', {}, { fallbacks: ['narrow', 'roomy-alias'] });
+    (await external('narrow')).answer = failing(400);
+    const last = await external('roomy', {}, { aliases: ['roomy-alias'] });
+    for (const status of [402, 404]) {
+      own.answer = failing(status);
+      expect(await say('broke')).toBe('I am roomy');
+    }
+    own.answer = failing(503);
+    last.answer = failing(402);
+    expect((await post('broke')).status).toBe(503);
+  });
+
+  test('is not called as a fallback once it is deleted', async () => {
+    const [own, former] = [await external('patient', {}, { fallbacks: ['former'] }), await external('former')];
+    own.answer = async (call, response) => {
+      await site.call('DELETE', modelPath('former'));
+      failing(500)(call, response);
+    };
+    expect([(await post('patient')).status, former.calls]).toEqual([500, []]);
+  });
+
+  test('is asked for the usage of a stream as its own spec says, whichever model was named', async () => {
+    const strict = await external('strict', {}, { streamUsage: false, fallbacks: ['lenient'] });
+    const lenient = await external('lenient');
+    strict.answer = failing(500);
+    for await (const _ of await openai.chat.completions.create({ model: 'strict', messages, stream: true }));
+    expect([strict, lenient].map(({ calls }) => calls[0].fields.stream_options)).toEqual([
+      undefined,
+      { include_usage: true },
+    ]);
+  });
+
+  test("has its images counted, as a peer's are", async () => {
+    const images = { data: [{ b64_json: 'AA' }, { b64_json: 'AA' }], usage: { input_tokens: 5, output_tokens: 9 } };
+    for (const [model, server] of [
+      ['painter', await external('painter')],
+      ['far-painter', await peer('far-painter')],
+    ]) {
+      server.answer = (_, response) => sendJson(response, 200, images);
+      await openai.images.generate({ model, prompt: 'a fox' }, { headers: { 'weft-tags': 'art' } });
+    }
+    const counted = { requests: 1, failed: 0, images: 2, promptTokens: 5, completionTokens: 9 };
+    const rows = async () => (await site.client.usage('acme', { tag: 'art' })).items;
+    await eventually(rows, [expect.objectContaining(counted), expect.objectContaining(counted)]);
   });
 
   test('breaks off an answer that was cut, aborts when the caller leaves, and times out', async () => {
@@ -452,11 +503,11 @@ test("a cluster's key folder reaches its appliances, apart from the cluster's ow
   const init = async () => (await writeClusterFolder(out, await readClusterInput(file))).changed;
   await init();
   const plain = await readBundle(join(out, 'a'));
-  mkdirSync(join(out, 'keys'));
-  writeFileSync(join(out, 'keys/.big.key.swp'), '\0');
+  mkdirSync(join(out, 'key_files'));
+  writeFileSync(join(out, 'key_files/.big.key.swp'), '\0');
   expect(await init()).toEqual([]);
 
-  writeFileSync(join(out, 'keys/big.key'), `${KEY}\n`);
+  writeFileSync(join(out, 'key_files/big.key'), `${KEY}\n`);
   expect(await init()).toEqual(['a']);
   const config = await readConfig(join(out, 'a/agent.yaml'), agentConfigSchema);
   const placed = Object.entries(await readBundle(join(out, 'a'))).map(([name, text]) => [
@@ -472,11 +523,11 @@ test("a cluster's key folder reaches its appliances, apart from the cluster's ow
     ['odd name', 'key'],
     ['x'.repeat(61), 'key'],
   ]) {
-    writeFileSync(join(out, 'keys', name), text);
+    writeFileSync(join(out, 'key_files', name), text);
     await expect(init()).rejects.toThrow(name);
-    rmSync(join(out, 'keys', name));
+    rmSync(join(out, 'key_files', name));
   }
-  rmSync(join(out, 'keys/big.key'));
+  rmSync(join(out, 'key_files/big.key'));
   await init();
   expect(await readBundle(join(out, 'a'))).toEqual(plain);
   expect(readdirSync(join(out, 'a'))).not.toContain('key.big.key');

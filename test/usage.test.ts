@@ -7,7 +7,9 @@ import { describe, expect, it } from 'vitest';
 import { recordUsage } from '../src/control/usage.js';
 import { UsageLedger } from '../src/control/usage-ledger.js';
 import { reportUsage } from '../src/control/usage-reports.js';
+import { askedIn } from '../src/inference/call-input.js';
 import { CallMeter } from '../src/inference/meter.js';
+import { ModelCall } from '../src/inference/model-call.js';
 import { UsageOutbox } from '../src/inference/usage-outbox.js';
 import { JsonScan } from '../src/inference/usage-scan.js';
 import { Draft } from '../src/raft-view/draft.js';
@@ -35,17 +37,22 @@ function inPieces(bytes, size) {
 
 describe('a meter', () => {
   function meterOf(fields = {}, route = 'chat/completions') {
-    const seen = { readings: [], firstTokens: 0 };
-    const call = { route, fields: { messages, ...fields }, cameAt: 0, signal: new AbortController().signal };
+    const seen = { readings: [], stints: [], firstTokens: 0 };
+    const [model, life] = [{ spec: {} }, new AbortController()];
+    const text = Buffer.from(JSON.stringify({ model: 'm', messages, ...fields }));
+    const call = { route, model, asked: askedIn(text, route, 64), cameAt: 0, signal: life.signal };
+    const sent = (spec) => JSON.parse(new ModelCall(call, text).body({ spec }, 'm'));
     const meter = new CallMeter(call, () => undefined, {
       onFirstToken: () => seen.firstTokens++,
+      onFailedAttempt: (_, stint) => seen.stints.push(stint),
       onEnd: (_, reading) => seen.readings.push(reading),
     });
     const headers = ['content-type', fields.stream ? 'text/event-stream' : 'application/json'];
-    const watch = (body, status = 200) => meter.watch({ answer: { status, headers, body }, sentAt: 0 });
+    meter.sent(model);
+    const watch = (body, status = 200) => meter.watch({ answer: { status, headers, body }, by: model });
     const pass = async (text, size = 65_536, status = 200) =>
       String(await buffer(watch(Readable.from(inPieces(Buffer.from(text), size)), status)));
-    return Object.assign(seen, { meter, watch, pass });
+    return Object.assign(seen, { meter, watch, pass, sent, life });
   }
 
   it('finds the usage of any JSON, however it is cut', () => {
@@ -72,7 +79,22 @@ describe('a meter', () => {
     [{ stream: true, stream_options: 'wrong' }, {}],
     [{}, {}],
   ])('asks for the usage of %j with %j', (fields, edits) => {
-    expect(meterOf(fields).meter.edits).toEqual(edits);
+    const { sent } = meterOf(fields);
+    expect(sent({})).toEqual({ model: 'm', messages, ...fields, ...edits });
+    expect(sent({ streamUsage: false })).toEqual({ model: 'm', messages, ...fields });
+  });
+
+  it.each([
+    ['declined', 0, 0],
+    ['failed', 1, 0],
+    ['timeout', 1, 10],
+  ])('ends the time of an attempt there and then: %s', (how, stints, promptTokens) => {
+    const seen = meterOf();
+    seen.meter.over(how);
+    expect(seen.stints).toHaveLength(stints);
+    seen.life.abort();
+    seen.meter.giveUp();
+    expect(seen.readings).toMatchObject([{ promptTokens, callMs: 0 }]);
   });
 
   it.each([1, 7, 65_536])('takes out only the chunk that it asked for, in pieces of %i bytes', async (size) => {
@@ -121,7 +143,8 @@ describe('a meter', () => {
     await refused.pass('{}', 1, 400);
     const picture = { type: 'image_url', image_url: { url: 'A'.repeat(1e6) } };
     const left = meterOf({ messages: [{ role: 'user', content: [picture, { type: 'text', text: 'what' }] }] });
-    left.meter.giveUp('cancelled', { sentAt: 0 });
+    left.life.abort();
+    left.meter.giveUp();
     expect([images, vectors, refused, left].flatMap(({ readings }) => readings)).toMatchObject([
       { images: 2, promptTokens: 0, estimated: false },
       { images: 0, promptTokens: 9, completionTokens: 0, estimated: false },
@@ -244,6 +267,13 @@ describe('the roll-up', () => {
     expect(view.find('usage', 'uid', 'u2')[0].row.lines).toEqual(lines.slice(0, 50));
   });
 
+  it('starts without a file that is damaged, and keeps it', async () => {
+    const file = join(tempDir(testScope()), 'usage.json');
+    writeFileSync(file, '');
+    expect((await UsageOutbox.open(file, quietLog)).isEmpty).toBe(true);
+    expect([existsSync(file), existsSync(`${file}.damaged`)]).toEqual([false, true]);
+  });
+
   it.each([1, 2])('counts once through lost, doubtful and late sends, and crashes (seed %i)', async (seed) => {
     const random = seededRandom(seed);
     const { take, report } = newStore();
@@ -277,6 +307,7 @@ describe('usage in an appliance', async () => {
   async function engine(request, response) {
     if (request.method === 'GET') return response.end('{}');
     const { user, stream, stream_options } = await json(request);
+    if (user === 'mute') return;
     if (user === 'refuse') return response.writeHead(400).end('{"error":{"message":"no"}}');
     if (user === 'hang') {
       hanging.add(response);
@@ -365,6 +396,13 @@ describe('usage in an appliance', async () => {
     await expect
       .poll(total)
       .toMatchObject({ requests: 3, aborted: 2, estimated: 2, failed: 0, promptTokens: 27, completionTokens: 5 });
+  });
+
+  it.concurrent('has the time and the prompt of a call that timed out', async ({ expect }) => {
+    const { chat, total } = await tenant('mute', { timeout: '1s', tokenRateLimit: '10-H' });
+    for (const status of [504, 429]) await expect(chat({ user: 'mute' })).rejects.toMatchObject({ status });
+    await expect.poll(total).toMatchObject({ requests: 1, failed: 1, estimated: 1, promptTokens: 10 });
+    expect((await total()).callSeconds).toBeGreaterThan(0.9);
   });
 
   it.concurrent('is limited in calls and tokens, for each caller and for all, and a runaway stream is cut off', async ({

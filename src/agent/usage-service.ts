@@ -2,8 +2,8 @@ import { join } from 'node:path';
 import type { Registry } from 'prom-client';
 import { nobody } from '../gateway/callers.js';
 import type { WritePath } from '../gateway/write-path.js';
-import { CallMeter, type MeterEvents, type MeteredCall, type Reading } from '../inference/meter.js';
-import type { Metering } from '../inference/model-call.js';
+import { CallMeter, type MeterEvents, type Reading, type Stint } from '../inference/meter.js';
+import type { CallHead, Metering } from '../inference/model-call.js';
 import { ModelLimits } from '../inference/usage-limits.js';
 import { ModelMetrics } from '../inference/usage-metrics.js';
 import { UsageOutbox } from '../inference/usage-outbox.js';
@@ -42,14 +42,25 @@ function sender({ config, write }: UsageOptions, signal: AbortSignal): (batch: U
 }
 
 /** A call counts in the hour in which it ended. Its time goes to the hours in which it ran, as a GPU's does. */
-function enter(outbox: UsageOutbox, view: View, uid: string, { caller, tags }: MeteredCall, reading: Reading): void {
-  const { by, outcome, promptTokens, completionTokens, images, callMs } = reading;
+function enter(
+  outbox: UsageOutbox,
+  view: View,
+  uid: string,
+  { caller, tags }: CallHead,
+  reading: Stint | Reading,
+): void {
+  const { by, callMs } = reading;
   const owner = { project: by.project ?? '', uid };
   const pool = by.internal.pool && (view.get('pools', by.internal.pool)?.row.owner.name ?? by.name);
   const now = Date.now();
   let from = now - callMs;
   for (let end = from - (from % HOUR_MS) + HOUR_MS; end <= now; from = end, end += HOUR_MS)
     outbox.add(owner, from, { key: caller, model: by.name, pool, tags, callMs: end - from });
+  if (!('outcome' in reading)) {
+    if (now > from) outbox.add(owner, now, { key: caller, model: by.name, pool, tags, callMs: now - from });
+    return;
+  }
+  const { outcome, promptTokens, completionTokens, images } = reading;
   outbox.add(owner, now, {
     key: caller,
     model: by.name,
@@ -76,6 +87,7 @@ export async function startUsage(options: UsageOptions): Promise<Metering & Runn
   const underWay = new Map<CallMeter, string>();
   const events: MeterEvents = {
     onFirstToken: (by, seconds) => metrics.firstToken(by, seconds),
+    onFailedAttempt: (meter, stint) => enter(outbox, view, underWay.get(meter) ?? '', meter.call, stint),
     onEnd: (meter, reading) => {
       enter(outbox, view, underWay.get(meter) ?? '', meter.call, reading);
       underWay.delete(meter);
@@ -100,17 +112,17 @@ export async function startUsage(options: UsageOptions): Promise<Metering & Runn
     failingSince === undefined ? 0 : (performance.now() - failingSince) / 1000,
   );
 
-  const admit = (call: MeteredCall): ReturnType<ModelLimits['admit']> => {
+  const admit: ModelLimits['admit'] = (call, model) => {
     try {
-      return limits.admit(call);
+      return limits.admit(call, model);
     } catch (error) {
-      metrics.refused(call.model);
+      metrics.refused(model);
       throw error;
     }
   };
   return {
     open: (call) => {
-      const meter = new CallMeter(call, (model) => admit({ ...call, model }), events);
+      const meter = new CallMeter(call, admit, events);
       underWay.set(meter, view.get('projects', call.model.project ?? '')?.row.internal.uid ?? '');
       return meter;
     },

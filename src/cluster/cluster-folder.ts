@@ -4,7 +4,7 @@ import { existsSync } from 'node:fs';
 import { readdir } from 'node:fs/promises';
 import { join } from 'node:path';
 import { z } from 'zod';
-import { bundleSchema, KEY_FOLDER, layoutSchema, whyNotSameCluster } from '../resources/bundle.js';
+import { bundleSchema, layoutSchema, whyNotSameCluster } from '../resources/bundle.js';
 import { type ClusterFile, hostOf } from '../resources/cluster-file.js';
 import { WeftError } from '../resources/errors.js';
 import { nameSchema, portSchema } from '../resources/names.js';
@@ -17,6 +17,8 @@ import { readKeyFiles } from './key-files.js';
 
 const KEYS_FILE = 'cluster-keys.json';
 const SUMMARY_FILE = 'cluster.json';
+/** No DC can have this name, and so no bundle. */
+const KEY_FILES_FOLDER = 'key_files';
 
 const summarySchema = z.object({
   layout: layoutSchema,
@@ -62,8 +64,7 @@ export async function writeClusterFolder(
   if (inTheWay)
     throw new WeftError('conflict', `${join(dir, inTheWay)} would be overwritten: choose a new or empty folder`);
   for (const { name } of file.dcs) await requireBundleFolder(join(dir, name));
-  // A DC of that name has its bundle there.
-  const keyFiles = file.dcs.some(({ name }) => name === KEY_FOLDER) ? {} : await readKeyFiles(join(dir, KEY_FOLDER));
+  const keyFiles = await readKeyFiles(join(dir, KEY_FILES_FOLDER));
   const keys = await loadOrCreateClusterKeys(join(dir, KEYS_FILE));
   const layout = layoutOf(file, keys);
   const obstacle = before && !newAppliances && whyNotSameCluster(before.layout, layout);

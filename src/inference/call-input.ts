@@ -2,11 +2,19 @@
 
 import type { IncomingHttpHeaders } from 'node:http';
 import { invalidField, messageOf, quote, WeftError } from '../resources/errors.js';
+import { extentOf } from '../serving/json-source.js';
+import type { Asked, ModelRoute } from './model-call.js';
+import { estimatePrompt, expectedOutput, writesText } from './usage-tokens.js';
 
 const MOST_TAGS = 8;
 const TAG = /^[\w.:/=@-]{1,64}$/;
 const MOST_HOPS = 4;
 const CLUSTER_ID = /^[\w-]{1,64}$/;
+/** Objects, arrays and strings. Parsed, `{}` takes over twenty times its bytes. */
+const MOST_PARTS = 250_000;
+/** Numbers are cheap, and a prompt may be a list of token ids. */
+const MOST_VALUES = 2_000_000;
+const LONGEST_STREAM_OPTIONS = 1024;
 
 function listIn(header: string | string[] | undefined): string[] {
   return header === undefined
@@ -39,19 +47,43 @@ function isObject(value: unknown): value is Record<string, unknown> {
   return typeof value === 'object' && value !== null && !Array.isArray(value);
 }
 
-/** Only what the gateway acts on is checked. The rest is the engine's to judge. */
-export function fieldsOf(body: Buffer): { fields: Record<string, unknown>; model: string } {
-  let fields: unknown;
+function parse(text: string, nesting: number): unknown {
+  const { depth, parts, commas } = extentOf(text);
+  if (depth > nesting) throw new WeftError('invalid_json', `the body is nested deeper than ${nesting} levels`);
+  if (parts > MOST_PARTS)
+    throw new WeftError('too_large', `the body holds more than ${MOST_PARTS} objects, arrays and strings`);
+  if (commas >= MOST_VALUES) throw new WeftError('too_large', `the body holds more than ${MOST_VALUES} values`);
   try {
-    fields = JSON.parse(body.toString());
+    return JSON.parse(text);
   } catch (error) {
     throw new WeftError('invalid_json', `the body is not valid JSON: ${messageOf(error)}`);
   }
+}
+
+function optionsForUsage(given: unknown): object | undefined {
+  if (given === undefined || given === null) return { include_usage: true };
+  // Options of another type are the engine's to refuse.
+  if (!isObject(given) || given.include_usage === true) return undefined;
+  if (JSON.stringify(given).length > LONGEST_STREAM_OPTIONS)
+    throw invalidField('stream_options', `must be at most ${LONGEST_STREAM_OPTIONS} characters`);
+  return { ...given, include_usage: true };
+}
+
+/** Only what the gateway acts on is checked, and kept. The rest is the engine's to judge. */
+export function askedIn(body: Buffer, route: ModelRoute, nesting: number): Asked {
+  const fields = parse(body.toString(), nesting);
   if (!isObject(fields)) throw new WeftError('invalid_json', 'the body must be a JSON object');
-  const { model, stream } = fields;
+  const { model } = fields;
+  const stream = fields.stream ?? false;
   if (typeof model !== 'string' || model === '')
     throw invalidField('model', 'is required, as PROJECT/NAME, a name or an alias');
   // An engine may take "true" or 1 for true, and would then stream without saying what it used.
-  if (typeof (stream ?? false) !== 'boolean') throw invalidField('stream', 'must be true or false');
-  return { fields, model };
+  if (typeof stream !== 'boolean') throw invalidField('stream', 'must be true or false');
+  return {
+    name: model,
+    stream,
+    usageOptions: stream && writesText(route) ? optionsForUsage(fields.stream_options) : undefined,
+    promptTokens: estimatePrompt(route, fields),
+    outputTokens: expectedOutput(route, fields),
+  };
 }

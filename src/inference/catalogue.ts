@@ -29,9 +29,22 @@ export class Catalogue {
       .map(({ row }) => row);
   }
 
-  resolve(caller: Caller, name: string): StoredModel {
+  /** One with a model that they may use: whose room a large body takes until its model is known. */
+  someProjectOf(caller: Caller): string {
+    const project = this.usableBy(caller)[0]?.project;
+    if (project) return project;
+    const message = 'there is no model that you may use';
+    throw new WeftError('not_found', message, [{ field: 'model', message }]);
+  }
+
+  /** By a name or an alias, bare or after its project. */
+  named(name: string): StoredModel[] {
     this.#byName ??= this.#index();
-    const named = (this.#byName.get(name) ?? []).flatMap((id) => this.view.get('models', id)?.row ?? []);
+    return (this.#byName.get(name) ?? []).flatMap((id) => this.view.get('models', id)?.row ?? []);
+  }
+
+  resolve(caller: Caller, name: string): StoredModel {
+    const named = this.named(name);
     const usable = named.filter((model) => caller.mayUseModel(model.project ?? '', model.name));
     if (usable.length > 1)
       throw invalidField(

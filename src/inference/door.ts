@@ -3,24 +3,24 @@
 import { randomUUID } from 'node:crypto';
 import type { IncomingMessage } from 'node:http';
 import { unescape as percentDecode } from 'node:querystring';
+import { finished } from 'node:stream/promises';
 import type { View } from '../raft-view/view.js';
 import { REQUEST_ID_HEADER } from '../resources/call-headers.js';
 import { invalidField, quote, WeftError } from '../resources/errors.js';
 import { recordId } from '../resources/stored.js';
 import type { StoredModel } from '../resources/stored-model.js';
 import type { Log } from '../runtime/log.js';
-import type { Bodies } from '../serving/bodies.js';
+import { type Bodies, SMALL_BODY_BYTES } from '../serving/bodies.js';
 import type { Caller, Entrance } from '../serving/entrance.js';
 import { Exchange } from '../serving/exchange.js';
 import type { FrontDoorOptions, FrontDoors } from '../serving/front-doors.js';
-import { withMembers } from '../serving/json-source.js';
-import { fieldsOf, tagsOf, viaOf } from './call-input.js';
+import { askedIn, tagsOf, viaOf } from './call-input.js';
 import { Catalogue, noSuchModel } from './catalogue.js';
-import { Fallbacks, type Progress, takesRoute } from './fallbacks.js';
+import { Fallbacks, takesRoute } from './fallbacks.js';
 import type { HostedOptions } from './hosted.js';
 import {
   type Metering,
-  type ModelCall,
+  ModelCall,
   type ModelRoute,
   modelRoutes,
   type RemoteModels,
@@ -62,12 +62,12 @@ class ModelDoor {
 
   constructor(private readonly options: ModelDoorOptions) {
     this.#catalogue = new Catalogue(options.view, options.signal);
-    this.#fallbacks = new Fallbacks(options);
+    this.#fallbacks = new Fallbacks(options, this.#catalogue);
   }
 
   async serve(exchange: Exchange, upgrade: boolean): Promise<void> {
     const { entrance, bodies, remotes } = this.options;
-    const { incoming, life } = exchange;
+    const { incoming, outgoing, life } = exchange;
     const cameAt = performance.now();
     const id = randomUUID();
     exchange.headers.push(REQUEST_ID_HEADER, id, 'x-request-id', id);
@@ -83,19 +83,22 @@ class ModelDoor {
     if ('listed' in target)
       return exchange.send(200, JSON.stringify(await this.#list(caller, target.listed, via, life.signal)));
     const tags = tagsOf(incoming.headers);
-    await bodies.with(caller.project ?? caller.name, exchange.body, life.signal, async (body) => {
-      const { fields, model: name } = fieldsOf(body);
-      const model = await entrance.lookUp(() => this.#catalogue.resolve(caller, name));
-      const { route } = target;
+    const { route } = target;
+    const { signal } = life;
+    const owner = (): Promise<string> => entrance.lookUp(() => this.#catalogue.someProjectOf(caller));
+    await bodies.with(owner, exchange.body, signal, async (body, moveTo) => {
+      const asked = askedIn(body, route, bodies.limits.nesting);
+      const resolve = (): StoredModel => this.#catalogue.resolve(caller, asked.name);
+      const isLarge = body.length > SMALL_BODY_BYTES;
+      if (isLarge) await moveTo((await entrance.lookUp(resolve)).project ?? '');
+      const model = await entrance.lookUp(resolve);
       if (!takesRoute(model, route))
         throw invalidField('model', `${recordId(model)} only makes images, at /v1/images/generations`);
       entrance.watch(life, () => caller.authorizeModel(model.project ?? '', model.name));
-      const { signal } = life;
-      await this.#answer(
-        exchange,
-        { id, route, model, caller: caller.name, fields, bytes: body.length, tags, via, cameAt, signal },
-        body,
-      );
+      const head = { id, route, model, caller: caller.name, asked, tags, via, cameAt, signal };
+      await this.#answer(exchange, new ModelCall(head, body));
+      // undici keeps what it has sent until the answer ends, so the room is kept too.
+      if (isLarge) await finished(outgoing, { signal }).catch(() => {});
     });
   }
 
@@ -129,18 +132,13 @@ class ModelDoor {
     return show(model);
   }
 
-  async #answer(exchange: Exchange, call: Omit<ModelCall, 'body'>, body: Buffer): Promise<void> {
-    const meter = this.options.metering.open(call);
-    const progress: Progress = { turnTo: (fallback) => meter.turnTo(fallback) };
+  async #answer(exchange: Exchange, call: ModelCall): Promise<void> {
+    const meter = this.options.metering.open(call.head);
     let served: Served;
     try {
-      served = await this.#fallbacks.serve(
-        { ...call, body: (model) => withMembers(body, { ...meter.edits, model }) },
-        progress,
-      );
+      served = await this.#fallbacks.serve(call, meter);
     } catch (error) {
-      if (call.signal.aborted) meter.giveUp('cancelled', progress.working);
-      else meter.giveUp(error instanceof WeftError ? error.code : 'internal');
+      meter.giveUp();
       throw error;
     }
     exchange.relay({ ...served.answer, body: meter.watch(served) }, ['weft-model', recordId(served.by)]);

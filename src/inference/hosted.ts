@@ -10,10 +10,11 @@ import { engineKeyOf } from '../runtime/engine-keys.js';
 import type { Keyring } from '../runtime/secrets.js';
 import { SMALL_BODY_BYTES } from '../serving/bodies.js';
 import type { Answer, EnginePath, EngineWish } from '../serving/paths.js';
+import { CUT_OFF } from '../serving/pool-router.js';
 import type { Target } from '../serving/routes.js';
 import { begun, isFailure } from './answers.js';
 import { generateImages } from './comfyui.js';
-import type { EngineLink, ModelCall } from './model-call.js';
+import type { EngineLink, ModelCall, Progress } from './model-call.js';
 import { RETRY_AFTER_SECONDS } from './openai-errors.js';
 
 /** So that a call which crashes its engine cannot take down every replica. */
@@ -45,36 +46,48 @@ function restated(error: unknown, model: StoredModel): unknown {
 }
 
 export class HostedModels {
+  readonly #authorizations = new WeakMap<Target, string>();
+
   constructor(private readonly options: HostedOptions) {}
 
-  /** `onSent` is called whenever a replica is given the call. With `hurry`, it is not held for one to start. */
-  async send(call: ModelCall, model: StoredModel, hurry: boolean, onSent: () => void): Promise<Answer> {
+  /** With `hasNext`, a fallback is to come, and the call is not held for replicas that fail or cannot be reached. */
+  async send(call: ModelCall, model: StoredModel, hasNext: boolean, progress: Progress): Promise<Answer> {
     const { engines } = this.options;
     const { pool = '' } = model.internal;
+    const hurry = hasNext && model.status.phase === 'Failing';
     const until = performance.now() + (hurry ? 0 : parseDuration(model.spec.wait ?? modelDefaults.wait));
     const avoid = new Set<string>();
     let failure: Answer | WeftError | undefined;
     while (avoid.size < MOST_REPLICAS) {
-      const tried: { instance?: string } = {};
-      const take = ({ instance }: Target): string => {
-        tried.instance = instance;
-        onSent();
-        return `Bearer ${engineKeyOf(this.options.keyring, instance)}`;
+      const tried: { instance?: string | undefined } = {};
+      const take = (target: Target): string => {
+        tried.instance = target.instance;
+        progress.sent(model);
+        return this.#authorizationFor(target);
       };
-      const wish = {
+      const wish: EngineWish = {
         pool,
         member: model.name,
         avoid,
         signal: call.signal,
         waitMs: Math.max(0, until - performance.now()),
+        unlessCutOff: hasNext && !failure,
+        onDeclined: () => {
+          tried.instance = undefined;
+          progress.over('declined');
+        },
       };
       try {
-        const answer = await (model.spec.comfyui
+        const reply = await (model.spec.comfyui
           ? this.#draw(call, model, wish, take)
           : this.#post(call, model, wish, take));
-        if (!answer) break;
-        failure = await begun(answer);
-        if (!isFailure(failure)) return failure;
+        if (!reply) break;
+        const answer = await begun(reply);
+        // llama-server answers 500 to some mistakes of the caller's, so only another's success shows the fault.
+        if (answer.status < 300) for (const instance of avoid) engines.suspect(pool, instance);
+        if (!isFailure(answer)) return answer;
+        failure = answer;
+        progress.over('failed');
       } catch (thrown) {
         const error = restated(thrown, model);
         const turnedAway = ['no_replica', 'queue_full'].includes(String(codeOf(error)));
@@ -83,14 +96,23 @@ export class HostedModels {
         if (codeOf(error) === 'no_replica') throw this.#notReady(model);
         if (!(error instanceof WeftError) || !['model_failed', 'model_timeout'].includes(error.code)) throw error;
         failure = error;
+        progress.over(error.code === 'model_timeout' ? 'timeout' : 'failed');
+        if (tried.instance) engines.suspect(pool, tried.instance);
       }
       call.signal.throwIfAborted();
       if (!tried.instance) break;
       avoid.add(tried.instance);
-      engines.suspect(pool, tried.instance);
     }
     if (failure && 'body' in failure) return failure;
     throw failure ?? this.#notReady(model);
+  }
+
+  #authorizationFor(target: Target): string {
+    const known = this.#authorizations.get(target);
+    if (known) return known;
+    const authorization = `Bearer ${engineKeyOf(this.options.keyring, target.instance)}`;
+    this.#authorizations.set(target, authorization);
+    return authorization;
   }
 
   #post(
@@ -99,20 +121,21 @@ export class HostedModels {
     wish: EngineWish,
     take: (target: Target) => string,
   ): Promise<Answer | undefined> {
-    const accept = call.fields.stream === true ? 'text/event-stream' : 'application/json';
+    const { id, route, asked } = call.head;
+    const accept = asked.stream ? 'text/event-stream' : 'application/json';
     return this.options.engines.post(wish, call.bytes > SMALL_BODY_BYTES, (target) => ({
-      path: `/v1/${call.route}`,
+      path: `/v1/${route}`,
       headers: [
         'content-type',
         'application/json',
         'accept',
         accept,
         'x-request-id',
-        call.id,
+        id,
         'authorization',
         take(target),
       ],
-      body: call.body(target.profile?.model ?? recordId(model)),
+      body: call.body(model, target.profile?.model ?? recordId(model)),
     }));
   }
 
@@ -134,6 +157,7 @@ export class HostedModels {
   }
 
   #notReady(model: StoredModel): WeftError {
+    if (this.options.engines.isCutOff(model.internal.pool ?? '')) return new WeftError('no_replica', CUT_OFF);
     const { phase, reason } = (this.options.view.get('models', recordId(model))?.row ?? model).status;
     const state =
       phase === 'Ready' ? 'its replicas are busy' : phase === 'Failing' ? 'it does not come up' : 'it is starting';

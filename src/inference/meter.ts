@@ -1,29 +1,32 @@
 import { finished, Readable } from 'node:stream';
 import type { StoredModel } from '../resources/stored-model.js';
 import type { TokenTab } from '../serving/rate-limits.js';
-import type { Meter, ModelCall, Served } from './model-call.js';
+import { type CallHead, type Meter, type Progress, type Served, usageOptionsFor } from './model-call.js';
 import { type AnswerScan, EventScan, nothingSeen, WholeScan } from './usage-scan.js';
-import { outputSoFar, type Tokens, tokensOf, writesText } from './usage-tokens.js';
+import { outputSoFar, type Tokens, tokensOf } from './usage-tokens.js';
 
-export type MeteredCall = Omit<ModelCall, 'body'>;
+/** How long one attempt kept a model at work. */
+export interface Stint {
+  by: StoredModel;
+  callMs: number;
+}
 
 export type CallOutcome = 'ok' | 'failed' | 'aborted';
 
-export interface Reading extends Tokens {
+export interface Reading extends Tokens, Stint {
   /** The model that answered, or else the one that was named. */
   by: StoredModel;
   outcome: CallOutcome;
   images: number;
-  callMs: number;
 }
 
 export interface MeterEvents {
   onFirstToken(by: StoredModel, seconds: number): void;
+  onFailedAttempt(meter: CallMeter, stint: Stint): void;
   /** Once for each call. */
   onEnd(meter: CallMeter, reading: Reading): void;
 }
 
-const NO_EDITS = {};
 const NO_TOKENS: Tokens = { promptTokens: 0, completionTokens: 0, estimated: false };
 
 /** With a blank line first, which ends an event that may be open. */
@@ -36,49 +39,54 @@ const OVER_LIMIT = `\ndata: ${JSON.stringify({
   },
 })}\n\n`;
 
-function editsFor(call: MeteredCall): Meter['edits'] {
-  const { stream, stream_options: given } = call.fields;
-  const options = given ?? {};
-  // Options of another type are the engine's to refuse.
-  if (stream !== true || !writesText(call) || typeof options !== 'object' || Array.isArray(options)) return NO_EDITS;
-  if (Reflect.get(options, 'include_usage') === true) return NO_EDITS;
-  return { stream_options: { ...options, include_usage: true } };
-}
-
 function isEventStream(headers: readonly string[]): boolean {
   const at = headers.findIndex((name, index) => index % 2 === 0 && name === 'content-type');
   return at >= 0 && /^\s*text\/event-stream/i.test(headers[at + 1] ?? '');
 }
 
 export class CallMeter implements Meter {
-  readonly edits: Meter['edits'];
   readonly #tabs = new Map<StoredModel, TokenTab>();
-  #working: Omit<Served, 'answer'> | undefined;
+  #working: StoredModel | undefined;
+  #sentAt = 0;
+  #timedOut: StoredModel[] | undefined;
   #scan: AnswerScan | undefined;
   #refused = false;
   #over = false;
 
   constructor(
-    readonly call: MeteredCall,
-    private readonly admit: (model: StoredModel) => TokenTab | undefined,
+    readonly call: CallHead,
+    private readonly admit: (call: CallHead, model: StoredModel) => TokenTab | undefined,
     private readonly events: MeterEvents,
   ) {
-    this.edits = editsFor(call);
     this.turnTo(call.model);
   }
 
   turnTo(model: StoredModel): void {
-    const tab = this.admit(model);
+    const tab = this.admit(this.call, model);
     if (tab) this.#tabs.set(model, tab);
+  }
+
+  sent(by: StoredModel): void {
+    this.#working = by;
+    this.#sentAt = performance.now();
+  }
+
+  over(how: Parameters<Progress['over']>[0]): void {
+    const by = this.#working;
+    if (by && how !== 'declined' && !this.#over) this.events.onFailedAttempt(this, { by, callMs: this.#callMs() });
+    if (by && how === 'timeout') this.#timedOut = [...(this.#timedOut ?? []), by];
+    this.#working = undefined;
   }
 
   watch(served: Served): Readable {
     const { status, headers, body: source } = served.answer;
-    const scan = isEventStream(headers) ? new EventScan(this.edits !== NO_EDITS) : new WholeScan();
-    this.#turnFromAllBut(served.by);
-    this.#working = served;
+    const scan = isEventStream(headers)
+      ? new EventScan(usageOptionsFor(this.call, served.by) !== undefined)
+      : new WholeScan();
     this.#scan = scan;
     this.#refused = status >= 300;
+    if (!this.#refused) this.#timedOut = undefined;
+    this.#turnFromOthers();
     let open = true;
     const close = (outcome: CallOutcome, last: Buffer | string): void => {
       open = false;
@@ -117,10 +125,11 @@ export class CallMeter implements Meter {
     return body;
   }
 
-  giveUp(_code: string, working?: Omit<Served, 'answer'>): void {
-    this.#turnFromAllBut(working?.by);
-    this.#working = working;
-    this.end(working || this.call.signal.aborted ? 'aborted' : 'failed');
+  giveUp(): void {
+    const left = this.call.signal.aborted;
+    if (!left) this.over('failed');
+    this.#turnFromOthers();
+    this.end(left ? 'aborted' : 'failed');
   }
 
   /** Records what the call has used so far. Only the first time counts. */
@@ -132,22 +141,32 @@ export class CallMeter implements Meter {
     const seen = this.#scan?.seen ?? nothingSeen();
     const outcome = this.#refused || seen.hasError ? 'failed' : seen.done ? 'ok' : how;
     const didWork = working && !this.#refused && (!seen.hasError || seen.hasText || seen.usage);
-    const tokens = didWork ? tokensOf(call, seen) : NO_TOKENS;
+    const tokens = didWork || this.#timedOut ? tokensOf(call, seen) : NO_TOKENS;
     for (const tab of this.#tabs.values()) tab.settle(tokens.promptTokens + tokens.completionTokens);
     this.events.onEnd(this, {
       ...tokens,
-      by: working?.by ?? call.model,
+      by: working ?? call.model,
       outcome,
       images: didWork && call.route === 'images/generations' ? seen.images : 0,
-      callMs: working ? Math.max(0, Math.round(performance.now() - working.sentAt)) : 0,
+      callMs: working ? this.#callMs() : 0,
     });
   }
 
-  /** A fallback that did not answer is charged nothing. */
-  #turnFromAllBut(by: StoredModel | undefined): void {
+  #callMs(): number {
+    return Math.round(performance.now() - this.#sentAt);
+  }
+
+  /** A fallback that did no work is charged nothing. */
+  #turnFromOthers(): void {
     if (this.#over) return;
     for (const [model, tab] of this.#tabs)
-      if (model !== by && model !== this.call.model && this.#tabs.delete(model)) tab.settle(0);
+      if (
+        model !== this.#working &&
+        model !== this.call.model &&
+        !this.#timedOut?.includes(model) &&
+        this.#tabs.delete(model)
+      )
+        tab.settle(0);
   }
 
   /** Gives whether the stream may go on. */

@@ -2,12 +2,25 @@
 
 import type { Duplex } from 'node:stream';
 import type { StoredModel } from '../resources/stored-model.js';
+import { withMembers } from '../serving/json-source.js';
 import type { Answer } from '../serving/paths.js';
 
 export const modelRoutes = ['chat/completions', 'completions', 'embeddings', 'images/generations'] as const;
 export type ModelRoute = (typeof modelRoutes)[number];
 
-export interface ModelCall {
+/** What the gateway keeps of a parsed body, which may be many times as large as its text. */
+export interface Asked {
+  /** Of the model, as the caller wrote it. */
+  name: string;
+  stream: boolean;
+  /** The `stream_options` that make an engine report its usage, if the caller's own do not. */
+  usageOptions: object | undefined;
+  /** Estimates. */
+  promptTokens: number;
+  outputTokens: number;
+}
+
+export interface CallHead {
   id: string;
   /** Under /v1/. */
   route: ModelRoute;
@@ -15,12 +28,7 @@ export interface ModelCall {
   model: StoredModel;
   /** A user's name, or `api-key/PROJECT/NAME`. */
   caller: string;
-  /** The body, parsed. What is passed on comes from `body`, which keeps every number as it was written. */
-  fields: Readonly<Record<string, unknown>>;
-  /** Of the body. */
-  bytes: number;
-  /** The caller's own text, with `model` set, and the edits of its meter. */
-  body(model: string): Buffer;
+  asked: Asked;
   /** From Weft-Tags, sorted. */
   tags: readonly string[];
   /** From Weft-Via: the clusters that it has passed before this one. */
@@ -31,13 +39,41 @@ export interface ModelCall {
   signal: AbortSignal;
 }
 
+export class ModelCall {
+  constructor(
+    readonly head: CallHead,
+    private readonly text: Buffer,
+  ) {}
+
+  get signal(): AbortSignal {
+    return this.head.signal;
+  }
+
+  get bytes(): number {
+    return this.text.length;
+  }
+
+  /** Parsed anew at each use. */
+  get fields(): unknown {
+    return JSON.parse(this.text.toString());
+  }
+
+  /** The caller's own text for `model`, whose server knows it as `name`. */
+  body(model: StoredModel, name: string): Buffer {
+    const stream_options = usageOptionsFor(this.head, model);
+    return withMembers(this.text, stream_options ? { stream_options, model: name } : { model: name });
+  }
+}
+
+export function usageOptionsFor({ asked }: CallHead, { spec }: StoredModel): object | undefined {
+  return spec.streamUsage === false ? undefined : asked.usageOptions;
+}
+
 /** Its body is not compressed, and its first byte has arrived unless it has none. */
 export interface Served {
   answer: Answer;
   /** The one that was named, or a fallback. */
   by: StoredModel;
-  /** When the attempt that gave this answer got its slot, or set out. On the clock of `performance.now`. */
-  sentAt: number;
 }
 
 /** A connection to a replica's port. It holds one slot until it is closed. */
@@ -47,21 +83,27 @@ export interface EngineLink {
   authorization: string;
 }
 
-/** Of one call. It ends with `watch` or with `giveUp`. */
-export interface Meter {
-  /** Members to set in the body, so that the engine reports what it used. */
-  readonly edits: Readonly<Record<string, unknown>>;
+/** What a call's meter is told of its attempts. */
+export interface Progress {
   /** Counts the call against a fallback's limits too, or throws `RateLimited`. */
   turnTo(fallback: StoredModel): void;
+  /** An attempt has got its slot, or sets out. */
+  sent(by: StoredModel): void;
+  /** The attempt that is under way, if any, will not answer the caller. No replica has seen one that was `declined`. */
+  over(how: 'declined' | 'failed' | 'timeout'): void;
+}
+
+/** Of one call. It ends with `watch` or with `giveUp`. */
+export interface Meter extends Progress {
   /** The body to give the caller. It fails if the answer's does, and destroying it aborts the call. Its length may differ if it is an event stream. */
   watch(served: Served): Answer['body'];
-  /** Nothing was answered. `working` is set if the caller left while a model was at work on the call. */
-  giveUp(code: string, working?: Omit<Served, 'answer'>): void;
+  /** Nothing was answered. */
+  giveUp(): void;
 }
 
 export interface Metering {
   /** Counts the call against its model's limits, or throws `RateLimited`. */
-  open(call: Omit<ModelCall, 'body'>): Meter;
+  open(call: CallHead): Meter;
 }
 
 /** The models that are external or a peer's. */
@@ -74,6 +116,6 @@ export interface RemoteModels {
   pathOf(model: StoredModel): readonly string[];
   /** Waits, briefly, for the peers that have yet to be asked about a record that was just written. */
   settled(signal: AbortSignal): Promise<void>;
-  /** `model` is the one that was named, or a fallback. Throws `model_unavailable`, `model_failed` or `model_timeout`. */
+  /** `model` is the one that was named, or a fallback. Throws `queue_full`, `model_unavailable`, `model_failed` or `model_timeout`. */
   send(call: ModelCall, model: StoredModel): Promise<Answer>;
 }

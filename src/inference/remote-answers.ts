@@ -31,11 +31,21 @@ export function flawOf({ status, headers }: Answer): string | undefined {
   return encoding && encoding.toLowerCase() !== 'identity' ? 'compressed its answer unasked' : undefined;
 }
 
+/** JSON may escape any character. It is written anew only if that hides the key. */
+function withoutEscapedKey(bytes: Buffer, key: string): Buffer {
+  try {
+    const [plain, quoted] = [JSON.stringify(JSON.parse(bytes.toString())), JSON.stringify(key).slice(1, -1)];
+    return plain.includes(quoted) ? Buffer.from(plain.replaceAll(quoted, '[key]')) : bytes;
+  } catch {
+    return bytes;
+  }
+}
+
 async function withoutKey({ status, headers, body }: Answer, key: string): Promise<Answer> {
   const whole = await readUpTo(body, LONGEST_ERROR);
   if (!whole) throw new WeftError('model_failed', `its server answered ${status}, at too great a length`);
   const hide = (text: string): string => text.replaceAll(key, '[key]');
-  const bytes = Buffer.from(hide(whole.toString('latin1')), 'latin1');
+  const bytes = withoutEscapedKey(Buffer.from(hide(whole.toString('latin1')), 'latin1'), key);
   return {
     status,
     headers: headers.map((each, at) => (headers[at - 1] === 'content-length' ? `${bytes.length}` : hide(each))),

@@ -29,6 +29,8 @@ import { type Endpoint, endpointOf, RemoteLinks } from './remote-links.js';
 /** A listing must not hang with a peer that does. */
 const LISTING_WAIT_MS = 1000;
 const LOG_EVERY_MS = 10_000;
+/** Of one project. Each holds two connections, and a small body. */
+const MOST_CALLS = 4096;
 
 type Spec = StoredModel['spec'];
 type External = NonNullable<Spec['external']>;
@@ -56,6 +58,8 @@ export class Remotes implements RemoteModels, Running {
   readonly #endpoints = new WeakMap<External, Endpoint>();
   readonly #timeouts = new WeakMap<Spec, number>();
   readonly #loggedAt = new WeakMap<Spec, number>();
+  /** By project. */
+  readonly #underWay = new Map<string, number>();
   readonly #view: View;
   readonly #stopListening: () => void;
 
@@ -98,21 +102,39 @@ export class Remotes implements RemoteModels, Running {
   }
 
   async send(call: ModelCall, model: StoredModel): Promise<Answer> {
-    const { external, peer } = model.spec;
+    const { project = '' } = model;
+    if ((this.#underWay.get(project) ?? 0) >= MOST_CALLS)
+      throw new WeftError('queue_full', `its project has ${MOST_CALLS} calls to providers and peers at this gateway`);
+    this.#count(project, 1);
     try {
-      if (external) return await this.#toProvider(call, model, external);
-      if (peer) return await this.#toPeer(call, model, peer);
+      const answer = await this.#toServer(call, model);
+      if (answer.body.closed) this.#count(project, -1);
+      else answer.body.once('close', () => this.#count(project, -1));
+      return answer;
     } catch (error) {
+      this.#count(project, -1);
       if (error instanceof WeftError && error.code === 'model_failed') this.#log(model, error);
       throw error;
     }
-    throw new WeftError('internal', `model ${recordId(model)} runs here`);
   }
 
   async stop(): Promise<void> {
     this.#stopListening();
     await Promise.all([...this.#watches.values()].map((watch) => watch.stop()));
     await this.#links.stop();
+  }
+
+  #count(project: string, change: number): void {
+    const calls = (this.#underWay.get(project) ?? 0) + change;
+    if (calls > 0) this.#underWay.set(project, calls);
+    else this.#underWay.delete(project);
+  }
+
+  #toServer(call: ModelCall, model: StoredModel): Promise<Answer> {
+    const { external, peer } = model.spec;
+    if (external) return this.#toProvider(call, model, external);
+    if (peer) return this.#toPeer(call, model, peer);
+    throw new WeftError('internal', `model ${recordId(model)} runs here`);
   }
 
   #beyond({ name, model }: PeerModel): readonly string[] | undefined {
@@ -134,20 +156,21 @@ export class Remotes implements RemoteModels, Running {
     const { key, trouble } = this.#keys.of(external, model.project);
     if (trouble) throw withdrawn(trouble);
     const endpoint = this.#endpointOf(external);
-    const path = `${endpoint.base}/${call.route}${endpoint.search}`;
+    const path = `${endpoint.base}/${call.head.route}${endpoint.search}`;
     const request = this.#requestOf(call, model, external.model ?? model.name, path, key);
     return screen(await this.#links.request(endpoint, request), key);
   }
 
   async #toPeer(call: ModelCall, model: StoredModel, peer: PeerModel): Promise<Answer> {
-    if (!this.isKnown(model) && this.#troubleAtPeer(peer, call.via))
+    if (!this.isKnown(model) && this.#troubleAtPeer(peer, call.head.via))
       await this.#watches.get(peer.name)?.settled(call.signal);
     call.signal.throwIfAborted();
-    const [watch, trouble] = [this.#watches.get(peer.name), this.#troubleAtPeer(peer, call.via)];
+    const [watch, trouble] = [this.#watches.get(peer.name), this.#troubleAtPeer(peer, call.head.via)];
     if (trouble || !watch) throw withdrawn(trouble ?? 'its peer is gone');
     const { key } = this.#keys.of(watch.spec);
-    const request = this.#requestOf(call, model, peer.model, `/v1/${call.route}`, key);
-    if (watch.spec.forwardTags && call.tags.length > 0) request.headers.push('weft-tags', call.tags.join(','));
+    const request = this.#requestOf(call, model, peer.model, `/v1/${call.head.route}`, key);
+    if (watch.spec.forwardTags && call.head.tags.length > 0)
+      request.headers.push('weft-tags', call.head.tags.join(','));
     try {
       const answer = await screen(await this.#toAny(watch, request), key);
       if (answer.status >= 500) watch.hurry();
@@ -155,7 +178,7 @@ export class Remotes implements RemoteModels, Running {
       // It may have dropped the model since it was last asked, and then a fallback should get the call.
       watch.doubt();
       await watch.settled(call.signal);
-      const dropped = this.#troubleAtPeer(peer, call.via);
+      const dropped = this.#troubleAtPeer(peer, call.head.via);
       if (!dropped) return answer;
       answer.body.destroy();
       throw withdrawn(dropped);
@@ -180,15 +203,16 @@ export class Remotes implements RemoteModels, Running {
     throw failure;
   }
 
-  #requestOf(call: ModelCall, { spec }: StoredModel, name: string, path: string, key?: string): RemoteRequest {
+  #requestOf(call: ModelCall, model: StoredModel, name: string, path: string, key?: string): RemoteRequest {
+    const { spec } = model;
     let timeoutMs = this.#timeouts.get(spec);
     if (timeoutMs === undefined) {
       timeoutMs = parseDuration(spec.timeout ?? modelDefaults.timeout);
       this.#timeouts.set(spec, timeoutMs);
     }
-    const headers = headersFor(key, call.via, this.clusterId);
+    const headers = headersFor(key, call.head.via, this.clusterId);
     headers.push('content-type', 'application/json');
-    return { method: 'POST', path, headers, body: call.body(name), timeoutMs, signal: call.signal };
+    return { method: 'POST', path, headers, body: call.body(model, name), timeoutMs, signal: call.signal };
   }
 
   #endpointOf(external: External): Endpoint {

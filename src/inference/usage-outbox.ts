@@ -1,6 +1,6 @@
 // A gateway's sums on their way to the leader.
 
-import { rm } from 'node:fs/promises';
+import { rename, rm } from 'node:fs/promises';
 import { dirname } from 'node:path';
 import { z } from 'zod';
 import { messageOf } from '../resources/errors.js';
@@ -43,7 +43,12 @@ export class UsageOutbox {
 
   static async open(file: string, log: Log): Promise<UsageOutbox> {
     const outbox = new UsageOutbox(file, log);
-    const { batches = [], open = [] } = (await readState(file, fileSchema)) ?? {};
+    // A few seconds of usage are not worth the gateway, its DNS and its etcd member.
+    const kept = await readState(file, fileSchema).catch(async (error) => {
+      log.warn({ cause: messageOf(error) }, `unsent usage cannot be read, and is set aside as ${file}.damaged`);
+      await rename(file, `${file}.damaged`).catch(() => {});
+    });
+    const { batches = [], open = [] } = kept ?? {};
     outbox.#batches = batches;
     for (const sum of open) for (const line of sum.lines) outbox.add(sum, sum.start, line);
     return outbox;

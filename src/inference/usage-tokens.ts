@@ -1,9 +1,9 @@
 // How many tokens a call used: the engine's word where that is plausible, and else an estimate.
 
-import type { ModelCall } from './model-call.js';
+import type { CallHead, ModelRoute } from './model-call.js';
 import type { Seen } from './usage-scan.js';
 
-type Asked = Pick<ModelCall, 'route' | 'fields'>;
+type Fields = Readonly<Record<string, unknown>>;
 
 const BYTES_PER_TOKEN = 4;
 const MOST_TOKENS = 50_000_000;
@@ -27,11 +27,11 @@ function reported(usage: object | undefined, name: string): number | undefined {
   return usage && plausible(Reflect.get(usage, name));
 }
 
-export function writesText({ route }: Asked): boolean {
+export function writesText(route: ModelRoute): boolean {
   return route === 'chat/completions' || route === 'completions';
 }
 
-export function estimatePrompt({ route, fields }: Asked): number {
+export function estimatePrompt(route: ModelRoute, fields: Fields): number {
   if (route === 'images/generations') return 0;
   const left = [fields.messages, fields.prompt, fields.input, fields.tools];
   let bytes = 0;
@@ -48,9 +48,9 @@ export function estimatePrompt({ route, fields }: Asked): number {
 }
 
 /** What to set aside for its answer. */
-export function expectedOutput(call: Asked): number {
-  if (!writesText(call)) return 0;
-  const { max_completion_tokens: newer, max_tokens: older, n, prompt } = call.fields;
+export function expectedOutput(route: ModelRoute, fields: Fields): number {
+  if (!writesText(route)) return 0;
+  const { max_completion_tokens: newer, max_tokens: older, n, prompt } = fields;
   const each = Math.min(plausible(newer) || plausible(older) || USUAL_OUTPUT, MOST_EXPECTED_OUTPUT);
   const prompts = Array.isArray(prompt) && typeof prompt[0] !== 'number' ? prompt.length : 1;
   return each * (plausible(n) || 1) * prompts;
@@ -67,7 +67,7 @@ export function outputSoFar(seen: Seen): number {
 }
 
 /** Of a call that a model has worked on. */
-export function tokensOf(call: Asked, seen: Seen): Tokens {
+export function tokensOf(call: CallHead, seen: Seen): Tokens {
   const { usage } = seen;
   if (call.route === 'images/generations') {
     const [promptTokens = 0, completionTokens = 0] = [
@@ -78,8 +78,8 @@ export function tokensOf(call: Asked, seen: Seen): Tokens {
   }
   // No prompt has 0 tokens: that is what a server says that does not count.
   const prompt = reported(usage, 'prompt_tokens') || undefined;
-  const promptTokens = prompt ?? estimatePrompt(call);
-  if (!writesText(call)) return { promptTokens, completionTokens: 0, estimated: prompt === undefined };
+  const promptTokens = prompt ?? call.asked.promptTokens;
+  if (!writesText(call.route)) return { promptTokens, completionTokens: 0, estimated: prompt === undefined };
   const output = reported(usage, 'completion_tokens');
   const isWhole = output !== undefined && seen.pieces === 0 && (output > 0 || !seen.hasText);
   if (isWhole) return { promptTokens, completionTokens: output, estimated: prompt === undefined };

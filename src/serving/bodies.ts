@@ -12,6 +12,11 @@ const ROOM = { all: 8, project: 3 };
 /** How long a body may hold room before it is whole, in `limits.requestTime`s. */
 const MOST_REQUEST_TIMES = 10;
 
+interface Room {
+  project: string;
+  bytes: number;
+}
+
 /** Reads bodies whole, so that they can be stored, within a bound on the memory that all of them take. */
 export class Bodies {
   readonly mostBytes: number;
@@ -20,51 +25,63 @@ export class Bodies {
   readonly #heldBy = new Map<string, number>();
   #held = 0;
 
-  constructor(private readonly limits: AgentConfig['limits']) {
+  constructor(readonly limits: AgentConfig['limits']) {
     this.mostBytes = parseSize(limits.invocation);
     this.#silenceMs = parseDuration(limits.requestTime);
   }
 
   /**
-   * The room is held until `use` settles. A large body that finds none waits, unread.
-   * `mayPause` is for a stream whose silence is limited elsewhere.
+   * The room is held until `use` settles. A large body that finds none waits, unread, and only for that is `owner` asked.
+   * `use` may move the room to another project. `mayPause` is for a stream whose silence is limited elsewhere.
    */
   async with<Result>(
-    project: string,
+    owner: string | (() => Promise<string>),
     { stream, length, mayPause = false }: Flowing & { mayPause?: boolean },
     signal: AbortSignal,
-    use: (body: Buffer) => Promise<Result>,
+    use: (body: Buffer, moveTo: (project: string) => Promise<void>) => Promise<Result>,
   ): Promise<Result> {
-    if (length === 0) return use(Buffer.alloc(0));
     if ((length ?? 0) > this.mostBytes) throw this.#tooLarge();
-    let taken = 0;
-    const resize = (bytes: number): void => {
-      const own = (this.#heldBy.get(project) ?? 0) + bytes - taken;
-      if (own > 0) this.#heldBy.set(project, own);
-      else this.#heldBy.delete(project);
-      this.#held += bytes - taken;
-      const shrinks = bytes < taken;
-      taken = bytes;
-      if (shrinks) this.#freed.notify();
-    };
-    const makeRoom = async (): Promise<void> => {
-      const bytes = length ?? this.mostBytes;
-      const take = (): boolean => {
-        const own = this.#heldBy.get(project) ?? 0;
-        if (this.#held + bytes > ROOM.all * this.mostBytes || own + bytes > ROOM.project * this.mostBytes) return false;
-        resize(bytes);
-        return true;
-      };
-      if (!(await this.#freed.until(take, this.#silenceMs, signal)))
-        throw new WeftError('queue_full', 'this gateway holds too many large bodies at once');
-    };
+    const room = { project: '', bytes: 0 };
+    const makeRoom = async (): Promise<void> =>
+      this.#take(room, typeof owner === 'string' ? owner : await owner(), length ?? this.mostBytes, signal);
     try {
-      const body = await this.#read(stream, mayPause, makeRoom, signal);
-      if (taken > 0) resize(body.length);
-      return await use(body);
+      const body = length === 0 ? Buffer.alloc(0) : await this.#read(stream, mayPause, makeRoom, signal);
+      if (room.bytes > 0) this.#set(room, room.project, body.length);
+      return await use(body, async (project) => {
+        if (room.bytes > 0 && project !== room.project) await this.#take(room, project, room.bytes, signal);
+      });
     } finally {
-      if (taken > 0) resize(0);
+      if (room.bytes > 0) this.#set(room, room.project, 0);
     }
+  }
+
+  async #take(room: Room, project: string, bytes: number, signal: AbortSignal): Promise<void> {
+    const take = (): boolean => {
+      const [all, own] = [this.#held - room.bytes, this.#heldBy.get(project) ?? 0];
+      if (all + bytes > ROOM.all * this.mostBytes || own + bytes > ROOM.project * this.mostBytes) return false;
+      this.#set(room, project, bytes);
+      return true;
+    };
+    if (!(await this.#freed.until(take, this.#silenceMs, signal)))
+      throw new WeftError('queue_full', 'this gateway holds too many large bodies at once');
+  }
+
+  #set(room: Room, project: string, bytes: number): void {
+    const moves = room.bytes > 0 && project !== room.project;
+    const shrinks = bytes < room.bytes;
+    this.#count(room.project, -room.bytes);
+    this.#count(project, bytes);
+    Object.assign(room, { project, bytes });
+    // A move may happen while the waiters are being woken.
+    if (moves) queueMicrotask(() => this.#freed.notify());
+    else if (shrinks) this.#freed.notify();
+  }
+
+  #count(project: string, bytes: number): void {
+    const own = (this.#heldBy.get(project) ?? 0) + bytes;
+    if (own > 0) this.#heldBy.set(project, own);
+    else this.#heldBy.delete(project);
+    this.#held += bytes;
   }
 
   #tooLarge(): WeftError {
@@ -85,7 +102,7 @@ export class Bodies {
         void (admitted ?? Promise.resolve()).then(() => {
           clearTimeout(deadline);
           if (error) reject(error);
-          else resolve(Buffer.concat(chunks, size));
+          else resolve(Buffer.concat(chunks.splice(0), size));
         }, reject);
       };
       const cutOff = (): void =>

@@ -17,6 +17,24 @@ function closingQuote(json: string, opening: number): number {
   return json.length;
 }
 
+/** What parsing would make, counted without making it. Here the text need not be valid. */
+export function extentOf(json: string): { depth: number; parts: number; commas: number } {
+  let depth = 0;
+  let parts = 0;
+  let commas = 0;
+  for (let at = 0, level = 0; at < json.length; at++) {
+    const char = json[at];
+    if (char === ',') commas++;
+    else if (char === '}' || char === ']') level--;
+    else if (char === '"' || char === '{' || char === '[') {
+      parts++;
+      if (char === '"') at = closingQuote(json, at);
+      else depth = Math.max(depth, ++level);
+    }
+  }
+  return { depth, parts, commas };
+}
+
 export function membersOf(json: string): MemberSource[] {
   const members: MemberSource[] = [];
   let member: MemberSource | undefined;

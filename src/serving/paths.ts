@@ -45,6 +45,10 @@ export interface EngineWish {
   /** Instances that have failed it. With any, it does not wait for a replica to start, and gets undefined. */
   avoid: ReadonlySet<string>;
   signal: AbortSignal;
+  /** It gets `host_unreachable` as soon as the pool `isCutOff`. */
+  unlessCutOff: boolean;
+  /** A host did not take it, so no replica has seen it, and it waits again. */
+  onDeclined(): void;
 }
 
 /** The warm path, for callers whose request depends on the replica that takes it. */
@@ -57,6 +61,8 @@ export interface EnginePath {
   ): Promise<Answer | undefined>;
   /** A connection to a replica's port, which holds a slot until it is closed. The signal only aborts the wait for it. */
   connect(wish: EngineWish, onTry: (target: Target) => void): Promise<Duplex | undefined>;
+  /** Whether it has replicas, and the host of none answers. */
+  isCutOff(pool: string): boolean;
   /** Makes a replica the last choice for a while. */
   suspect(pool: string, instance: string): void;
   /** Keeps a replica wanted for a caller who was turned away: for `withinMs`, but only `afterReadyMs` once there is one. */

@@ -13,6 +13,8 @@ const FULL_MS = 250;
 const GONE_MS = 500;
 const MOST_IN_LINE = 8;
 
+export const CUT_OFF = 'the hosts of its replicas cannot be reached';
+
 export interface Route extends Standing {
   link: HostLink;
 }
@@ -30,6 +32,8 @@ export interface SlotRequest extends Wish {
   orCold: boolean;
   /** In place of `serving.wait`, on the same clock. */
   until?: number | undefined;
+  /** It does not wait while no replica's host answers. */
+  unlessCutOff?: boolean | undefined;
 }
 
 interface Waiter {
@@ -61,6 +65,11 @@ export class PoolRouter {
 
   get waiting(): number {
     return this.#waiters.length;
+  }
+
+  get isCutOff(): boolean {
+    for (const { link } of this.routes.values()) if (link.answers) return false;
+    return this.routes.size > 0;
   }
 
   /** Those who wait, or else one for a caller who is expected back. */
@@ -181,7 +190,8 @@ export class PoolRouter {
     this.#serve();
   }
 
-  #goneFor({ version }: Wish): WeftError | undefined {
+  #goneFor({ version, unlessCutOff }: SlotRequest): WeftError | undefined {
+    if (unlessCutOff && this.isCutOff) return new WeftError('host_unreachable', CUT_OFF);
     if (version === undefined || version === this.#version) return undefined;
     for (const { target } of this.routes.values()) if (target.version === version) return undefined;
     return new WeftError('version_gone', `version ${version} no longer serves`);

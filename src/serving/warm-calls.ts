@@ -23,7 +23,7 @@ const PATIENCE_MS = 1000;
 /** Sends a call to one replica, and calls `free` when that is over. A `Word` means that no replica has seen it. */
 type Attempt<Result> = (route: Route, address: string[], free: () => void) => Promise<Result | Word>;
 
-type SlotWish = Omit<SlotRequest, 'cameAt' | 'version'>;
+type SlotWish = Omit<SlotRequest, 'cameAt' | 'version'> & Partial<Pick<EngineWish, 'onDeclined'>>;
 
 function isWord(reply: object): reply is Word {
   return 'outcome' in reply;
@@ -35,8 +35,9 @@ function plain(reply: Answer | Upgraded | undefined): Answer | undefined {
   throw new WeftError('function_failed', 'the replica switched protocols unasked');
 }
 
-function slotWishOf({ waitMs, avoid, member, signal }: EngineWish): SlotWish {
-  return { protocol: 'http', signal, avoid, member, orCold: avoid.size > 0, until: performance.now() + waitMs };
+function slotWishOf({ waitMs, avoid, member, signal, unlessCutOff, onDeclined }: EngineWish): SlotWish {
+  const until = performance.now() + waitMs;
+  return { protocol: 'http', signal, avoid, member, orCold: avoid.size > 0, until, unlessCutOff, onDeclined };
 }
 
 /** The warm path of one gateway. */
@@ -137,6 +138,10 @@ export class WarmCalls implements WarmPath, EnginePath, Running {
     throw new WeftError('function_failed', "the replica's host runs an older release");
   }
 
+  isCutOff(pool: string): boolean {
+    return this.#table.routers.get(pool)?.isCutOff ?? false;
+  }
+
   suspect(pool: string, instance: string): void {
     const route = this.#table.routers.get(pool)?.routes.get(instance);
     if (route) route.suspectUntil = performance.now() + SUSPECT_MS;
@@ -218,6 +223,7 @@ export class WarmCalls implements WarmPath, EnginePath, Running {
       try {
         const reply = await this.#try(lease, reserve, wish.signal, attempt, free);
         if (!isWord(reply)) return reply;
+        wish.onDeclined?.();
         router.refused(lease.route, reply);
       } catch (error) {
         free();
