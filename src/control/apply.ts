@@ -1,10 +1,12 @@
 import { isDeepStrictEqual } from 'node:util';
 import { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
+import { environmentOf } from '../resources/comfyui.js';
 import { WeftError } from '../resources/errors.js';
 import type { Kind } from '../resources/kind.js';
 import { kinds, type Plural, pluralOf } from '../resources/kinds.js';
 import { type Applied, type Manifest, MOST_IN_GROUP, placementGroups } from '../resources/manifest.js';
+import { jsonBytes } from '../resources/names.js';
 import { MiB } from '../resources/quantity.js';
 import { recordId, type StoredMicroVm, type Tables } from '../resources/stored.js';
 import type { Policy } from './commands.js';
@@ -22,23 +24,45 @@ const BATCH_BYTES = 1.5 * MiB;
 type Diff = NonNullable<Applied['results'][number]['diff']>;
 type Refuse = (vms: readonly StoredMicroVm[], reasons: string[]) => void;
 
+function groupsOf<T>(items: readonly T[], keyOf: (item: T) => unknown): T[][] {
+  const groups = new Map<unknown, T[]>();
+  for (const item of items) {
+    const key = keyOf(item);
+    const group = groups.get(key) ?? [];
+    groups.set(key, group);
+    group.push(item);
+  }
+  return [...groups.values()];
+}
+
+/** A project's models may hand aliases to one another. If they are too many for that, each environment is still whole. */
+function modelUnits(records: readonly Manifest[]): Manifest[][] {
+  const models = records.filter((record) => record.kind === 'Model');
+  return groupsOf(models, ({ project }) => project).flatMap((all) =>
+    all.length <= MOST_IN_GROUP && jsonBytes(all) <= BATCH_BYTES
+      ? [all]
+      : groupsOf(all, (model) => environmentOf(model) ?? model),
+  );
+}
+
 /** Cuts an apply into transactions: what others depend on first, and no placement group in two. */
 export function batchesOf(records: readonly Manifest[], together: boolean): Manifest[][] {
   const vms = records.filter((record) => record.kind === 'MicroVM');
   if (together && new Set(vms.map(({ project, spec }) => `${project}/${spec.rule}`)).size > 1) {
     throw new WeftError('invalid', 'together: the microVMs must share their project and rule');
   }
-  const catalogue = Object.values(kinds).flatMap(({ name }) =>
-    name === 'MicroVM' ? [] : records.filter(({ kind }) => kind === name),
-  );
+  const catalogue = Object.values(kinds).flatMap(({ name }) => {
+    if (name === 'Model') return modelUnits(records);
+    return name === 'MicroVM' ? [] : records.filter(({ kind }) => kind === name).map((record) => [record]);
+  });
   const batches: Manifest[][] = [];
   let bytes = Number.POSITIVE_INFINITY;
-  for (const unit of [...catalogue.map((record) => [record]), ...(together ? [vms] : placementGroups(vms))]) {
+  for (const unit of [...catalogue, ...(together ? [vms] : placementGroups(vms))]) {
     const size = Buffer.byteLength(JSON.stringify(unit));
     if (unit.length > MOST_IN_GROUP || size > BATCH_BYTES) {
       throw new WeftError(
         'too_large',
-        `the group of ${unit[0]?.name} is too large: the limit is ${MOST_IN_GROUP} microVMs and 1536Ki`,
+        `the group of ${unit[0]?.name} is too large: the limit is ${MOST_IN_GROUP} ${unit[0]?.kind === 'Model' ? 'models' : 'microVMs'} and 1536Ki`,
       );
     }
     if (bytes + size > BATCH_BYTES || (batches.at(-1)?.length ?? 0) + unit.length > MOST_IN_GROUP) {

@@ -83,7 +83,7 @@ function checkAlike(one: Share, other: Share, field: string): void {
   if (differing) throw invalidField(`${field}.${differing}`, `${both}, but differ in ${differing}: ${APART}`);
 }
 
-function covers(one: Flavor['spec'], other: Flavor['spec']): boolean {
+export function hasAllOf(one: Flavor['spec'], other: Flavor['spec']): boolean {
   const hasCards = !other.gpu || (one.gpuType === other.gpuType && (one.gpu ?? 0) >= other.gpu);
   return hasCards && one.vcpu >= other.vcpu && parseSize(one.ram) >= parseSize(other.ram);
 }
@@ -96,7 +96,7 @@ function largestOf(state: State, shares: readonly Share[], field: string): Share
     return { share, flavor };
   });
   const [largest] = sized
-    .filter(({ flavor }) => sized.every((other) => covers(flavor, other.flavor)))
+    .filter(({ flavor }) => sized.every((other) => hasAllOf(flavor, other.flavor)))
     .sort(
       (one, other) =>
         parseSize(other.flavor.scratch) - parseSize(one.flavor.scratch) ||

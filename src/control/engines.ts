@@ -23,9 +23,11 @@ interface EngineRules {
 }
 
 const OWN_KEY = 'each replica gets a key of its own';
+const OWN_ADDRESS = "its host calls it on the replica's address, in plain HTTP";
 const reserved = {
   '--api-key': OWN_KEY,
   '--port': "use the profile's port",
+  '--host': OWN_ADDRESS,
 };
 
 function firstWeights({ weights: [first], profile, at }: Setting): PinnedWeights {
@@ -53,7 +55,14 @@ function ggufOf(setting: Setting): string {
 
 const rules: Record<Engine, EngineRules> = {
   vllm: {
-    reserved,
+    reserved: {
+      ...reserved,
+      '--served-model-name': "use the model's aliases, or the profile's model",
+      '--model': 'it loads the first entry of weights',
+      '--uds': OWN_ADDRESS,
+      '--ssl-keyfile': OWN_ADDRESS,
+      '--ssl-certfile': OWN_ADDRESS,
+    },
     gpus: {
       option: '--tensor-parallel-size',
       unless: [
@@ -82,7 +91,7 @@ const rules: Record<Engine, EngineRules> = {
   },
   // It uses every GPU by itself. Its slots do not follow `concurrency`, which must change without a restart.
   'llama.cpp': {
-    reserved,
+    reserved: { ...reserved, '--api-key-file': OWN_KEY, '--ssl-key-file': OWN_ADDRESS, '--ssl-cert-file': OWN_ADDRESS },
     launch: (setting) => {
       const { port = 8080, args = [] } = setting.profile;
       const own = ['--host', '0.0.0.0', '--port', String(port), '--alias', setting.model];

@@ -3,6 +3,7 @@
 import { randomUUID } from 'node:crypto';
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
+import { environmentOf } from '../resources/comfyui.js';
 import { invalidField, quote, WeftError } from '../resources/errors.js';
 import { microVmKind } from '../resources/microvm.js';
 import { modelDefaults, profileName } from '../resources/model.js';
@@ -16,22 +17,36 @@ import { type WeightSet, weightFolders } from '../resources/weights.js';
 import { randomId } from '../runtime/secrets.js';
 import { environmentHosting } from './comfyui.js';
 import { engineLaunch } from './engines.js';
+import { narrowing, withMembers } from './environment-fit.js';
 import { type HostedProfile, hostingOf } from './hosting.js';
+import { withInternal } from './lifecycle.js';
 import { hashOf, sharesReplicas, withProfiles } from './pool-versions.js';
 import { replicasOf, stateOf } from './replicas.js';
 import { whyNoHost } from './runnable.js';
-import { weightSetOf } from './weights.js';
+import { guestPathOf, weightSetOf } from './weights.js';
 
 const HEALTH_TIMEOUT_MS = 5000;
-/** One step of a pool writes its two versions and the status of every member, all in one transaction. */
-const MOST = { members: 64, memberBytes: 2 * MiB, versionBytes: MiB };
-
-function environmentOf({ name, spec: { comfyui } }: Pick<StoredModel, 'name' | 'spec'>): string | undefined {
-  return comfyui && (comfyui.environment ?? name);
-}
+/** One step of a pool writes its two versions and the status of every member, all in one transaction. So does an apply. */
+const MOST = { members: 64, memberBytes: 1.5 * MiB, versionBytes: MiB };
+/** Raise it only if replicas that an earlier release started must be replaced, at their model's next change. */
+const LAUNCH_VERSION = 1;
 
 function othersIn(state: State, pool: string, { name }: StoredModel): StoredModel[] {
   return state.find('models', 'pool', pool).flatMap(({ row }) => (row.name === name ? [] : row));
+}
+
+/** Of the tenant's inputs alone, so that a release which starts an engine a little differently restarts nothing. */
+function setupOf(
+  { profile, source, weights: [first] }: HostedProfile,
+  model: string,
+  serve: PoolGuest['serve'],
+): string {
+  const { flavor, stopGrace, ...template } = templateSchema.parse(profile);
+  const { engine, args = [] } = profile;
+  // ComfyUI is told neither.
+  const loads =
+    engine === 'comfyui' ? [] : [model, first && [guestPathOf(first), first.files.map(({ path }) => path).sort()]];
+  return hashOf([LAUNCH_VERSION, engine, template, args, source?.digest, serve.port, serve.healthPath, loads]);
 }
 
 function guestOf(hosted: HostedProfile, model: string, at: string): { guest: PoolGuest; set: WeightSet | undefined } {
@@ -63,8 +78,10 @@ function guestOf(hosted: HostedProfile, model: string, at: string): { guest: Poo
   const set = weightSetOf(hosted.weights);
   const serve = { port, healthPath, keyVariable, healthTimeoutMs: HEALTH_TIMEOUT_MS };
   const { engine, priority = modelDefaults.priority, weight = modelDefaults.weight } = profile;
+  const setup = setupOf(hosted, model, serve);
   const guest = {
-    guest: hashOf([template, source?.digest, serve, set?.id, engine]),
+    guest: hashOf([setup, template.flavor, template.stopGrace, volumes, set?.id]),
+    setup,
     template,
     source,
     serve,
@@ -106,13 +123,40 @@ function poolVersionOf(state: State, project: string, name: string, models: read
   };
 }
 
-function putVersion(draft: Draft, id: string, pool: StoredPool, version: PoolVersion): void {
+function putVersion(
+  draft: Draft,
+  id: string,
+  pool: StoredPool,
+  version: PoolVersion,
+  members: readonly StoredModel[],
+): void {
   const live = replicasOf(draft, id).filter((vm) => stateOf(draft, vm) !== 'stopping');
-  draft.put(
-    'pools',
-    id,
-    withProfiles(pool, version, new Set(live.flatMap(({ internal }) => internal.replica?.guest ?? []))),
-  );
+  const running = new Set(live.flatMap(({ internal }) => internal.replica?.guest ?? []));
+  const changed = withProfiles({ ...pool, current: withMembers(draft, pool.current, members) }, version, running);
+  draft.put('pools', id, changed);
+  // The pool's next step would be too late: gateways use a member's new spec as soon as they see it.
+  for (const vm of live) {
+    const { replica } = vm.internal;
+    const profile = guestsOf(changed.current).find(({ guest }) => guest === replica?.guest)?.profile;
+    if (replica && profile?.members && profile.members.join() !== replica.profile?.members?.join())
+      draft.put('microvms', recordId(vm), withInternal(vm, { replica: { ...replica, profile } }));
+  }
+}
+
+/** If `version` only needs less than the current one, it inherits its proof and the replicas that have booted. */
+function handOver(draft: Draft, id: string, pool: StoredPool, version: PoolVersion): StoredPool {
+  const heirs = narrowing(draft, pool.current, version);
+  if (!heirs) return pool;
+  for (const vm of replicasOf(draft, id)) {
+    const { replica } = vm.internal;
+    const guest = heirs.get(replica?.guest ?? '');
+    if (replica && guest && ['healthy', 'unhealthy', 'lost'].includes(stateOf(draft, vm)))
+      draft.put('microvms', recordId(vm), withInternal(vm, { replica: { ...replica, guest } }));
+  }
+  // Failures are not passed on: they may have come from what has gone.
+  const proven = [...heirs].filter(([old]) => pool.current.records?.[old]?.proven);
+  const records = Object.fromEntries(proven.map(([, guest]) => [guest, { proven: true as const }]));
+  return { ...pool, current: { ...version, records } };
 }
 
 function checkSize(members: readonly StoredModel[], version: PoolVersion): void {
@@ -150,11 +194,20 @@ export function leavePool(draft: Draft, model: StoredModel): void {
   const others = othersIn(draft, id, model);
   if (others.length === 0) return void draft.delete('pools', id);
   try {
-    putVersion(draft, id, pool, poolVersionOf(draft, pool.project, pool.owner.name, others));
+    const version = poolVersionOf(draft, pool.project, pool.owner.name, others);
+    const isSame = sharesReplicas(pool.current, version);
+    putVersion(draft, id, isSame ? pool : handOver(draft, id, pool, version), version, others);
   } catch (error) {
     // What runs will do for those that stay, even if a flavor has changed so that they could not be put together anew.
     if (!(error instanceof WeftError)) throw error;
   }
+}
+
+/** The other models of its ComfyUI environment. */
+export function fellowsOf(state: State, model: StoredModel): StoredModel[] {
+  const environment = environmentOf(model);
+  const all = environment ? state.find('models', 'project', model.project ?? '') : [];
+  return all.flatMap(({ row }) => (row.name !== model.name && environmentOf(row) === environment ? row : []));
 }
 
 /** The id of the pool that `model` belongs in, which may not exist yet. */
@@ -180,7 +233,7 @@ export function joinPool(draft: Draft, id: string, model: StoredModel): void {
     known !== undefined && sharesReplicas(known, version) && known.azs?.join() === version.azs?.join();
   // A model whose hosts have gone can still be scaled down.
   if (!isKnown(pool?.current) && !isKnown(pool?.next)) checkRunnable(draft, model.name, version);
-  if (pool) putVersion(draft, id, { ...pool, owner: { ...pool.owner, name } }, version);
+  if (pool) putVersion(draft, id, { ...pool, owner: { ...pool.owner, name } }, version, members);
   else
     draft.put('pools', id, { project, owner: { kind: 'Model', name, uid: randomId() }, current: version, hosts: [] });
 }

@@ -53,7 +53,7 @@ function rolloutOf({ next, rejected }: StoredPool): Model['status']['rollout'] {
   return next ? 'RollingOut' : rejected && 'Failed';
 }
 
-/** A model that has just joined an environment has no replica until one has its files. */
+/** A member of an environment that brings new files has no replica until one has them. */
 function ownStatus({ current, next }: StoredPool, status: PoolStatus, name: string): PoolStatus {
   if (current.profile?.members?.includes(name) ?? true) return status;
   return { ...status, phase: next ? 'Starting' : 'Failing', ready: 0 };

@@ -3,22 +3,24 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
+import { environmentOf } from '../resources/comfyui.js';
 import { invalidField, listSome, quote, WeftError } from '../resources/errors.js';
 import { modelKind } from '../resources/model.js';
 import { jsonBytes } from '../resources/names.js';
 import { formatSize, MiB } from '../resources/quantity.js';
 import { recordId } from '../resources/stored.js';
 import { imageOf, type StoredModel } from '../resources/stored-model.js';
+import type { PinnedWeights } from '../resources/weights.js';
 import type { Policy, Target } from './commands.js';
 import type { Identity } from './grants.js';
 import { sourceOf } from './images.js';
-import { joinPool, leavePool, poolFor } from './model-pools.js';
+import { fellowsOf, joinPool, leavePool, poolFor } from './model-pools.js';
 import { firstStatus } from './model-status.js';
 import { admitRemote } from './remote-models.js';
 import { type Incoming, type KindRules, revise } from './revise.js';
 import { checkAzs } from './runnable.js';
 import { checkSecrets } from './secrets.js';
-import { pinWeights, weightSourcesOf } from './weights.js';
+import { pinnedIn, pinWeights, weightSourcesOf } from './weights.js';
 
 /** The whole row is written at each change of its status. */
 const MOST_ROW_BYTES = MiB / 2;
@@ -78,27 +80,49 @@ function checkNamed(state: State, { project, spec }: StoredModel, old: StoredMod
       throw invalidField(`${field}.volume`, `there is no volume ${quote(source.volume)} in project ${project}`);
 }
 
-/** A pin holds for as long as some profile names the same image. */
+/** A pin holds for as long as some profile names the same image. The first of `known` that does gives it. */
 function pinImages(
   state: State,
   model: StoredModel,
-  old: StoredModel | undefined,
+  known: readonly StoredModel[],
   policy: Policy,
 ): StoredModel['internal']['images'] {
   const pins = (model.spec.profiles ?? []).flatMap(({ image }, index) => {
-    const source = old?.spec.profiles?.some((each) => each.image === image)
-      ? imageOf(old.internal, image)
+    const holder = known.find(({ spec }) => spec.profiles?.some((each) => each.image === image));
+    const source = holder
+      ? imageOf(holder.internal, image)
       : sourceOf(state, model, `spec.profiles[${index}].image`, image, model.project ?? '', policy);
     return source ? [[image, source] as const] : [];
   });
   return Object.fromEntries(pins);
 }
 
+function shownWeights(weights: readonly PinnedWeights[]): StoredModel['status']['weights'] {
+  const fetched = weights.filter(({ source }) => !source.volume);
+  if (fetched.length === 0) return undefined;
+  return fetched.map(({ source: { url, huggingFace }, commit, files }) => ({
+    url,
+    huggingFace,
+    commit,
+    files: files.length,
+    bytes: files.reduce((sum, { bytes }) => sum + bytes, 0),
+  }));
+}
+
 function admitHosted(draft: Draft, row: StoredModel, old: StoredModel | undefined, policy: Policy): StoredModel {
   checkNamed(draft, row, old);
-  const images = pinImages(draft, row, old, policy);
-  const weights = pinWeights(draft, row, old?.internal.weights ?? [], policy);
-  const model = { ...row, internal: { ...row.internal, images, weights } };
+  // A tag or a branch may have moved since the others pinned it, and they all share one replica.
+  const fellows = fellowsOf(draft, row);
+  const known = !old ? fellows : environmentOf(old) === environmentOf(row) ? [old, ...fellows] : [...fellows, old];
+  const images = pinImages(draft, row, known, policy);
+  const earlier = known.flatMap(({ internal }) => internal.weights ?? []);
+  const same = weightSourcesOf(row.spec).flatMap(({ source }) => pinnedIn(earlier, source) ?? []);
+  const weights = pinWeights(draft, row, [...same, ...(old?.internal.weights ?? [])], policy);
+  const model = {
+    ...row,
+    status: { ...row.status, weights: shownWeights(weights) },
+    internal: { ...row.internal, images, weights },
+  };
   if (jsonBytes(model) > MOST_ROW_BYTES)
     throw invalidField('spec', `with the list of its files it is larger than ${formatSize(MOST_ROW_BYTES)}`);
   return { ...model, internal: { ...model.internal, pool: poolFor(draft, model, old) } };

@@ -10,6 +10,17 @@ export class PoolClocks {
   #replicas = new Map<string, { since: number; wasHealthy: boolean }>();
   #quiet: { since: number; peak: number; size: number } | undefined;
   #shortSince: number | undefined;
+  #unneededSince: number | undefined;
+
+  noteNeed(facts: PoolFacts, now: number): void {
+    const healthy = facts.replicas.filter(({ state }) => state === 'healthy').length;
+    this.#unneededSince = needOf(facts) > healthy ? undefined : (this.#unneededSince ?? now);
+  }
+
+  /** For how long the pool has needed no more replicas than are healthy. */
+  unneededMs(now: number): number {
+    return now - (this.#unneededSince ?? now);
+  }
 
   /** For how long the pool has had more calls than slots. */
   shortForMs(facts: PoolFacts, now: number): number {

@@ -185,6 +185,8 @@ export class PoolController {
       backlog: this.#backlog.get(id) ?? [],
       loadOf: ({ internal: { claim } }) => this.#loads.get(claim?.host ?? '')?.get(claim?.instance?.id ?? ''),
       hasBacklog: (pool) => this.#backlog.has(pool),
+      unneededMs: (pool) => this.#clocks.get(pool)?.unneededMs(performance.now()) ?? 0,
+      siblingWaits: false,
       overdue: new Map(),
       peak: undefined,
       doubtful: true,
@@ -201,6 +203,7 @@ export class PoolController {
       const { pool, status, obstacle, starved } = stepPool(draft, id, before, {
         ...timed,
         backlog: this.#backlog.get(id) ?? [],
+        siblingWaits: !!before.next && [...this.#starved].some(([other, of]) => other !== id && of === before.project),
       });
       this.show(draft, pool, status, id);
       if (obstacle && (pool.next ?? pool.current).alternatives) this.#flexible.add(id);
@@ -226,6 +229,7 @@ export class PoolController {
     }
     const clocks = this.#clocks.get(id) ?? new PoolClocks();
     this.#clocks.set(id, clocks);
+    clocks.noteNeed(facts, performance.now());
     const startMs = { current: pool.current.startMs, next: pool.next?.startMs ?? 0 };
     const overdue = new Map<string, Failure>();
     for (const [name, reason] of clocks.overdue(facts, startMs, performance.now())) {

@@ -6,6 +6,8 @@ import { afterFailure } from './pool-plan.js';
 /** After a failure: for how long a guest is not tried at all, and for how long it is tried last. Both double each time. */
 const BARRED = { firstMs: 2000, mostMs: 120_000 };
 const LAST = { firstMs: 300_000, mostMs: 6 * 3_600_000 };
+/** And for how long no other pool's replica gives way to it. */
+const HUMBLED = { firstMs: 300_000, mostMs: 1_800_000 };
 
 function isWithin({ firstMs, mostMs }: typeof LAST, { proven, failures }: GuestRecord, now: number): boolean {
   // One crash of a guest that has worked may be a call's doing.
@@ -24,6 +26,11 @@ export function guestsToTry(version: PoolVersion, isOnTrial: boolean, now: numbe
   // The pause lets the pool queue for a sound guest, and have an idle replica give way to it.
   const mayPause = sound.length > 0 && !isOnTrial;
   return [...sound, ...failing.filter((each) => !(mayPause && isWithin(BARRED, recordOf(each), now)))];
+}
+
+/** Whether it is worth another pool's replica, which may take minutes to load again. */
+export function mayEvict(version: PoolVersion, { guest }: PoolGuest, now: number): boolean {
+  return !isWithin(HUMBLED, version.records?.[guest] ?? {}, now);
 }
 
 function withRecord(version: PoolVersion, guest: string, record: GuestRecord): PoolVersion {

@@ -29,6 +29,10 @@ export interface PoolFacts {
   doubtful?: boolean | undefined;
   /** How many may be on their way to health at once. Failures lower it. */
   mayStart: number;
+  /** Of a model: for how long it has needed no more replicas than are healthy. */
+  unneededMs?: number;
+  /** Of a model: whether calls to another pool of its project wait for room. */
+  siblingWaits?: boolean;
 }
 
 export interface PoolPlan {
@@ -48,6 +52,8 @@ export interface PoolPlan {
 const MOST_BACKOFF_MS = 30_000;
 /** A failure that comes this long after the last, with a recovery between them, starts a new row. */
 const FORGIVEN_MS = 60_000;
+/** A download goes on for far longer than a caller waits, so that the next one finds it done. */
+const UNNEEDED_BOOT_MS = 6 * 3_600_000;
 
 const callsOf = ({ load }: ReplicaFacts): number => load?.inFlight ?? 0;
 const isHealthy = ({ state }: ReplicaFacts): boolean => state === 'healthy';
@@ -115,6 +121,8 @@ function surplusOf(facts: PoolFacts, fresh: readonly ReplicaFacts[], want: numbe
   const pending = kept.filter(({ state }) => state === 'pending');
   // In the queue for room it would take what an old replica gives up for the next version.
   drop(pending, proving ? pending.length : kept.length - want);
+  const booting = kept.filter(({ state }) => state === 'booting');
+  if ((facts.unneededMs ?? 0) >= Math.max(scale.idleMs, UNNEEDED_BOOT_MS)) drop(booting, kept.length - want);
   const idle = kept.filter((replica) => hasIdledOut(facts, replica));
   drop(idle, kept.filter(isHealthy).length - want);
   // A trickle of calls that is shared out lets no replica go idle.
@@ -135,6 +143,9 @@ export function planPool(facts: PoolFacts): PoolPlan {
   const want = Math.max(needOf(facts), standIns.some((each) => !hasIdledOut(facts, each)) ? 1 : 0);
 
   const stop = new Set([...surplusOf(facts, fresh, want), ...provers.slice(1)]);
+  // A proof that no call waits for would take back the room that it has given up.
+  const defers = facts.siblingWaits === true && needOf(facts) === 0;
+  for (const replica of provers) if (defers && replica.state === 'pending') stop.add(replica);
   const kept = fresh.filter((replica) => !stop.has(replica));
   const lacking = Math.max(0, want - kept.filter(isHealthy).length);
   const needed = new Set(standIns);
@@ -147,7 +158,7 @@ export function planPool(facts: PoolFacts): PoolPlan {
   const replacing = counted.some(({ version, leaving }) => version !== 'current' || leaving);
   // A long call that reached the last replica as it was stopped must not keep out all others.
   const room = scale.max + (proving || replacing || kept.length === 0 ? 1 : 0) - counted.length;
-  const unproved = proving && provers.length === 0;
+  const unproved = proving && provers.length === 0 && !defers;
   const coming = kept.filter((replica) => !isHealthy(replica));
   const wished = coming.some(({ state }) => state === 'pending')
     ? 0

@@ -2,9 +2,10 @@
 
 import type { State } from '../raft-view/state.js';
 import type { StoredMicroVm } from '../resources/stored.js';
+import type { StoredPool } from '../resources/stored-pool.js';
 import type { ReplicaFacts } from './pool-plan.js';
 import { covers } from './pool-versions.js';
-import { isOnSilentHost, replicasOf, type Start, stateOf, whoMakesRoom } from './replicas.js';
+import { isOnSilentHost, replicasOf, type Start, stateOf, versionOf, whoMakesRoom } from './replicas.js';
 
 type Vm = StoredMicroVm;
 
@@ -15,6 +16,8 @@ export interface Usage {
   loadOf(vm: Vm): ReplicaFacts['load'];
   /** Whether any call to the pool is stored, or waits at a gateway. */
   hasBacklog(pool: string): boolean;
+  /** For how long the pool has needed no more replicas than are healthy. */
+  unneededMs(pool: string): number;
 }
 
 /** Whether it holds the kind of room that one of the guests of `start` needs. */
@@ -30,15 +33,28 @@ function isOfUse(state: State, { guests, version }: Start, { status, internal }:
   );
 }
 
+/** The replicas of a model that are on their way to health, though nobody waits for them. */
+function unawaited(state: State, id: string, pool: StoredPool, usage: Usage): Vm[] {
+  const { min, idleMs } = pool.current.scale;
+  const vms = replicasOf(state, id);
+  const hasCalls = (vm: Vm): boolean => (usage.loadOf(vm)?.inFlight ?? 0) > 0;
+  const isSpare = (vm: Vm): boolean =>
+    versionOf(vm, pool) === 'next' ? min === 0 && !vms.some(hasCalls) : usage.unneededMs(id) >= idleMs && !hasCalls(vm);
+  return vms.filter((vm) => ['booting', 'unhealthy'].includes(stateOf(state, vm)) && isSpare(vm));
+}
+
 function spareIn(state: State, id: string, usage: Usage, order: (a: Vm, b: Vm) => number): Vm[] {
   const pool = state.get('pools', id)?.row;
   // A replica that was started for a queue looks idle until it has pulled from it.
-  if (!pool || pool.next || usage.hasBacklog(id)) return [];
+  if (!pool || usage.hasBacklog(id)) return [];
+  const isModel = pool.owner.kind === 'Model';
+  if (pool.next && !isModel) return [];
   const healthy = replicasOf(state, id).filter((vm) => stateOf(state, vm) === 'healthy');
   const idle = healthy.filter(
     (vm) => usage.loadOf(vm)?.inFlight === 0 && (usage.loadOf(vm)?.idleMs ?? 0) >= LEAST_IDLE_MS,
   );
-  return idle.sort(order).slice(0, Math.max(0, healthy.length - pool.current.scale.min));
+  const aboveMin = idle.sort(order).slice(0, Math.max(0, healthy.length - pool.current.scale.min));
+  return isModel ? [...aboveMin, ...unawaited(state, id, pool, usage)] : aboveMin;
 }
 
 /** The replicas of the project's other pools, if it has any. */

@@ -8,7 +8,7 @@ import { recordId, type StoredMicroVm } from '../resources/stored.js';
 import { guestsOf, type PoolVersion, type StoredPool } from '../resources/stored-pool.js';
 import { withInternal } from './lifecycle.js';
 import { removeOwned } from './owned.js';
-import { guestsToTry, withFailure, withSuccess } from './pool-guests.js';
+import { guestsToTry, mayEvict, withFailure, withSuccess } from './pool-guests.js';
 import { mayStartAfter, type PoolFacts, type PoolPlan, planPool, type ReplicaFacts, rankAzs } from './pool-plan.js';
 import { siblingsOf, type Usage, whoGivesWay } from './pool-sharing.js';
 import { covers, withoutNext } from './pool-versions.js';
@@ -45,6 +45,8 @@ export interface Observed extends Usage {
   overdue: ReadonlyMap<string, Failure>;
   peak: number | undefined;
   doubtful: boolean;
+  /** Whether calls to another pool of the project have no replica, and wait for room. */
+  siblingWaits: boolean;
   reserveAfterMs: number;
 }
 
@@ -148,6 +150,7 @@ export function factsOf(draft: State, id: string, pool: StoredPool, observed: Ob
     peak: observed.peak,
     doubtful: observed.doubtful,
     mayStart: mayStartAfter(failures, observed.now),
+    ...(pool.current.profile && { unneededMs: observed.unneededMs(id), siblingWaits: observed.siblingWaits }),
   };
 }
 
@@ -237,7 +240,10 @@ function askSiblings(draft: Draft, id: string, pool: StoredPool, observed: Obser
   const siblings = hasRoom || !observed.hasBacklog(id) ? [] : siblingsOf(draft, { id, pool });
   if (siblings.length === 0) return false;
   const start = startOf(draft, id, pool, pool.next ?? pool.current, observed);
-  removeReplicas(draft, whoGivesWay(draft, start, siblings, observed));
+  // A version on trial has only a few tries.
+  const guests = start.guests.filter((guest) => pool.next || mayEvict(pool.current, guest, observed.now));
+  if (guests.length === 0) return false;
+  removeReplicas(draft, whoGivesWay(draft, { ...start, guests }, siblings, observed));
   return true;
 }
 

@@ -3,7 +3,7 @@
 import { createHash } from 'node:crypto';
 import { type Commit, changesTo } from '../raft-view/history.js';
 import type { State } from '../raft-view/state.js';
-import { guestsOf, type PoolVersion, type StoredPool } from '../resources/stored-pool.js';
+import { guestsOf, type PoolGuest, type PoolVersion, type StoredPool } from '../resources/stored-pool.js';
 import { currentSize } from './starting.js';
 
 function withSortedKeys(_key: string, value: unknown): unknown {
@@ -68,12 +68,27 @@ function needsProof(current: PoolVersion, version: PoolVersion, running: Readonl
   return dropped.some((guest) => running.has(guest)) && !sharesReplicas(version, current);
 }
 
+function attemptOf(version: PoolVersion): string {
+  const guests = guestsOf(version).map(({ guest }) => guest);
+  return hashOf([guests.sort(), version.weightSets?.map(hashOf).sort(), version.startMs]);
+}
+
+export function withLabels(version: PoolVersion, labelOf: (guest: PoolGuest) => PoolGuest['profile']): PoolVersion {
+  const alternatives = version.alternatives?.map((each) => ({ ...each, profile: labelOf(each) }));
+  return { ...version, profile: labelOf(version), alternatives };
+}
+
 /** As `withVersion`, for a model. `running` has the guests that have a replica. */
 export function withProfiles(pool: StoredPool, version: PoolVersion, running: ReadonlySet<string>): StoredPool {
   const { azs, scale, serving } = version;
-  const current = { ...pool.current, azs, scale, serving };
+  const current = withLabels(
+    { ...pool.current, azs, scale, serving },
+    (old) => (guestsOf(version).find(({ guest }) => guest === old.guest) ?? old).profile,
+  );
   const settled = { ...pool, next: undefined, rejected: undefined };
   if (!needsProof(current, version, running)) return { ...settled, current: informed(version, current, pool.next) };
+  // Another try may cost the working replica its card, which an edit to an alias must not do.
+  if (pool.rejected?.attempt === attemptOf(version)) return { ...pool, current };
   const next = informed(version, current, pool.next);
   return { ...settled, current, next: { ...next, failures: informed(version, pool.next).failures } };
 }
@@ -82,7 +97,8 @@ export function withoutNext(pool: StoredPool, reason: string): StoredPool {
   const { current, next } = pool;
   if (!next) return pool;
   if (isHopeless(current)) return { ...pool, current: next, next: undefined };
-  return { ...pool, next: undefined, rejected: { version: next.version, reason } };
+  const attempt = next.profile && attemptOf(next);
+  return { ...pool, next: undefined, rejected: { version: next.version, reason, attempt } };
 }
 
 /** It changes with all that ends up in a guest's memory, so that no replica resumes with what is out of date. */

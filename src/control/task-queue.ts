@@ -2,7 +2,7 @@
 
 import { addTo, type Tally, whyOverQuota } from '../placement/quota.js';
 import type { Draft } from '../raft-view/draft.js';
-import { WeftError } from '../resources/errors.js';
+import { listSome, WeftError } from '../resources/errors.js';
 import type { StoredMicroVm } from '../resources/stored.js';
 import type { StoredTask } from '../resources/stored-task.js';
 import { startOwned } from './owned.js';
@@ -24,6 +24,8 @@ export class TaskQueue {
   readonly #stuck = new Set<string>();
   /** The volumes that running microVMs and earlier tasks have, and whether all of those only read. */
   readonly #taken = new Map<string, boolean>();
+  /** The pools whose replicas have each volume. */
+  readonly #served = new Map<string, Set<string>>();
   /** With what the tasks at the front wait for, so that smaller ones cannot starve them. */
   #tally: Tally | undefined;
 
@@ -33,8 +35,14 @@ export class TaskQueue {
     private readonly moment: Moment,
     private readonly reserveAfterMs: number,
   ) {
-    for (const { row } of draft.find('microvms', 'mounting', project))
-      if (row.internal.goal === 'run') this.#take(row.spec.volumes);
+    for (const { row } of draft.find('microvms', 'mounting', project)) {
+      const { goal, replica } = row.internal;
+      if (goal !== 'run') continue;
+      this.#take(row.spec.volumes);
+      if (replica)
+        for (const { name } of row.spec.volumes ?? [])
+          this.#served.set(name, (this.#served.get(name) ?? new Set<string>()).add(replica.pool));
+    }
   }
 
   /** Returns the task after its turn. */
@@ -49,12 +57,20 @@ export class TaskQueue {
     for (const { name, readOnly = false } of uses) this.#taken.set(name, readOnly && (this.#taken.get(name) ?? true));
   }
 
+  /** Unlike a task, a model's replica may never end by itself. */
+  #servedBy(volume: string): string {
+    const names = [...(this.#served.get(volume) ?? [])]
+      .flatMap((pool) => this.draft.find('models', 'pool', pool))
+      .flatMap(({ row }) => (row.internal.weights?.some(({ source }) => source.volume === volume) ? row.name : []));
+    return names.length > 0 ? `, which is in use by model ${listSome(names.sort())}` : '';
+  }
+
   #tryStart(task: StoredTask): StoredTask {
     const waits = (reason: string): StoredTask => (reason === task.status.reason ? task : changed(task, { reason }));
     const busy = task.spec.volumes?.find(
       ({ name, readOnly }) => this.#taken.has(name) && !(readOnly && this.#taken.get(name)),
     );
-    if (busy) return waits(`it waits for volume ${busy.name}`);
+    if (busy) return waits(`it waits for volume ${busy.name}${this.#servedBy(busy.name)}`);
     const shape = shapeOf(task);
     if (this.#stuck.has(shape) || this.#stuck.size >= MOST_AT_FRONT) return task;
     try {

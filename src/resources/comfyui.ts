@@ -47,3 +47,14 @@ export type ComfyUi = z.output<typeof comfyUiSchema>;
 export function customNodeSources({ customNodes = [] }: ComfyUi = {}): WeightSource[] {
   return customNodes.map(({ name, ...download }) => ({ ...download, to: `custom_nodes/${name}` }));
 }
+
+/** Undefined for a model that does not run on ComfyUI. */
+export function environmentOf({
+  name,
+  spec,
+}: {
+  name: string;
+  spec: { comfyui?: ComfyUi | undefined };
+}): string | undefined {
+  return spec.comfyui && (spec.comfyui.environment ?? name);
+}

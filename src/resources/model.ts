@@ -140,6 +140,18 @@ export const modelKind = declareKind({
       .describe('Set while replicas run as before the latest change.'),
     ready: z.int().describe('Replicas that take calls.'),
     replicas: z.int().describe('With those that are starting.'),
+    weights: z
+      .array(
+        z.object({
+          url: z.string().optional(),
+          huggingFace: z.string().optional(),
+          commit: z.string().optional().describe('What the revision of the repository was pinned to.'),
+          files: z.int(),
+          bytes: z.int(),
+        }),
+      )
+      .optional()
+      .describe('What each source in the spec stands for, but for volumes.'),
   }),
   columns: ({ aliases, profiles, external, peer }, { phase, ready, replicas, reason }) => ({
     PHASE: phase,

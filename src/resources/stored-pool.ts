@@ -37,6 +37,8 @@ export interface Failures {
 export interface PoolGuest {
   /** A hash of all that a running replica cannot change. Versions that have the same can share those replicas. */
   guest: string;
+  /** Of a model's: the same hash without its files, volumes, flavor and stop grace. */
+  setup?: string | undefined;
   template: Template & Pick<MicroVM['spec'], 'volumes' | 'config'>;
   source?: ImageSource | undefined;
   serve: Pick<Serve, 'port' | 'healthPath' | 'healthTimeoutMs' | 'keyVariable'>;
@@ -85,20 +87,23 @@ export interface StoredPool {
   current: PoolVersion;
   /** It becomes `current` once a replica of it is healthy. */
   next?: PoolVersion | undefined;
-  /** The latest version, if it was given up. */
-  rejected?: { version: string; reason: string } | undefined;
+  /** The latest version, if it was given up. A model's has `attempt`, a hash of all that could make another try end better. */
+  rejected?: { version: string; reason: string; attempt?: string | undefined } | undefined;
   /** It outlasts the replica, so that a crash can still be looked into. */
   lastFailure?: { replica: string; reason: string; console: string[] } | undefined;
   /** Those that have had a replica lately, and so have its image and its snapshot. Latest first. */
   hosts: string[];
 }
 
-/** The weights that a replica of `pool` may need to boot. */
-export function weightSetsOf({ current, next }: StoredPool): WeightSet[] {
-  // Of two with one id, the newer has the better URLs and tokens.
-  return [...(next?.weightSets ?? []), ...(current.weightSets ?? [])].filter(
-    ({ id }, index, all) => all.findIndex((each) => each.id === id) === index,
-  );
+/** The weights that a replica of `pool` may need to boot. Of two sets with one id, it gets the URLs and tokens of its own version. */
+export function weightSetsOf(
+  { current, next }: StoredPool,
+  replica?: Pick<Membership, 'guest' | 'proves'>,
+): WeightSet[] {
+  const isOnTrial = replica && (replica.proves || !guestsOf(current).some(({ guest }) => guest === replica.guest));
+  return (isOnTrial ? [next, current] : [current, next])
+    .flatMap((version) => version?.weightSets ?? [])
+    .filter(({ id }, index, all) => all.findIndex((each) => each.id === id) === index);
 }
 
 /** What a gateway needs to know of the profile that a model's replica runs. */
