@@ -123,6 +123,24 @@ async function site(expect, project, cards = [], { quota = undefined, inventory:
   return self;
 }
 
+/** A site with one card, whose ComfyUI members each have a checkpoint. A replica that has `bad.safetensors` fails. */
+async function studio(expect, project) {
+  const self = await site(expect, project, ['big']);
+  const server = await startWeightsServer(scope, { plainHttp: true });
+  await client.registries.put(project, { spec: server.registry });
+  const { stateOf } = self.host;
+  self.host.stateOf = (each) =>
+    each.instance.launch.weights.bytes >= 100 ? { phase: 'failed', reason: 'wrong checksum' } : stateOf(each);
+  const member = (file, more = {}) => ({
+    profiles: [self.profile('big', 'serve', { engine: 'comfyui' })],
+    weights: [{ ...server.add(file, file === 'bad' ? 'x'.repeat(100) : file), to: `checkpoints/${file}.safetensors` }],
+    comfyui: { environment: 'art' },
+    scale: { min: 1 },
+    ...more,
+  });
+  return { ...self, member };
+}
+
 describe.concurrent('the catalogue', () => {
   test('refuses a model that is wrong, and names the field', async ({ expect }) => {
     const { put, deploy, profile, seen } = await site(expect, 'admit');
@@ -216,6 +234,27 @@ describe.concurrent('the catalogue', () => {
     await expect.poll(() => running()[0]?.instance.launch.source.digest).toBe(digests[1]);
     await call('DELETE', pathOf('chat'));
     for (const path of paths) await expect.poll(async () => (await call('DELETE', path)).status).toBe(204);
+  });
+
+  test('gives a model that joins an environment the pins of its members, and shows its weights', async ({ expect }) => {
+    const { deploy, profile } = await site(expect, 'moved');
+    const [registry, server] = await Promise.all([
+      startRegistry(scope),
+      startWeightsServer(scope, { plainHttp: true }),
+    ]);
+    await client.registries.put('moved', { spec: { host: registry.host, plainHttp: true } });
+    await client.registries.put('hub', { spec: server.registry });
+    const publish = async (name, content) => {
+      await registry.push(writeLayout(tempDir(scope), { layers: [layer([{ name: 'a', content }])] }), 'comfy:1');
+      const weights = [server.addRepository('acme/art', { 'base.safetensors': content })];
+      const profiles = [profile('tiny', 'serve', { engine: 'comfyui', image: `${registry.host}/comfy:1` })];
+      return (await deploy(name, { profiles, weights, comfyui: { environment: 'art' } })).status.weights;
+    };
+    const shown = await publish('one', 'old');
+    expect(shown).toEqual([
+      { huggingFace: 'acme/art', commit: expect.stringMatching(/^[0-9a-f]{40}$/), files: 1, bytes: 3 },
+    ]);
+    expect(await publish('two', 'newer')).toEqual(shown);
   });
 });
 
@@ -414,6 +453,10 @@ describe.concurrent("a model's pool", () => {
       'vllm serve /weights --host 0.0.0.0 --port 8000 --served-model-name=loads/chat --enforce-eager --tensor-parallel-size 2',
     );
     expect(launch).toMatchObject({ weights: { bytes: 2 }, volumes: [{ path: '/volumes/tuned', readOnly: true }] });
+    await client.tasks('loads').put('again', { spec: tuner });
+    await expect
+      .poll(async () => (await client.tasks('loads').get('again')).status.reason)
+      .toBe('it waits for volume tuned, which is in use by model chat');
     expect((await call('DELETE', '/projects/loads/secrets/old')).status).toBe(409);
     await withToken('new');
     expect((await call('DELETE', '/projects/loads/secrets/old')).status).toBe(204);
@@ -495,6 +538,119 @@ describe.concurrent("a model's pool", () => {
     await call('DELETE', pathOf('two'));
     await expect.poll(names).toEqual([]);
   });
+});
+
+describe.concurrent('a replica that works', () => {
+  test('serves no member whose files it lacks, and stays through edits after a failed change', async ({ expect }) => {
+    const { apply, deploy, member, ready, shows, labels } = await studio(expect, 'failed');
+    await apply({ one: member('one'), two: member('two') });
+    await ready('one', 1);
+    expect((await deploy('two', member('bad'))).status).toMatchObject({ phase: 'Starting', ready: 0 });
+    await shows('two', { phase: 'Failing', rollout: 'Failed' });
+    await ready('one', 1);
+    await expect.poll(labels).toMatchObject([{ members: ['one'] }]);
+    const kept = { phase: 'Ready', rollout: 'Failed' };
+    expect((await deploy('one', member('one', { aliases: ['first'] }))).status).toMatchObject(kept);
+    expect((await deploy('three', member('one'))).status).toMatchObject(kept);
+    expect((await deploy('two', member('bad', { startTime: '1h' }))).status.rollout).toBe('RollingOut');
+  });
+
+  test('stays when a member leaves its environment', async ({ expect }) => {
+    const { apply, deploy, member, ready, labels, pathOf, seen, running, names, setState } = await studio(
+      expect,
+      'leaves',
+    );
+    await apply({ one: member('one'), two: member('two') });
+    await ready('one', 1);
+    await call('DELETE', pathOf('two'));
+    const { status } = await deploy('one', member('one', { aliases: ['first'] }));
+    expect([status.phase, status.rollout]).toEqual(['Ready', undefined]);
+    await settle();
+    expect([seen.size, labels()]).toMatchObject([1, [{ members: ['one'] }]]);
+    setState(names()[0], behaviours.crash);
+    await expect.poll(() => running().map(({ instance }) => instance.launch.weights.bytes)).toEqual([3]);
+  });
+
+  test('does not give way to a model that keeps failing', async ({ expect }) => {
+    const { deploy, profile, queue, shows, ready, names, setLoad } = await site(expect, 'humble', ['big']);
+    await deploy('bad', { profiles: [profile('big', 'crash')] });
+    await deploy('good', { profiles: [profile('big')] });
+    queue('bad', 1);
+    await shows('bad', { phase: 'Failing' });
+    queue('good', 1);
+    await ready('good', 1);
+    const before = names('good');
+    queue('good', 0);
+    setLoad(before[0], IDLE);
+    await shows('bad', { reason: expect.stringContaining('waits for room') });
+    await settle();
+    expect(names()).toEqual(before);
+    queue('bad', 0);
+  });
+
+  test('gives way while a change to its model waits for another card', async ({ expect }) => {
+    const { deploy, profile, queue, ready, names, setLoad } = await site(expect, 'moves', ['big', 'small']);
+    await deploy('held', { profiles: [profile('small')], scale: { min: 1 } });
+    for (const name of ['old', 'new']) await deploy(name, { profiles: [profile('big')] });
+    queue('old', 1);
+    await ready('old', 1);
+    queue('old', 0);
+    setLoad(names('old')[0], IDLE);
+    await deploy('old', { profiles: [profile('small')] });
+    queue('new', 1);
+    await ready('new', 1);
+  });
+});
+
+describe.concurrent('a replica that nobody waits for', () => {
+  test('gives way if it only proves a change, and does not take the quota back', async ({ expect }) => {
+    const quota = { gpus: { [CARDS.big]: 1 } };
+    const { deploy, profile, queue, ready, shows, names, setLoad } = await site(expect, 'proof', ['big'], { quota });
+    for (const name of ['old', 'new']) await deploy(name, { profiles: [profile('big')] });
+    queue('old', 1);
+    await ready('old', 1);
+    queue('old', 0);
+    await deploy('old', { profiles: [profile('big', 'fetch')] });
+    await shows('old', { ready: 0, reason: expect.stringContaining('fetching') });
+    queue('new', 1);
+    await ready('new', 1);
+    queue('new', 0);
+    setLoad(names('new')[0], { idleMs: 3_600_000 });
+    await shows('old', { rollout: 'RollingOut', reason: expect.stringContaining('fetching') });
+  });
+
+  test('goes on fetching past its idle time, until another model needs the card', async ({ expect }) => {
+    const { deploy, profile, queue, ready, names } = await site(expect, 'fetches', ['big']);
+    await deploy('slow', { profiles: [profile('big', 'fetch')], scale: { idle: '1s' } });
+    await deploy('new', { profiles: [profile('big')] });
+    queue('slow', 1);
+    await expect.poll(names).toHaveLength(1);
+    const before = names();
+    queue('slow', 0);
+    await pause(2200);
+    expect(names()).toEqual(before);
+    queue('new', 1);
+    await ready('new', 1);
+  });
+});
+
+test('a new leader adopts the replicas of a model', async ({ expect }) => {
+  const { deploy, profile, names, ready, shows, reconnect, setLoad, queue, seen } = await site(expect, 'restarts');
+  await deploy('chat', { profiles: [profile()] });
+  queue('chat', 1);
+  await ready('chat', 1);
+  demands.clear();
+  const before = names();
+  await appliance.stop();
+  await appliance.start();
+  reconnect();
+  await deploy('chat', { profiles: [profile()], scale: { min: 2 } });
+  await ready('chat', 2);
+  await expect.poll(names).toEqual(expect.arrayContaining(before));
+  await deploy('chat', { profiles: [profile()] });
+  for (const name of names()) setLoad(name, { idleMs: 3_600_000 });
+  await shows('chat', { phase: 'Idle' });
+  expect(seen.size).toBe(2);
 });
 
 test('a restore keeps models, and its leader adopts their replicas', async ({ expect }) => {

@@ -1,6 +1,8 @@
 import { expect, test } from 'vitest';
+import { batchesOf } from '../src/control/apply.js';
 import { engineLaunch } from '../src/control/engines.js';
 import { guestsToTry, withFailure, withSuccess } from '../src/control/pool-guests.js';
+import { weightSetsOf } from '../src/resources/stored-pool.js';
 
 const repository = (...paths) => ({ source: { huggingFace: 'a/b' }, files: paths.map((path) => ({ path })) });
 const volume = (path?) => ({ source: { volume: 'tuned', path }, files: [] });
@@ -28,6 +30,9 @@ test.for([
   ['llama.cpp', volume(), {}, 'spec.weights[0].path'],
   ['llama.cpp', volume('m.gguf'), { args: ['-t', '1', '--port', '1'] }, 'profile.args[2]'],
   ['vllm', volume(), { args: ['--api_key=mine'] }, /^profile.args\[0\]: --api-key is not/],
+  ['vllm', volume(), { args: ['--served-model-name', 'llama'] }, "use the model's aliases"],
+  ['vllm', volume(), { args: ['--host=127.0.0.1'] }, '--host is not'],
+  ['llama.cpp', volume('m.gguf'), { args: ['--ssl-key-file', 'k'] }, '--ssl-key-file is not'],
   ['vllm', volume(), { secrets: [{ env: 'VLLM_API_KEY' }] }, 'profile.secrets'],
   ['vllm', undefined, { weights: [] }, 'profile.weights'],
 ])('a profile that %s cannot run is refused (%#)', ([engine, weights, profile, error]) => {
@@ -62,4 +67,22 @@ test('a profile that has failed is left out, then tried last, and at length trie
   expect(order(withSuccess(failed, 'a', 1), 2)).toBe('ab');
   const crashedOnce = fail(withSuccess(version, 'a', 0), 'a', 1);
   expect([order(crashedOnce, 2), order(fail(crashedOnce, 'a', 2), 3)]).toEqual(['ab', 'b']);
+});
+
+test("an apply is cut between projects' models, or else between environments", () => {
+  const models = (project, count, spec = {}) =>
+    Array.from({ length: count }, (_, index) => ({ kind: 'Model', project, name: `m${index}`, spec }));
+  const cut = (...lists) => batchesOf(lists.flat(), false).map(({ length }) => length);
+  expect(cut(models('a', 255), models('b', 2))).toEqual([255, 2]);
+  expect(cut(models('a', 255), models('a', 2, { comfyui: { environment: 'art' } }))).toEqual([255, 2]);
+});
+
+test("a replica fetches from its own version's URLs", () => {
+  const [current, next] = ['old', 'new'].map((guest) => ({ guest, weightSets: [{ id: 'same', files: [guest] }] }));
+  const from = (replica) => weightSetsOf({ current, next }, replica).flatMap(({ files }) => files);
+  expect([{ guest: 'old' }, { guest: 'new' }, { guest: 'old', proves: true }].flatMap(from)).toEqual([
+    'old',
+    'new',
+    'new',
+  ]);
 });

@@ -34,6 +34,12 @@ const old = { version: 'old' };
 const draining = { state: 'stopping', ...load(1) };
 
 test.each([
+  [
+    'lets a download of an hour go on with no caller',
+    { unneededMs: 3_600_000, replicas: { a: { state: 'booting' } } },
+    {},
+  ],
+  ['gives it up at length', { unneededMs: 6 * 3_600_000, replicas: { a: { state: 'booting' } } }, { stop: ['a'] }],
   ['meets a burst in one step', { backlog: 7 }, { start: 4 }],
   ['counts a stored call that runs once', { backlog: 2, replicas: { a: load(2, { stored: 2 }) } }, {}],
   ['adds warm calls to those that wait', { backlog: 1, replicas: { a: load(2) } }, { start: 1 }],
