@@ -116,8 +116,8 @@ function admitHosted(draft: Draft, row: StoredModel, old: StoredModel | undefine
   const known = !old ? fellows : environmentOf(old) === environmentOf(row) ? [old, ...fellows] : [...fellows, old];
   const images = pinImages(draft, row, known, policy);
   const earlier = known.flatMap(({ internal }) => internal.weights ?? []);
-  const same = weightSourcesOf(row.spec).flatMap(({ source }) => pinnedIn(earlier, source) ?? []);
-  const weights = pinWeights(draft, row, [...same, ...(old?.internal.weights ?? [])], policy);
+  const found = pinWeights(draft, row, old?.internal.weights ?? [], policy);
+  const weights = found.map((each) => pinnedIn(earlier, each.source) ?? each);
   const model = {
     ...row,
     status: { ...row.status, weights: shownWeights(weights) },
