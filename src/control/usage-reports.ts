@@ -3,6 +3,7 @@ import { invalidField } from '../resources/errors.js';
 import { type Span, type StoredPeriod, spans, type UsageLine } from '../resources/stored-usage.js';
 import { addCounts } from '../resources/usage-lines.js';
 import {
+  defaultSince,
   parseGroups,
   parseMoment,
   type UsageFilters,
@@ -55,7 +56,7 @@ function namesOf(line: UsageLine, period: StoredPeriod, deleted: boolean, by: re
 
 /** Of the project that has the name `only` now, or else of all, deleted ones too. */
 export function reportUsage(state: State, only: string | undefined, filters: UsageFilters, now: number): UsageReport {
-  const from = parseMoment(filters.since ?? '24h', now);
+  const from = parseMoment(filters.since ?? defaultSince(filters, now), now);
   const to = parseMoment(filters.until ?? '0s', now);
   if (from >= to) throw invalidField('since', `must be before ${filters.until ? 'until' : 'now'}`);
   const by = parseGroups(filters.by ?? 'project,key,model');

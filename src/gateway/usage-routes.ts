@@ -1,6 +1,6 @@
 import { requireProject } from '../control/grants.js';
 import { reportUsage } from '../control/usage-reports.js';
-import { defaultSince, usageQuerySchema, usageReportSchema } from '../resources/usage-report.js';
+import { usageQuerySchema, usageReportSchema } from '../resources/usage-report.js';
 import type { Call, Operation, Reply } from './operation.js';
 import { readQuerySchema } from './request-input.js';
 
@@ -8,9 +8,7 @@ const querySchema = usageQuerySchema.extend(readQuerySchema.shape);
 
 function report({ project, query, services: { view } }: Call): Reply {
   requireProject(view, project);
-  const [asked, now] = [query(querySchema), Date.now()];
-  const filters = { ...asked, since: asked.since ?? defaultSince(asked, now) };
-  return { status: 200, body: reportUsage(view, project, filters, now) };
+  return { status: 200, body: reportUsage(view, project, query(querySchema), Date.now()) };
 }
 
 export function usageRoutes(): Operation[] {

@@ -51,7 +51,10 @@ export const secretKeySchema = z.strictObject({
 
 export const downloadFields = {
   url: downloadUrl,
-  sha256: z.string().regex(/^[0-9a-f]{64}$/, 'must be a SHA-256 in hex'),
+  sha256: z
+    .string()
+    .toLowerCase()
+    .regex(/^[0-9a-f]{64}$/, 'must be a SHA-256 in hex'),
   token: secretKeySchema.optional().describe('Sent as a bearer token, to that server alone.'),
 };
 

@@ -9,7 +9,8 @@ import { fromConda, programs } from './programs.js';
  * that loads the rest, which takes hundreds of MiB and is not needed for batches of up to 16 tokens.
  */
 export async function writeLlamaImage(dir, more = []) {
-  const server = await fromConda('llama-server', 'llama.cpp=*=cpu_mkl*');
+  // One version, since the lab matches its log text and its error types.
+  const server = await fromConda('llama-server', 'llama.cpp=9222=cpu_mkl*');
   const { busybox } = await programs();
   const linked = await runProgram(['ldd', server]);
   const copy = (name, path) => ({ name, content: readFileSync(path), mode: 0o755 });
