@@ -359,8 +359,8 @@ describe.concurrent('retries and fallbacks', () => {
 
   it('counts a large body against the room for as long as its stream lasts', async ({ expect }) => {
     const end = gate();
-    await deploy('roomy', () => ({ beforeToken: (index) => index === 1 && end.opened }), {}, 'third');
-    const { completions } = clientFor(await newKey('large', {}, 'third')).chat;
+    await deploy('roomy', () => ({ beforeToken: (index) => index === 1 && end.opened }));
+    const { completions } = openai.chat;
     const open = () => completions.create({ ...asking('roomy'), stream: true, padding: 'x'.repeat(1e6) });
     const streams = await Promise.all([open(), open(), open()]);
     let ending = false;
