@@ -60,9 +60,14 @@ function secretValue(state: State, keyring: Keyring, project: string | undefined
   return values[key] ?? '';
 }
 
-function weightsFor(state: State, keyring: Keyring, { project }: StoredMicroVm, needs: Needs): WeightSupply[] {
+function weightsFor(
+  state: State,
+  keyring: Keyring,
+  { project, internal }: StoredMicroVm,
+  needs: Needs,
+): WeightSupply[] {
   const pool = state.get('pools', needs.serve?.pool ?? '')?.row;
-  const set = pool && weightSetsOf(pool).find(({ id }) => id === needs.weights?.id);
+  const set = pool && weightSetsOf(pool, internal.replica).find(({ id }) => id === needs.weights?.id);
   if (!set) throw new WeftError('invalid', 'its model no longer has these weights');
   const servers = new Map<string, WeightSupply>();
   for (const { token, ...file } of set.files) {
