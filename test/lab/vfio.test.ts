@@ -84,6 +84,7 @@ async function buildHostDisk(dir, tools, files) {
     tools.qemu,
     tools.mksquashfs,
     tools.mke2fs,
+    tools.debugfs,
     tools.cc,
     tools.skopeo,
     tools.zstd,
