@@ -75,11 +75,11 @@ async function startConsul(stage) {
     client_addr: address,
     server: true,
     bootstrap_expect: 1,
-    ports: { https: 8501, http: -1, dns: -1, grpc: -1, grpc_tls: -1, serf_wan: -1 },
+    ports: { https: 8501, http: -1, dns: -1, grpc: -1, serf_wan: -1 },
     connect: { enabled: false },
     performance: { raft_multiplier: 1 },
     acl: { enabled: true, default_policy: 'deny' },
-    tls: { https: files },
+    ...files,
   };
   stage.start('consul', [program, 'agent', '-config-file', stage.write('consul/config.json', JSON.stringify(config))]);
   const root = (await until('Consul', () => put('/v1/acl/bootstrap'))).SecretID;
