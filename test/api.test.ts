@@ -298,10 +298,10 @@ describe('the appliance', () => {
     expect(log).not.toMatch(/matter|eyJ/);
   });
 
-  it('keeps a bounded number of audit files', () => {
+  it('keeps a bounded number of audit files', async () => {
     const dir = tempDir(testScope());
     const audit = new AuditLog(join(dir, 'audit.log'), quietLog, 100);
-    for (let n = 0; n < 30; n++) audit.write({ path: `/${n}` });
+    for (let n = 0; n < 30; n++) await audit.write({ path: `/${n}` });
     audit.close();
     expect(readdirSync(dir)).toHaveLength(5);
     expect(readFileSync(join(dir, 'audit.log'), 'utf8')).toContain('/29');

@@ -2,7 +2,7 @@ import { existsSync } from 'node:fs';
 import { join } from 'node:path';
 import { UnsecuredJWT } from 'jose';
 import { Agent } from 'undici';
-import { describe, expect, it } from 'vitest';
+import { describe, expect, it, onTestFinished, vi } from 'vitest';
 import { JwksCache } from '../src/gateway/jwks-cache.js';
 import { TokenVerifier } from '../src/gateway/tokens.js';
 import { DNS_LABEL } from '../src/resources/names.js';
@@ -78,6 +78,19 @@ describe('a token', () => {
     };
     for (const [what, token] of Object.entries(bad))
       await expect(verifier.verify(await token), what).rejects.toMatchObject(refused);
+  });
+
+  it('is remembered only until it expires', async () => {
+    const { issuer, open } = await setUp();
+    const verifier = await open();
+    const exp = Math.floor(Date.now() / 1000) + 600;
+    const token = await issuer.sign({ exp });
+    expect(verifier.known(token)).toBeUndefined();
+    expect(await verifier.verify(token)).toBe(verifier.known(token));
+    const now = vi.spyOn(Date, 'now').mockReturnValue(exp * 1000);
+    onTestFinished(() => now.mockRestore());
+    expect(verifier.known(token)).toBeUndefined();
+    await expect(verifier.verify(token)).rejects.toMatchObject(refused);
   });
 
   it('takes groups from the claim that is set, and an email address only if verified', async () => {

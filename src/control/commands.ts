@@ -118,11 +118,9 @@ export const COMMIT_REVISION = '\0revision';
 
 export function withRevision(outcome: Outcome, revision: number): Outcome {
   if (!outcome.body) return outcome;
-  const fields = Object.entries(outcome.body).map(([name, value]) => [
-    name,
-    value === COMMIT_REVISION ? String(revision) : value,
-  ]);
-  return { ...outcome, body: Object.fromEntries(fields) };
+  const body: Record<string, unknown> = { ...outcome.body };
+  for (const name in body) if (body[name] === COMMIT_REVISION) body[name] = String(revision);
+  return { ...outcome, body };
 }
 
 export function recordOutcome(status: number, { row, revision }: Entry<Tables[Plural]>): Outcome {

@@ -1,42 +1,33 @@
-import type { HttpBindings } from '@hono/node-server';
-import { RESPONSE_ALREADY_SENT } from '@hono/node-server/utils/response';
-import { type Context, Hono } from 'hono';
+import type { IncomingMessage, ServerResponse } from 'node:http';
 import { Histogram, type Registry } from 'prom-client';
 import { z } from 'zod';
 import type { Outcome } from '../control/commands.js';
-import { authorize, type Need } from '../control/grants.js';
-import { quote, WeftError } from '../resources/errors.js';
-import { validate } from '../resources/validation.js';
+import { authorize } from '../control/grants.js';
+import { WeftError } from '../resources/errors.js';
 import type { Log } from '../runtime/log.js';
 import { gauge } from '../runtime/metrics.js';
 import { CLUSTER_ISSUER } from '../runtime/pki.js';
+import { ApiCall } from './api-call.js';
 import type { AuditLog } from './audit-log.js';
 import type { BodyDeadlines } from './body-deadlines.js';
 import { Callers, nobody } from './callers.js';
-import type { Call, Operation, Services } from './operation.js';
+import type { Operation, Serialized, Services } from './operation.js';
 import { allOperations } from './operations.js';
-import { checkedHeader, parseQuery, readJsonBody } from './request-input.js';
+import { discardRest, type HeaderList, safeHeaders, sendReply } from './replies.js';
+import { checkedHeader, parseQuery } from './request-input.js';
+import { createRouter, type Route } from './router.js';
 import { Streams } from './streams.js';
-
-type Env = { Bindings: HttpBindings };
-type ReplyHeaders = Record<string, string>;
 
 /** How long a read waits for the view to reach Weft-Min-Revision. */
 const CATCH_UP_MS = 1000;
 const NO_QUERY = z.strictObject({});
-const SAFE_HEADERS = { 'x-content-type-options': 'nosniff', 'cache-control': 'no-store' };
+const ANY_QUERY = z.looseObject({});
 
-function toResponse({ status, body, etag }: Outcome, extra: ReplyHeaders = {}): Response {
-  const headers: ReplyHeaders = {
-    ...SAFE_HEADERS,
-    ...extra,
-    'content-type': status < 400 ? 'application/json' : 'application/problem+json',
-  };
-  if (!body) return new Response(null, { status, headers: { ...SAFE_HEADERS, ...extra } });
-  if (etag) headers.etag = etag;
-  if (status === 401) headers['www-authenticate'] = 'Bearer';
-  if (status === 503) headers['retry-after'] = '1';
-  return new Response(`${JSON.stringify(body)}\n`, { status, headers });
+function headersOf({ revision, staleSeconds }: ApiCall): HeaderList {
+  const headers = safeHeaders();
+  if (revision !== undefined) headers.push('weft-revision', String(revision));
+  if (staleSeconds !== undefined) headers.push('weft-stale', String(staleSeconds));
+  return headers;
 }
 
 export function createApp(
@@ -45,8 +36,9 @@ export function createApp(
   deadlines: BodyDeadlines,
   log: Log,
   metrics: Registry,
-): Hono<Env> {
+): (incoming: IncomingMessage, outgoing: ServerResponse) => void {
   const { view, config } = services;
+  const routeOf = createRouter(allOperations());
   const callers = new Callers(services);
   const streams = new Streams();
   const seconds = new Histogram({
@@ -64,65 +56,23 @@ export function createApp(
     return failure(new WeftError('internal', 'something went wrong in the appliance; its log has the cause'));
   }
 
-  function createCall({ access, nameIsProject, forInvokers }: Operation, c: Context<Env>, headers: ReplyHeaders): Call {
-    const { incoming, outgoing } = c.env;
-    const { project, name = '' } = c.req.param();
-    const need: Need = {
-      access: access === 'public' || access === 'join-token' || access === 'host-key' ? 'signed-in' : access,
-      project: nameIsProject ? name : project,
-      forInvokers,
-    };
-    const call: Call = {
-      services,
-      identity: nobody,
-      token: '',
-      need,
-      project,
-      name,
-      incoming,
-      outgoing,
-      header: (field) => c.req.header(field),
-      query: (schema) => parseQuery(incoming, schema),
-      body: async (schema, limit = config.limits.body) =>
-        validate(schema, await readJsonBody(incoming, { ...config.limits, body: limit })),
-      takeTime: () => deadlines.lift(incoming),
-      write: async (command, { part, pins } = {}) => {
-        const key = checkedHeader(incoming, 'Idempotency-Key');
-        const keptMs =
-          Math.min(Number(checkedHeader(incoming, 'Weft-Idempotency-Seconds') ?? Number.POSITIVE_INFINITY), 86_400) *
-          1000;
-        const answer = await services.write({
-          identity: call.identity,
-          need,
-          command,
-          pins,
-          idempotency: key === undefined ? undefined : { key: part ? `${key}\n${part}` : key, keptMs },
-        });
-        headers['weft-revision'] = String(answer.revision);
-        return answer;
-      },
-    };
-    return call;
-  }
-
   /** Everything between the request and its route: who calls, from how new a view, and whether they may. */
-  async function letIn(operation: Operation, call: Call, headers: ReplyHeaders): Promise<void> {
+  async function letIn(operation: Operation, call: ApiCall): Promise<void> {
     const { incoming } = call;
     call.token = callers.bearerToken(incoming);
     const isHost = operation.access === 'join-token' || operation.access === 'host-key';
-    if (!isHost) call.identity = await services.tokens.verify(call.token);
+    if (!isHost) call.identity = services.tokens.known(call.token) ?? (await services.tokens.verify(call.token));
     else if (operation.access === 'join-token') call.identity = await callers.joiningHost(call.name, call.token);
     else call.identity = await callers.renewingHost(call.name, call.token);
     view.requireSynced();
-    const minRevision = checkedHeader(incoming, 'Weft-Min-Revision');
-    if (minRevision && !(await view.reach(Number(minRevision), CATCH_UP_MS))) {
+    const minRevision = Number(checkedHeader(incoming, 'Weft-Min-Revision') ?? 0);
+    if (minRevision > view.revision && !(await view.reach(minRevision, CATCH_UP_MS))) {
       throw new WeftError('unavailable', `this appliance has not reached revision ${minRevision} yet`);
     }
     const hasQuery = incoming.url?.includes('?');
-    if (hasQuery && parseQuery(incoming, z.looseObject({})).consistency === 'linearizable')
-      await services.replica.catchUp();
-    if (!isHost) await callers.record(call.identity);
-    if (!view.fresh) headers['weft-stale'] = String(Math.floor(view.ageMs / 1000));
+    if (hasQuery && parseQuery(incoming, ANY_QUERY).consistency === 'linearizable') await services.replica.catchUp();
+    if (!isHost && callers.isNew(call.identity)) await callers.record(call.identity);
+    if (!view.fresh) call.staleSeconds = Math.floor(view.ageMs / 1000);
     try {
       authorize(view, call.identity, call.need);
     } catch (refusal) {
@@ -134,69 +84,63 @@ export function createApp(
     if (hasQuery) parseQuery(incoming, operation.query ?? NO_QUERY);
   }
 
-  async function serve(operation: Operation, c: Context<Env>): Promise<Response> {
-    const stopTimer = seconds.startTimer();
-    const headers: ReplyHeaders = {};
-    const call = createCall(operation, c, headers);
+  function noteRevision(call: ApiCall): void {
+    if (call.identity !== nobody && view.synced) call.revision ??= view.revision;
+  }
+
+  async function serve(route: Route, incoming: IncomingMessage, outgoing: ServerResponse): Promise<void> {
+    const startedAt = performance.now();
+    const { operation } = route;
+    const call = new ApiCall(services, deadlines, route, incoming, outgoing);
     // Read now: a socket forgets its peer once it is closed, as a stream's is by the end.
-    const from = call.incoming.socket.remoteAddress;
-    const noteRevision = (): void => {
-      if (call.identity !== nobody && view.synced) headers['weft-revision'] ??= String(view.revision);
-    };
-    let outcome: Outcome | undefined;
+    const from = incoming.socket.remoteAddress;
+    let outcome: Outcome | Serialized | undefined;
     try {
-      if (operation.access !== 'public') await letIn(operation, call, headers);
-      const reply = await operation.handle(call);
-      noteRevision();
-      if ('open' in reply) await streams.send(call, reply, { ...SAFE_HEADERS, ...headers });
+      if (operation.access !== 'public') await letIn(operation, call);
+      const handled = operation.handle(call);
+      const reply = handled instanceof Promise ? await handled : handled;
+      if ('json' in reply) call.revision = reply.revision;
+      noteRevision(call);
+      if ('open' in reply) await streams.send(call, reply, headersOf(call));
       else if ('converse' in reply) await streams.upgrade(call, reply);
       else outcome = reply;
     } catch (error) {
-      noteRevision();
+      noteRevision(call);
       outcome = failure(error);
     }
     const status = outcome?.status ?? (operation.answers[101] ? 101 : 200);
-    stopTimer({ operation: operation.id, status });
+    seconds.observe({ operation: operation.id, status }, (performance.now() - startedAt) / 1000);
     const { user, issuer, subject } = call.identity;
     // The cluster's own token passes by the OIDC issuer and its logs, so its reads are noted too.
     if ((operation.method !== 'get' || operation.audited || issuer === CLUSTER_ISSUER) && call.identity !== nobody) {
-      const { method, path } = c.req;
-      const revision = status < 300 ? headers['weft-revision'] : undefined;
-
-      audit.write({
+      await audit.write({
         dc: config.dc,
         user,
         issuer,
         subject,
         from,
         operation: operation.id,
-        method,
-        path: path.slice(0, 300),
+        method: incoming.method ?? '',
+        path: route.path.slice(0, 300),
         status,
-        revision,
+        revision: status < 300 ? call.revision?.toString() : undefined,
       });
     }
-    return outcome ? toResponse(outcome, headers) : RESPONSE_ALREADY_SENT;
+    if (outcome) sendReply(outgoing, outcome, headersOf(call));
+    if (status !== 101) discardRest(incoming, outgoing);
   }
 
-  const app = new Hono<Env>({ strict: false });
-  const methodsByPath = new Map<string, string[]>();
-  for (const operation of allOperations()) {
-    const path = operation.path.replace(/\{(\w+)\}/g, ':$1');
-    app.on(operation.method, path, (c) => serve(operation, c));
-    methodsByPath.set(path, [...(methodsByPath.get(path) ?? []), operation.method.toUpperCase()]);
-  }
-  for (const [path, methods] of methodsByPath) {
-    const allow = methods.join(', ');
-    app.all(path, (c) =>
-      toResponse(failure(new WeftError('method_not_allowed', `${c.req.method} is not allowed here; use ${allow}`)), {
-        allow,
-      }),
-    );
-  }
-  app.notFound((c) =>
-    toResponse(failure(new WeftError('not_found', `there is no route ${quote(c.req.path)}; see /api/v1/openapi.json`))),
-  );
-  app.onError((error) => toResponse(failure(error)));
-  return app;
+  return (incoming, outgoing) => {
+    const route = routeOf(incoming);
+    if ('operation' in route) {
+      serve(route, incoming, outgoing).catch((error) => {
+        const outcome = failure(error);
+        if (outgoing.headersSent) outgoing.destroy();
+        else sendReply(outgoing, outcome, safeHeaders());
+      });
+      return;
+    }
+    sendReply(outgoing, failure(route.refusal), route.allow ? [...safeHeaders(), 'allow', route.allow] : safeHeaders());
+    discardRest(incoming, outgoing);
+  };
 }

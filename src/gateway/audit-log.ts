@@ -1,4 +1,4 @@
-import { closeSync, existsSync, fstatSync, openSync, renameSync, writeSync } from 'node:fs';
+import { closeSync, existsSync, fstatSync, openSync, renameSync, writeFileSync } from 'node:fs';
 import { messageOf } from '../resources/errors.js';
 import { MiB } from '../resources/quantity.js';
 import type { Log } from '../runtime/log.js';
@@ -27,6 +27,9 @@ export class AuditLog {
   readonly written = new Notifier<{ time: string; line: string }>();
   #fd: number | undefined;
   #bytes = 0;
+  readonly #waiting: string[] = [];
+  #flushed: Promise<void> | undefined;
+  #time = { ms: 0, text: '' };
 
   constructor(
     private readonly file: string,
@@ -34,31 +37,55 @@ export class AuditLog {
     private readonly fileBytes = 32 * MiB,
   ) {}
 
-  write(entry: AuditEntry): void {
-    const time = new Date().toISOString();
+  /** Resolves once the line is in the file, or in the log if that failed. The lines of one commit share one write. */
+  write(entry: AuditEntry): Promise<void> {
+    const time = this.#now();
     const line = JSON.stringify({ format: 1, time, ...entry });
     this.written.notify({ time, line });
+    this.#waiting.push(line);
+    this.#flushed ??= new Promise((resolve) => process.nextTick(() => resolve(this.#flush())));
+    return this.#flushed;
+  }
+
+  close(): void {
+    this.#flush();
+    this.#closeFile();
+  }
+
+  #now(): string {
+    const ms = Date.now();
+    if (ms !== this.#time.ms) this.#time = { ms, text: new Date(ms).toISOString() };
+    return this.#time.text;
+  }
+
+  #flush(): void {
+    const lines = this.#waiting.splice(0);
+    this.#flushed = undefined;
+    if (lines.length === 0) return;
     try {
       if (this.#bytes >= this.fileBytes) this.#rotate();
       if (this.#fd === undefined) {
         this.#fd = openSync(this.file, 'a', 0o600);
         this.#bytes = fstatSync(this.#fd).size;
       }
-      this.#bytes += writeSync(this.#fd, `${line}\n`);
+      const bytes = Buffer.from(`${lines.join('\n')}\n`);
+      writeFileSync(this.#fd, bytes);
+      this.#bytes += bytes.length;
     } catch (error) {
-      // The write has been committed, so its caller must still hear of it.
-      this.log.error({ audit: entry, cause: messageOf(error) }, 'cannot write the audit log');
+      // The writes have been committed, so their callers must still hear of them.
+      for (const line of lines)
+        this.log.error({ audit: JSON.parse(line), cause: messageOf(error) }, 'cannot write the audit log');
     }
   }
 
-  close(): void {
+  #closeFile(): void {
     if (this.#fd !== undefined) closeSync(this.#fd);
     this.#fd = undefined;
     this.#bytes = 0;
   }
 
   #rotate(): void {
-    this.close();
+    this.#closeFile();
     for (let age = KEPT_FILES - 1; age >= 0; age--) {
       const from = age === 0 ? this.file : `${this.file}.${age}`;
       if (existsSync(from)) renameSync(from, `${this.file}.${age + 1}`);

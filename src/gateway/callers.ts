@@ -54,17 +54,16 @@ export class Callers {
     return { ...nobody, user: `host/${name}`, issuer: 'weft:host-key', subject: name };
   }
 
-  /** Records a user at first sign-in. A request never fails, or waits long, because that cannot be done. */
+  /** Whether this is a user's first sign-in, and it can be recorded now. */
+  isNew(identity: Identity): boolean {
+    const { view } = this.services;
+    if (identity.issuer === CLUSTER_ISSUER || identity.apiKey || isRecorded(view, identity)) return false;
+    return view.fresh && !this.#recording.has(identity.user);
+  }
+
+  /** A request never fails, or waits long, because its user cannot be recorded. */
   async record(identity: Identity): Promise<void> {
-    const { view, write } = this.services;
-    if (
-      identity.issuer === CLUSTER_ISSUER ||
-      identity.apiKey ||
-      !view.fresh ||
-      isRecorded(view, identity) ||
-      this.#recording.has(identity.user)
-    )
-      return;
+    const { write } = this.services;
     const done = write({ identity, need: { access: 'signed-in' }, command: { op: 'record-user' } })
       .catch(() => pause(5000))
       .finally(() => this.#recording.delete(identity.user));

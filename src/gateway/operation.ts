@@ -40,7 +40,14 @@ export interface Upgraded {
   converse(socket: Duplex, signal: AbortSignal): Promise<void>;
 }
 
-export type Reply = Outcome | Streamed | Upgraded;
+/** An outcome whose body is JSON already. */
+export interface Serialized extends Omit<Outcome, 'body'> {
+  json: string | Buffer;
+  /** What it was read at, if the view may have moved on since. */
+  revision?: number;
+}
+
+export type Reply = Outcome | Serialized | Streamed | Upgraded;
 
 /** One request, after its caller has been let in. */
 export interface Call {
@@ -53,7 +60,7 @@ export interface Call {
   token: string;
   incoming: IncomingMessage;
   outgoing: ServerResponse;
-  header(name: string): string | undefined;
+
   query<Schema extends z.ZodObject>(schema: Schema): z.output<Schema>;
   /** `limit` is a size. Default: the limit for every body. */
   body<Schema extends z.ZodType>(schema: Schema, limit?: string): Promise<z.output<Schema>>;

@@ -1,20 +1,20 @@
 // The routes that every kind has.
 
 import { z } from 'zod';
-import { type Precondition, recordOutcome } from '../control/commands.js';
+import type { Precondition } from '../control/commands.js';
 import { requireProject, roleIn } from '../control/grants.js';
 import { withUsage } from '../control/quotas.js';
 import { requireRecord } from '../control/records.js';
-import type { State } from '../raft-view/state.js';
+import type { Entry, State } from '../raft-view/state.js';
 import { invalidField } from '../resources/errors.js';
 import { collectionPath, type Kind, putSchema, recordSchema, revisionSchema } from '../resources/kind.js';
 import type { Plural } from '../resources/kinds.js';
 import { manifestSchemas } from '../resources/manifest.js';
 import { nameSchema } from '../resources/names.js';
-import { publicRecord, type Tables } from '../resources/stored.js';
-import { validate } from '../resources/validation.js';
+import type { Tables } from '../resources/stored.js';
 import type { Call, Operation, Reply } from './operation.js';
-import { checkedHeader, countSchema, flagSchema, readQuerySchema } from './request-input.js';
+import { pageReply, RecordReplies } from './record-json.js';
+import { checkedField, checkedHeader, countSchema, flagSchema, readQuerySchema } from './request-input.js';
 import { watch } from './watch.js';
 
 const DEFAULT_PAGE = 1000;
@@ -35,12 +35,12 @@ const forceQuerySchema = z.strictObject({
   ),
 });
 
-export function preconditionOf({ header }: Call): Precondition {
-  return { ifMatch: header('if-match'), ifNoneMatch: header('if-none-match') };
+export function preconditionOf({ incoming: { headers } }: Call): Precondition {
+  return { ifMatch: headers['if-match'], ifNoneMatch: headers['if-none-match'] };
 }
 
-function asRead(state: State, row: Tables[Plural]): Tables[Plural] {
-  return row.kind === 'Project' ? withUsage(state, row) : row;
+function asRead(state: State, entry: Entry<Tables[Plural]>): Entry<Tables[Plural]> {
+  return entry.row.kind === 'Project' ? { ...entry, row: withUsage(state, entry.row) } : entry;
 }
 
 function list(call: Call, plural: Plural): Reply | Promise<Reply> {
@@ -59,15 +59,15 @@ function list(call: Call, plural: Plural): Reply | Promise<Reply> {
 
   const items = [];
   let next: string | undefined;
-  for (const { row, revision } of view.ordered(plural, project === undefined ? '' : `${project}/`, query.after)) {
-    if (!selects(row)) continue;
+  for (const entry of view.ordered(plural, project === undefined ? '' : `${project}/`, query.after)) {
+    if (!selects(entry.row)) continue;
     if (items.length === (query.limit ?? DEFAULT_PAGE)) {
-      next = items.at(-1)?.name;
+      next = items.at(-1)?.row.name;
       break;
     }
-    items.push(publicRecord(asRead(view, row), String(revision)));
+    items.push(asRead(view, entry));
   }
-  return { status: 200, body: { items, revision: String(view.revision), next } };
+  return pageReply(items, view.revision, next);
 }
 
 export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
@@ -75,6 +75,8 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
   const collection = collectionPath(kind, '{project}');
   const record = recordSchema(kind);
   const body = putSchema(kind);
+  const replies = new RecordReplies();
+  const namesImage = ['microvms', 'functions', 'tasks', 'models', 'flavors'].includes(plural);
   const one = { tag: title, path: `${collection}/{name}`, nameIsProject: plural === 'projects' };
   return [
     {
@@ -106,8 +108,7 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
       answers: { 200: { description: 'The record', schema: record } },
       handle: (call) => {
         const { view } = call.services;
-        const entry = requireRecord(view, plural, call);
-        return recordOutcome(200, { ...entry, row: asRead(view, entry.row) });
+        return replies.of(asRead(view, requireRecord(view, plural, call)));
       },
     },
     {
@@ -121,14 +122,13 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
       answers: { 200: { description: 'Replaced', schema: record }, 201: { description: 'Created', schema: record } },
       handle: async (call) => {
         const { project, name } = call;
-        validate(z.object({ name: nameSchema }), { name });
+        checkedField('name', nameSchema, name);
         const input = await call.body(body);
         for (const field of ['name', 'project'] as const) {
           if (input[field] !== undefined && input[field] !== call[field])
             throw invalidField(field, 'does not match the path');
         }
         const { spec, labels } = input;
-        const namesImage = ['microvms', 'functions', 'tasks', 'models', 'flavors'].includes(plural);
         const pins = namesImage
           ? await call.services.pins.pin([manifestSchemas[plural].parse({ kind: title, project, name, spec })])
           : undefined;

@@ -6,6 +6,8 @@ import { revisionSchema } from '../resources/kind.js';
 import { parseSize } from '../resources/quantity.js';
 import { parseJson, validate } from '../resources/validation.js';
 
+const UTF8 = new TextDecoder('utf-8', { fatal: true });
+
 export const flagSchema = z.enum(['true', 'false']).optional();
 
 export function countSchema(min: number, max: number) {
@@ -37,8 +39,12 @@ export const requestHeaders = {
 
 export function checkedHeader(incoming: IncomingMessage, name: keyof typeof requestHeaders): string | undefined {
   const value = incoming.headers[name.toLowerCase()];
-  if (value === undefined) return undefined;
-  return validate(z.object({ [name]: requestHeaders[name] }), { [name]: value })[name];
+  return value === undefined ? undefined : checkedField(name, requestHeaders[name], value);
+}
+
+/** Its error names `field`. An object schema is dear to make, so only a bad value gets one. */
+export function checkedField(field: string, schema: z.ZodString, value: unknown): string | undefined {
+  return schema.safeParse(value).data ?? validate(z.object({ [field]: schema }), { [field]: value })[field];
 }
 
 export function parseQuery<Schema extends z.ZodObject>(incoming: IncomingMessage, schema: Schema): z.output<Schema> {
@@ -71,7 +77,7 @@ export async function readJsonBody(incoming: IncomingMessage, limits: AgentConfi
   if (size === 0) return {};
   let text: string;
   try {
-    text = new TextDecoder('utf-8', { fatal: true }).decode(Buffer.concat(chunks));
+    text = UTF8.decode(chunks.length === 1 ? chunks[0] : Buffer.concat(chunks));
   } catch {
     throw new WeftError('invalid_json', 'the body is not valid UTF-8');
   }

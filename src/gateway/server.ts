@@ -4,7 +4,7 @@ import { createServer, type Server } from 'node:https';
 import { join } from 'node:path';
 import type { Duplex } from 'node:stream';
 import type { TLSSocket } from 'node:tls';
-import { getRequestListener } from '@hono/node-server';
+
 import type { Registry } from 'prom-client';
 import { Agent } from 'undici';
 import { openModelDoor } from '../inference/door.js';
@@ -155,13 +155,7 @@ export function startGateway(
       signal: teardown.signal,
     });
     const takeCall: typeof doors.takeCall = (...call) => doors.takeCall(...call) || takeModelCall(...call);
-    const app = createApp(services, audit, deadlines, log, metrics);
-    const badTarget = JSON.stringify(
-      new WeftError('bad_request', 'the URL or the Host header is not valid').toProblem(),
-    );
-    const listener = getRequestListener(app.fetch, {
-      errorHandler: () => new Response(badTarget, { status: 400, headers: { 'content-type': PROBLEM_TYPE } }),
-    });
+    const listener = createApp(services, audit, deadlines, log, metrics);
 
     const { tls } = parts.pki;
     for (const address of addresses) {
@@ -181,7 +175,7 @@ export function startGateway(
         (incoming, outgoing) => {
           if (takeCall(incoming, outgoing, false)) return;
           deadlines.start(incoming);
-          void listener(incoming, outgoing);
+          listener(incoming, outgoing);
         },
       );
       divertHttp2(server, doors.takeHttp2);
@@ -203,7 +197,7 @@ export function startGateway(
         // Node does this only for the responses that it made itself.
         socket.on('drain', () => outgoing.emit('drain'));
         outgoing.on('finish', () => incoming.socket.destroySoon());
-        if (!takeCall(incoming, outgoing, true)) void listener(incoming, outgoing);
+        if (!takeCall(incoming, outgoing, true)) listener(incoming, outgoing);
       });
       teardown.add(await listen(server, 'the gateway', { address, port: ports.gateway }));
     }

@@ -4,6 +4,7 @@ import { authorize } from '../control/grants.js';
 import { WeftError } from '../resources/errors.js';
 import { MAX_FRAME_BYTES } from '../resources/session-frames.js';
 import type { Call, Streamed, Upgraded } from './operation.js';
+import type { HeaderList } from './replies.js';
 
 const RECHECK_MS = 1000;
 const PING_MS = 15_000;
@@ -18,12 +19,12 @@ export class Streams {
   }
 
   /** Throws only while an error can still be the answer. */
-  send(call: Call, reply: Streamed, headers: Record<string, string>): Promise<void> {
+  send(call: Call, reply: Streamed, headers: HeaderList): Promise<void> {
     const { incoming, outgoing } = call;
     return this.#whileAllowed(call, async (signal) => {
       try {
         const chunks = await reply.open(signal);
-        outgoing.writeHead(200, { ...headers, 'content-type': reply.contentType }).flushHeaders();
+        outgoing.writeHead(200, [...headers, 'content-type', reply.contentType]).flushHeaders();
         for await (const chunk of incoming.method === 'HEAD' ? [] : chunks) {
           if (signal.aborted) break;
           if (!outgoing.write(chunk)) await once(outgoing, 'drain', { signal });

@@ -58,11 +58,17 @@ export class TokenVerifier {
     this.#adminKey = createPublicKey(adminPublicKey);
   }
 
+  /** Who a JWT stands for, if it has passed before, has not expired, and its issuer's keys are unchanged and young enough. */
+  known(token: string): Identity | undefined {
+    const passed = this.#passed.get(token);
+    const holds = passed && passed.expiresAtMs > Date.now() && (!passed.keys || passed.keys === this.jwks.current);
+    return holds ? passed.identity : undefined;
+  }
+
   async verify(token: string): Promise<Identity> {
     if (token.startsWith(API_KEY_PREFIX)) return this.#apiKeys.verify(token);
-    const known = this.#passed.get(token);
-    if (known && known.expiresAtMs > Date.now() && (!known.keys || known.keys === this.jwks.current))
-      return known.identity;
+    const known = this.known(token);
+    if (known) return known;
     const verified = await this.#check(token).catch((error) => {
       if (error instanceof WeftError) throw error;
       const why = error instanceof errors.JWTExpired ? 'it has expired' : messageOf(error);

@@ -5,6 +5,7 @@ import { MaybeApplied, NotApplied } from '../raft-view/group-commit.js';
 import type { View } from '../raft-view/view.js';
 import { codeOf, messageOf } from '../resources/errors.js';
 import { pause } from '../runtime/waiting.js';
+import { Patience } from './patience.js';
 import { PEER_ROUTES, type Peers } from './peers.js';
 
 /** How long a write is held, through an election for one. With the waits before it, a refusal comes within 5 s. */
@@ -46,28 +47,27 @@ async function forward(pool: Pool, request: WriteRequest, signal: AbortSignal): 
 
 /** Sends each write to the leader, here or in another DC. It is tried again only where that cannot apply it twice. */
 export function createWritePath(dc: string, view: View, peers: Peers, writeHere: WritePath): WritePath {
-  async function attempt(request: WriteRequest, deadline: number): Promise<Answer> {
+  let latest: { leader: string; patience: Patience } | undefined;
+
+  function patienceWith(leader: string, deadline: number): Patience {
+    if (latest?.leader === leader && latest.patience.suits(deadline)) return latest.patience;
+    const patience = new Patience(deadline, (giveUp) =>
+      // A leader that is frozen or cut off never answers, but its successor shows in the view. One that hands over does.
+      leader === dc
+        ? undefined
+        : view.changed.listen(() => peers.leader === leader || peers.healthOf(leader)?.leaving || giveUp()),
+    );
+    latest = { leader, patience };
+    return patience;
+  }
+
+  function attempt(request: WriteRequest, deadline: number): Promise<Answer> {
     const { leader } = peers;
     if (leader === undefined)
       throw new NotApplied(view.fresh ? 'there is no leader' : 'this appliance cannot reach a quorum');
     const pool = leader === dc ? undefined : peers.poolOf(leader);
-    const over = new AbortController();
-    const abandoned = new Promise<never>((_, reject) => {
-      over.signal.addEventListener('abort', () => reject(new MaybeApplied('the leader did not answer in time')));
-    });
-    const timer = setTimeout(() => over.abort(), deadline - performance.now());
-    // A leader that is frozen or cut off never answers, but its successor shows in the view. One that hands over does.
-    const stopListening =
-      pool && view.changed.listen(() => peers.leader === leader || peers.healthOf(leader)?.leaving || over.abort());
-    try {
-      return await Promise.race([
-        pool ? forward(pool, request, over.signal) : writeHere(request, over.signal),
-        abandoned,
-      ]);
-    } finally {
-      clearTimeout(timer);
-      stopListening?.();
-    }
+    const patience = patienceWith(leader, deadline);
+    return patience.waitFor(pool ? forward(pool, request, patience.signal) : writeHere(request, patience.signal));
   }
 
   return async (request) => {
@@ -77,7 +77,7 @@ export function createWritePath(dc: string, view: View, peers: Peers, writeHere:
       try {
         if (!view.fresh && performance.now() >= deadline) throw new NotApplied('this appliance cannot reach a quorum');
         const answer = await attempt(request, deadline);
-        await view.reach(answer.revision, OWN_VIEW_WAIT_MS);
+        if (view.revision < answer.revision) await view.reach(answer.revision, OWN_VIEW_WAIT_MS);
         return answer;
       } catch (error) {
         if (error instanceof MaybeApplied && request.idempotency) doubt = error;

@@ -18,12 +18,12 @@ export class Draft implements State {
   /** By `table/id`. */
   readonly writes = new Map<string, Write>();
 
-  readonly #own = new Rows();
+  #indexed: Rows | undefined;
 
   constructor(private readonly base: State) {}
 
   get<T extends Table>(table: T, id: string): Entry<Tables[T]> | undefined {
-    const write = this.writes.get(`${table}/${id}`);
+    const write = this.writes.size > 0 ? this.writes.get(`${table}/${id}`) : undefined;
     if (!write) return this.base.get(table, id);
     return write.entry && typed<T>([write.entry])[0];
   }
@@ -34,11 +34,13 @@ export class Draft implements State {
   }
 
   all<T extends Table>(table: T): Entry<Tables[T]>[] {
-    return this.#overlay(table, this.base.all(table), this.#own.all(table));
+    const below = this.base.all(table);
+    return this.writes.size === 0 ? below : this.#overlay(table, below, this.#own.all(table));
   }
 
   find<T extends Table>(table: T, index: IndexOf<T>, value: string): Entry<Tables[T]>[] {
-    return this.#overlay(table, this.base.find(table, index, value), this.#own.find(table, index, value));
+    const below = this.base.find(table, index, value);
+    return this.writes.size === 0 ? below : this.#overlay(table, below, this.#own.find(table, index, value));
   }
 
   /** Writing what is already there writes nothing. */
@@ -58,14 +60,23 @@ export class Draft implements State {
     for (const write of child.writes.values()) this.#note(write, false);
   }
 
+  /** Made when first needed: most drafts are never searched after a write. */
+  get #own(): Rows {
+    if (!this.#indexed) {
+      this.#indexed = new Rows();
+      for (const { table, id, entry } of this.writes.values()) this.#indexed.set(table, id, entry);
+    }
+    return this.#indexed;
+  }
+
   #note(write: Write, changesNothing: boolean): void {
     const { table, id, entry } = write;
-    this.#own.set(table, id, changesNothing ? undefined : entry);
+    this.#indexed?.set(table, id, changesNothing ? undefined : entry);
     if (changesNothing) this.writes.delete(`${table}/${id}`);
     else this.writes.set(`${table}/${id}`, write);
   }
 
   #overlay<Row>(table: Table, below: Entry<Row>[], own: Entry<Row>[]): Entry<Row>[] {
-    return this.writes.size === 0 ? below : [...below.filter(({ id }) => !this.writes.has(`${table}/${id}`)), ...own];
+    return [...below.filter(({ id }) => !this.writes.has(`${table}/${id}`)), ...own];
   }
 }

@@ -1,6 +1,6 @@
 import { MiB } from '../resources/quantity.js';
 import type { Table, Tables } from '../resources/stored.js';
-import { type Entry, typed } from './state.js';
+import type { Entry } from './state.js';
 
 export interface Change<Row = unknown> {
   table: string;
@@ -16,10 +16,7 @@ export interface Commit {
 }
 
 export function changesTo<T extends Table>(table: T, { changes }: Commit): Change<Tables[T]>[] {
-  const asRow = (entry: Entry | undefined): Entry<Tables[T]> | undefined => entry && typed<T>([entry])[0];
-  return changes
-    .filter((change) => change.table === table)
-    .map((change) => ({ ...change, before: asRow(change.before), after: asRow(change.after) }));
+  return changes.filter((change): change is Change<Tables[T]> => change.table === table);
 }
 
 const MOST_COMMITS = 10_000;

@@ -1,4 +1,5 @@
 import { type IndexOf, indexes, type Table, type Tables } from '../resources/stored.js';
+import { positionAfter, SortedIds } from './sorted-ids.js';
 
 export interface Entry<Row = unknown> {
   id: string;
@@ -41,7 +42,7 @@ export class Rows implements State {
   readonly #tables = new Map<string, Map<string, Entry>>();
   readonly #indexed = new Map<string, Map<string, Entry>>();
   readonly #indexedBytes = new Map<string, number>();
-  readonly #sortedIds = new Map<string, string[]>();
+  readonly #sortedIds = new Map<string, SortedIds>();
 
   get<T extends Table>(table: T, id: string): Entry<Tables[T]> | undefined {
     const entry = this.#tables.get(table)?.get(id);
@@ -58,14 +59,10 @@ export class Rows implements State {
 
   /** The entries whose ids start with `prefix` and sort after `after`, in order. */
   *ordered<T extends Table>(table: T, prefix: string, after: string): Generator<Entry<Tables[T]>> {
-    const ids = this.#sortedIds.get(table) ?? [...(this.#tables.get(table)?.keys() ?? [])].sort();
-    this.#sortedIds.set(table, ids);
-    let low = 0;
-    for (let high = ids.length; low < high; ) {
-      const middle = (low + high) >> 1;
-      if ((ids[middle] ?? '') <= prefix + after) low = middle + 1;
-      else high = middle;
-    }
+    const sorted = this.#sortedIds.get(table) ?? new SortedIds(this.#tables.get(table)?.keys() ?? []);
+    this.#sortedIds.set(table, sorted);
+    const ids = sorted.read();
+    let low = positionAfter(ids, prefix + after);
     for (let id = ids[low]; id?.startsWith(prefix); id = ids[++low]) {
       const entry = this.get(table, id);
       if (entry) yield entry;
@@ -76,7 +73,7 @@ export class Rows implements State {
   set(table: string, id: string, entry: Entry | undefined): Entry | undefined {
     const previous = this.#tables.get(table)?.get(id);
     this.bytes += (entry?.bytes ?? 0) - (previous?.bytes ?? 0);
-    if (!previous !== !entry) this.#sortedIds.delete(table);
+    if (!previous !== !entry) this.#sortedIds.get(table)?.flip(id);
     file(this.#tables, table, id, entry);
     if (previous) this.#index(table, previous, -1);
     if (entry) this.#index(table, entry, 1);

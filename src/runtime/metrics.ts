@@ -17,8 +17,10 @@ export function gauge(registry: Registry, name: string, help: string, read: () =
 /** A gauge that counts the values of one label. */
 export function census(registry: Registry, name: string, help: string, label: string, read: () => string[]): void {
   const collect = (): void => {
+    const counts = new Map<string, number>();
+    for (const value of read()) counts.set(value, (counts.get(value) ?? 0) + 1);
     metric.reset();
-    for (const value of read()) metric.inc({ [label]: value });
+    for (const [value, count] of counts) metric.set({ [label]: value }, count);
   };
   const metric: Gauge = new Gauge({ name, help, labelNames: [label], registers: [registry], collect });
 }

@@ -1,0 +1,63 @@
+import type { IncomingMessage, ServerResponse } from 'node:http';
+import type { Identity, Need } from '../control/grants.js';
+import { validate } from '../resources/validation.js';
+import type { BodyDeadlines } from './body-deadlines.js';
+import { nobody } from './callers.js';
+import type { Call, Services } from './operation.js';
+import { checkedHeader, parseQuery, readJsonBody } from './request-input.js';
+import type { Route } from './router.js';
+
+const MOST_KEPT_SECONDS = 86_400;
+
+/** Its functions are bound, because routes take it apart. */
+export class ApiCall implements Call {
+  identity: Identity = nobody;
+  token = '';
+  /** For the answer's Weft-Revision. */
+  revision: number | undefined;
+  /** For the answer's Weft-Stale. */
+  staleSeconds: number | undefined;
+  readonly need: Need;
+  readonly project: string | undefined;
+  readonly name: string;
+
+  constructor(
+    readonly services: Services,
+    private readonly deadlines: BodyDeadlines,
+    { operation: { access, nameIsProject, forInvokers }, project, name }: Route,
+    readonly incoming: IncomingMessage,
+    readonly outgoing: ServerResponse,
+  ) {
+    this.project = project;
+    this.name = name;
+    this.need = {
+      access: access === 'public' || access === 'join-token' || access === 'host-key' ? 'signed-in' : access,
+      project: nameIsProject ? name : project,
+      forInvokers,
+    };
+  }
+
+  readonly query: Call['query'] = (schema) => parseQuery(this.incoming, schema);
+
+  readonly body: Call['body'] = async (schema, limit) => {
+    const { limits } = this.services.config;
+    return validate(schema, await readJsonBody(this.incoming, limit ? { ...limits, body: limit } : limits));
+  };
+
+  readonly takeTime: Call['takeTime'] = () => this.deadlines.lift(this.incoming);
+
+  readonly write: Call['write'] = async (command, { part, pins } = {}) => {
+    const key = checkedHeader(this.incoming, 'Idempotency-Key');
+    const seconds = Number(checkedHeader(this.incoming, 'Weft-Idempotency-Seconds') ?? MOST_KEPT_SECONDS);
+    const keptMs = Math.min(seconds, MOST_KEPT_SECONDS) * 1000;
+    const answer = await this.services.write({
+      identity: this.identity,
+      need: this.need,
+      command,
+      pins,
+      idempotency: key === undefined ? undefined : { key: part ? `${key}\n${part}` : key, keptMs },
+    });
+    this.revision = answer.revision;
+    return answer;
+  };
+}
