@@ -57,6 +57,7 @@ function connect({ address, port }: Endpoint, serverName: string, tls: MutualTls
     grpcOptions: {
       'grpc.ssl_target_name_override': serverName,
       'grpc.enable_http_proxy': 0,
+      'grpc.enable_channelz': 0,
       'grpc.max_receive_message_length': -1,
       'grpc.initial_reconnect_backoff_ms': 100,
       'grpc.max_reconnect_backoff_ms': 500,

@@ -12,6 +12,7 @@ const BATCH_BYTES = MiB;
 const BATCH_JOBS = 512;
 const MOST_WAITING = 20_000;
 const COMMIT_TIMEOUT_MS = 4000;
+const GATHER_MS = 3;
 
 /** Decides a write from the state. It may run more than once, so it must change nothing but `draft`. */
 export type Work<Value> = (draft: Draft) => Value;
@@ -100,12 +101,24 @@ export class GroupCommit {
   async #drain(): Promise<void> {
     this.#busy = true;
     while (this.#waiting.length > 0) {
-      // Requests that arrived together get into the same batch.
-      await new Promise(setImmediate);
+      await this.#gather();
       // A commit that timed out may still land, and no read can settle that. Only a new epoch fences it off.
       await this.#commitBatch().catch((error) => this.end(`etcd did not confirm a commit (${messageOf(error)})`));
     }
     this.#busy = false;
+  }
+
+  /**
+   * Lets the event loop turn for as long as that brings more writes. The callers that were just answered are often back
+   * with their next, and a transaction costs as much as a dozen writes. It never sleeps, so a lone write is not held.
+   */
+  async #gather(): Promise<void> {
+    const until = performance.now() + GATHER_MS;
+    await new Promise(setImmediate);
+    for (let seen = 0; seen < this.#waiting.length && this.#waiting.length < BATCH_JOBS && performance.now() < until; ) {
+      seen = this.#waiting.length;
+      await new Promise(setImmediate);
+    }
   }
 
   #buildBatch(): { batch: Draft; answers: ((revision: number) => void)[] } {
