@@ -1,3 +1,4 @@
+import { spawnSync } from 'node:child_process';
 import { randomInt } from 'node:crypto';
 import { createSocket } from 'node:dgram';
 import { Resolver } from 'node:dns/promises';
@@ -7,13 +8,20 @@ import { connect } from 'node:net';
 import { join } from 'node:path';
 import { Packet } from 'dns2';
 import fc from 'fast-check';
-import { beforeAll, describe, expect, it } from 'vitest';
+import { Registry } from 'prom-client';
+import { beforeAll, describe, expect, it, vi } from 'vitest';
+import { MicroVmNames } from '../src/dns-server/microvm-names.js';
+import { QueryKeys } from '../src/dns-server/plain-query.js';
+import { ReplyCache } from '../src/dns-server/reply-cache.js';
+import { startDnsServer } from '../src/dns-server/server.js';
 import { respond } from '../src/dns-server/wire.js';
+import { Rows } from '../src/raft-view/state.js';
+import { View } from '../src/raft-view/view.js';
 import { runProgram } from '../src/runtime/processes.js';
 import { startAppliance } from './support/appliance.js';
 import { launch } from './support/cli.js';
 import { programs } from './support/programs.js';
-import { suiteScope, tempDir, testScope } from './support/scope.js';
+import { freshAddress, quietLog, suiteScope, tempDir, testScope } from './support/scope.js';
 import { addHost } from './support/scripted-host.js';
 
 const SERVICE = '_weft._tcp.weft.internal';
@@ -26,6 +34,17 @@ function query(name, type, { id = 1, edns, header } = {}) {
   if (edns) packet.additionals.push(Packet.Resource.EDNS([], edns));
   return packet.toBuffer();
 }
+
+const zoneOf = (count, healthy = () => true) => ({
+  name: 'weft.internal',
+  serial: 1,
+  gatewayPort: 7443,
+  appliances: Array.from({ length: count }, (_, n) => ({
+    dc: `d${n}`,
+    addresses: [`192.0.2.${n}`, `::ffff:192.0.2.${n}`],
+    healthy: healthy(n),
+  })),
+});
 
 describe('a running appliance', () => {
   const scope = suiteScope();
@@ -227,16 +246,6 @@ describe('a running appliance', () => {
 });
 
 describe('the wire', () => {
-  const zoneOf = (count, healthy = () => true) => ({
-    name: 'weft.internal',
-    serial: 1,
-    gatewayPort: 7443,
-    appliances: Array.from({ length: count }, (_, n) => ({
-      dc: `d${n}`,
-      addresses: [`192.0.2.${n}`, `::ffff:192.0.2.${n}`],
-      healthy: healthy(n),
-    })),
-  });
   const reply = (zone, packet, transport = 'udp') => Packet.parse(respond(zone, packet, transport).bytes);
   const shape = ({ header, answers, additionals }) => [
     header.tc,
@@ -295,5 +304,204 @@ describe('the wire', () => {
       expect(bytes.length).toBeLessThanOrEqual(1232);
     });
     fc.assert(property, { seed: 2, numRuns: 10_000 });
+  });
+});
+
+describe('the cache of replies', () => {
+  const place = (host, port = 40_000) => ({ host, ports: [{ guest: 80, host: port }] });
+  const withMicroVms = (zone) => {
+    const microVms = new MicroVmNames();
+    microVms.apply({
+      hosts: [
+        ['h1', '192.0.2.101'],
+        ['h2', '2001:db8::2'],
+      ],
+      microVms: [
+        ['acme/web', place('h1')],
+        ['acme/database', place('h1')],
+        ['beta/web', place('h2')],
+      ],
+    });
+    return { ...zone, microVms };
+  };
+  const u16 = (number) => [number >> 8, number & 0xff];
+  const name = fc.constantFrom(
+    ...['', '_weft._tcp.', '_tcp.', 'api.', 'weft-d0.', 'weft-d1.', 'nope.', 'é.', `${'x'.repeat(60)}.`.repeat(2)],
+    ...['vm.', 'acme.vm.', 'web.acme.vm.', 'database.acme.vm.', 'web.beta.vm.'],
+    ...['_80._tcp.web.acme.vm.', '_80._tcp.database.acme.vm.', '_80._tcp.web.beta.vm.'],
+  );
+  // A cookie, padding, and a client's subnet and an extended error, each sound and not.
+  const option = fc.constantFrom(
+    [0, 10, 0, 8, 1, 2, 3, 4, 5, 6, 7, 8],
+    [0, 12, 0, 0],
+    [0, 8, 0, 7, 0, 1, 24, 0, 192, 0, 2],
+    [0, 8, 0, 1, 9],
+    [0, 15, 0, 1, 9],
+  );
+  const edns = fc
+    .tuple(fc.constantFrom(0, 600, 1232, 4096), fc.constantFrom(0, 0x8000, 0x40), fc.array(option, { maxLength: 2 }))
+    .map(([size, flags, options]) => [
+      0,
+      0,
+      41,
+      ...u16(size),
+      0,
+      0,
+      ...u16(flags),
+      ...u16(options.flat().length),
+      ...options.flat(),
+    ]);
+  const queriesFor = (zoneName) =>
+    fc
+      .record({
+        id: fc.nat(0xffff),
+        flags: fc.constantFrom(0, 0x100, 0x110),
+        name,
+        upper: fc.nat(),
+        // 65 and 97 would be the same type if they were taken for letters.
+        type: fc.constantFrom(1, 1, 33, 33, 28, 2, 6, 255, 252, 65, 97),
+        edns: fc.option(edns, { freq: 2 }),
+      })
+      .map(({ id, flags, name, upper, type, edns }) => {
+        const mixed = (name + zoneName).replace(/./g, (char, at) => ((upper >> at) & 1 ? char.toUpperCase() : char));
+        const labels = mixed.split('.').flatMap((label) => [label.length, ...Buffer.from(label, 'latin1')]);
+        const header = [...u16(id), ...u16(flags), 0, 1, 0, 0, 0, 0, 0, edns ? 1 : 0];
+        return Buffer.from([...header, ...labels, 0, ...u16(type), 0, 1, ...(edns ?? [])]);
+      });
+  const damage = (queries) =>
+    fc.tuple(queries, fc.nat(), fc.nat(255), fc.constantFrom(0, 0, 0, -1, -5, 1)).map(([packet, at, byte, more]) => {
+      const copy = Buffer.concat([packet], packet.length + more);
+      if (more === 0) copy[at % copy.length] = byte;
+      return copy;
+    });
+
+  it.each([
+    ['three appliances', withMicroVms(zoneOf(3, (n) => n !== 1))],
+    ['answers that must be cut', withMicroVms({ ...zoneOf(8), name: `${'y'.repeat(54)}.${'z'.repeat(55)}` })],
+    ['no state yet', zoneOf(1)],
+  ])('gives the bytes that the codec gives, with %s', (_, zone) => {
+    const cache = new ReplyCache(zone);
+    const queries = queriesFor(zone.name);
+    const hex = (reply) => reply && `${reply.rcode} ${reply.bytes.toString('hex')}`;
+    const property = fc.property(
+      fc.oneof(queries, damage(queries)),
+      fc.constantFrom('udp', 'tcp'),
+      (packet, transport) => {
+        const expected = hex(respond(zone, packet, transport));
+        return [1, 2].every(() => hex(cache.respond(packet, transport)) === expected);
+      },
+    );
+    fc.assert(property, { seed: 4, numRuns: 1200 });
+  });
+
+  it('takes queries that differ in id, case and cookie for the same', () => {
+    const keys = new QueryKeys();
+    const plain = query(SERVICE, 'SRV', { edns: {} });
+    const other = query(SERVICE.toUpperCase(), 'SRV', { id: 2, edns: {} }).subarray(0, -2);
+    const withCookie = Buffer.concat([other, Buffer.from([0, 12, 0, 10, 0, 8, 1, 2, 3, 4, 5, 6, 7, 8])]);
+    expect(keys.keyOf(plain, 'udp')).toBeDefined();
+    expect(keys.keyOf(withCookie, 'udp')).toBe(keys.keyOf(plain, 'udp'));
+  });
+});
+
+describe.each([
+  ['on its own thread', ''],
+  ['in an emulated appliance', '1'],
+])('the server, %s,', (_, emulated) => {
+  const scope = suiteScope();
+  const address = freshAddress();
+  const view = new View();
+  const metrics = new Registry();
+  let { appliances } = zoneOf(2);
+  let socket;
+
+  const start = (registry) => {
+    vi.stubEnv('WEFT_EMULATED', emulated);
+    const zone = { zone: 'weft.internal', gatewayPort: 7443, appliances: () => appliances };
+    const options = { ...zone, addresses: [address], port: 7053, view, log: quietLog, metrics: registry };
+    return startDnsServer(options).finally(() => vi.unstubAllEnvs());
+  };
+  beforeAll(async () => {
+    scope.add(await start(metrics));
+    socket = createSocket('udp4');
+    scope.defer(() => socket.close());
+  });
+
+  async function ask(name, type = 'A') {
+    socket.send(query(`${name}.weft.internal`, type), 7053, address);
+    const { header, answers } = Packet.parse((await once(socket, 'message'))[0]);
+    const rcode = Object.keys(Packet.RCODE).find((key) => Packet.RCODE[key] === header.rcode);
+    return answers.map((record) => record.address ?? record.port).join() || rcode;
+  }
+  const host = (address) => ({ status: { address } });
+  const vm = (host, port, phase = 'Running') => ({
+    project: 'acme',
+    spec: {},
+    status: { phase },
+    internal: { claim: { host, ports: [{ guest: 80, host: port }] } },
+  });
+  const commit = (table, id, row) => view.apply(view.revision + 1, [{ table, id, row, bytes: 1 }]);
+
+  it('knows the microVMs once the view is confirmed, and counts its answers', async () => {
+    commit('hosts', 'h1', host('192.0.2.101'));
+    commit('microvms', 'acme/web', vm('h1', 40_000));
+    expect(await ask('web.acme.vm')).toBe('SERVFAIL');
+    view.confirm(performance.now());
+    expect([await ask('web.acme.vm'), await ask('web.acme.vm')]).toEqual(['192.0.2.101', '192.0.2.101']);
+    expect((await metrics.getSingleMetric('weft_dns_queries_total').get()).values).toMatchObject([
+      { labels: { rcode: 'NOERROR' }, value: 2 },
+      { labels: { rcode: 'SERVFAIL' }, value: 1 },
+    ]);
+  });
+
+  it('shows each commit in the very next answer', async () => {
+    for (let n = 1; n <= 50; n++) {
+      commit('hosts', 'h2', host(`192.0.2.${n}`));
+      commit('microvms', 'acme/web', vm('h2', n));
+      expect(await ask('_80._tcp.web.acme.vm', 'SRV')).toBe(`${n}`);
+      commit('hosts', 'h2', host(`198.51.100.${n}`));
+      expect(await ask('web.acme.vm')).toBe(`198.51.100.${n}`);
+    }
+    commit('hosts', 'h2', undefined);
+    expect([await ask('web.acme.vm'), await ask('acme.vm'), await ask('vm')]).toEqual([
+      'NXDOMAIN',
+      'NOERROR',
+      'NOERROR',
+    ]);
+    commit('microvms', 'acme/web', vm('h1', 1, 'Stopped'));
+    expect([await ask('web.acme.vm'), await ask('acme.vm'), await ask('vm')]).toEqual(Array(3).fill('NXDOMAIN'));
+  });
+
+  it('forgets what a view that was loaded anew lacks', async () => {
+    commit('microvms', 'acme/web', vm('h1', 1));
+    const rows = new Rows();
+    rows.set('hosts', 'h3', { id: 'h3', row: host('192.0.2.103'), bytes: 1 });
+    rows.set('microvms', 'acme/db', { id: 'acme/db', row: vm('h3', 1), bytes: 1 });
+    view.load(rows, view.revision + 10);
+    expect([await ask('web.acme.vm'), await ask('db.acme.vm')]).toEqual(['NXDOMAIN', '192.0.2.103']);
+  });
+
+  it("follows the appliances' health, and keeps the microVMs", async () => {
+    expect(await ask('api')).toBe('192.0.2.0,192.0.2.1');
+    ({ appliances } = zoneOf(2, (n) => n === 1));
+    await expect.poll(() => ask('api')).toBe('192.0.2.1');
+    expect(await ask('db.acme.vm')).toBe('192.0.2.103');
+  });
+
+  it('says that its port is taken', async () => {
+    await expect(start(new Registry())).rejects.toMatchObject({
+      code: 'environment',
+      message: expect.stringContaining(`DNS cannot listen on ${address}:7053: the port is in use`),
+    });
+  });
+
+  it.skipIf(emulated)('answers while the agent is busy, but not while it hangs', async () => {
+    const { dig } = await programs();
+    const question = [`@${address}`, '-p', '7053', '+short', '+tries=1', '+timeout=1', 'db.acme.vm.weft.internal'];
+    const askBlocking = () => spawnSync(dig, question, { encoding: 'utf8' }).stdout.trim();
+    expect(askBlocking()).toBe('192.0.2.103');
+    const deadline = performance.now() + 20_000;
+    while (askBlocking() === '192.0.2.103') expect(performance.now()).toBeLessThan(deadline);
+    expect(await ask('db.acme.vm')).toBe('192.0.2.103');
   });
 });

@@ -1,6 +1,6 @@
 // Weft as one file. Finding and reading a thousand modules is most of an appliance's time to ready.
 
-import { copyFile, readdir, readFile, rm, writeFile } from 'node:fs/promises';
+import { copyFile, readdir, readFile, rename, rm, writeFile } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
 import { pathToFileURL } from 'node:url';
 import { packageFile } from '../runtime/files.js';
@@ -9,7 +9,10 @@ import { runProgram } from '../runtime/processes.js';
 /** What Node is given to run the bundle. */
 export const BUNDLE_ENTRY = 'bin/start.cjs';
 
+const DNS_THREAD = 'dist/dns-server/thread-main.js';
 const CODE = /\.[cm]?js$/;
+/** CommonJS packages need it for the modules built into Node, and a bundle that is an ES module has none. */
+const REQUIRE = "import { createRequire } from 'node:module'; const require = createRequire(process.execPath);";
 
 /** A module finds its data files by its own path, which it would lose in the bundle. */
 async function pinPath(file: string, path: string): Promise<void> {
@@ -28,7 +31,7 @@ export async function bundleWeft(esbuild: string, root: string, home: string, si
     .map((entry) => join(entry.parentPath, entry.name));
   for (const file of modules) await pinPath(file, file.slice(root.length));
   const options = [
-    ...['--bundle', '--platform=node', '--format=cjs', '--target=node20', '--log-level=error'],
+    ...['--bundle', '--platform=node', '--target=node20', '--log-level=error'],
     // Names stay, for stack traces. Licences stay beside the data files.
     ...['--minify-whitespace', '--legal-comments=none'],
     // Only dev mode uses it.
@@ -37,10 +40,15 @@ export async function bundleWeft(esbuild: string, root: string, home: string, si
     '--supported:dynamic-import=false',
   ];
   const input = "import { main } from './dist/cli/main.js'; main(process.argv);";
-  await runProgram([esbuild, ...options, '--outfile=bin/weft.cjs'], { cwd, input, signal, timeoutMs: 600_000 });
+  const running = { cwd, signal, timeoutMs: 600_000 };
+  await runProgram([esbuild, ...options, '--format=cjs', '--outfile=bin/weft.cjs'], { ...running, input });
+  // A thread starts from a file, and should not have to read all of Weft.
+  const thread = [DNS_THREAD, '--format=esm', `--banner:js=${REQUIRE}`, '--outfile=bin/thread.js'];
+  await runProgram([esbuild, ...options, ...thread], running);
   await Promise.all(modules.map((file) => rm(file)));
+  await rename(join(cwd, 'bin/thread.js'), join(cwd, DNS_THREAD));
   await copyFile(packageFile('appliance/start.cjs'), join(cwd, BUNDLE_ENTRY));
   // The seed makes each build's bytes the same.
   const env = { WEFT_COMPILE: '1', LD_LIBRARY_PATH: 'node/lib' };
-  await runProgram(['node/bin/node', '--random-seed=1', BUNDLE_ENTRY], { cwd, env, signal, timeoutMs: 600_000 });
+  await runProgram(['node/bin/node', '--random-seed=1', BUNDLE_ENTRY], { ...running, env });
 }

@@ -8,7 +8,9 @@ export interface Question {
   class: number;
 }
 
-export type Rcode = 'NOERROR' | 'FORMERR' | 'SERVFAIL' | 'NXDOMAIN' | 'NOTIMP' | 'REFUSED' | 'BADVERS';
+export const RCODES = ['NOERROR', 'FORMERR', 'SERVFAIL', 'NXDOMAIN', 'NOTIMP', 'REFUSED', 'BADVERS'] as const;
+
+export type Rcode = (typeof RCODES)[number];
 
 export interface Answer {
   rcode: Rcode;
@@ -23,7 +25,7 @@ export function refusal(rcode: Rcode): Answer {
   return { rcode, answers: [], authorities: [], glue: [] };
 }
 
-function insideZone(zone: Zone, labels: readonly string[]): string[] | undefined {
+export function insideZone(zone: Zone, labels: readonly string[]): string[] | undefined {
   const suffix = zone.name.split('.');
   const start = labels.length - suffix.length;
   return suffix.every((label, index) => labels[start + index] === label) ? labels.slice(0, start) : undefined;
@@ -42,7 +44,7 @@ export function answer(zone: Zone, question: Question): Answer {
   if (!labels || isTransfer || !isInternet) return refusal('REFUSED');
   const records = lookup(zone, labels);
   if (records === 'cannot-know') return refusal('SERVFAIL');
-  if (records === 'no-such-name') return { ...refusal('NXDOMAIN'), authorities: [soaOf(zone)] };
+  if (records === 'no-such-name') return { rcode: 'NXDOMAIN', answers: [], authorities: [soaOf(zone)], glue: [] };
   // ANY gets one set of records, as RFC 8482 allows, so that it is no use for amplification.
   const answers = records.filter(({ type }) =>
     question.type === Packet.TYPE.ANY ? type === records[0]?.type : Packet.TYPE[type] === question.type,

@@ -10,12 +10,12 @@ export interface Reply {
   rcode: Rcode;
 }
 
-const HEADER_BYTES = Packet.HEADER_SIZE;
+export const HEADER_BYTES = Packet.HEADER_SIZE;
 const PLAIN_UDP_BYTES = 512;
 /** The most that crosses any IPv6 path without fragments. */
 const EDNS_UDP_BYTES = 1232;
 /** No query is near this size, and the codec is slow on a packet full of records. */
-const MOST_QUERY_BYTES = 4096;
+export const MOST_QUERY_BYTES = 4096;
 const POINTER_TO_QUESTION = Buffer.from([0xc0, HEADER_BYTES]);
 
 interface Query {
@@ -32,8 +32,12 @@ export function respond(zone: Zone, packet: Buffer, transport: Transport): Reply
   if (header.qr === 1) return undefined;
   const query: Query = { header };
   const result = decide(zone, packet, query);
-  const udpBytes = Math.min(Math.max(query.edns?.class ?? 0, PLAIN_UDP_BYTES), EDNS_UDP_BYTES);
-  return { bytes: encode(query, result, transport === 'tcp' ? 0xffff : udpBytes), rcode: result.rcode };
+  return { bytes: encode(query, result, mostReplyBytes(transport, query.edns?.class ?? 0)), rcode: result.rcode };
+}
+
+/** `offeredBytes` is what the query's EDNS record says, or 0. */
+export function mostReplyBytes(transport: Transport, offeredBytes: number): number {
+  return transport === 'tcp' ? 0xffff : Math.min(Math.max(offeredBytes, PLAIN_UDP_BYTES), EDNS_UDP_BYTES);
 }
 
 /** Fills in `query` as far as the packet can be read. */

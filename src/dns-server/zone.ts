@@ -1,7 +1,5 @@
-import { isIPv6 } from 'node:net';
-import type { State } from '../raft-view/state.js';
-import { applianceName, DNS_LABEL } from '../resources/names.js';
-import { hasDnsName } from '../resources/stored.js';
+import { applianceName } from '../resources/names.js';
+import type { MicroVmNames } from './microvm-names.js';
 
 export const TTL_SECONDS = 5;
 
@@ -33,31 +31,50 @@ export interface Zone {
   gatewayPort: number;
   appliances: readonly Appliance[];
   /** Undefined until this appliance has read the cluster's state. */
-  state: State | undefined;
+  microVms: MicroVmNames | undefined;
 }
 
 /** The records at a name. An empty list is a name that exists only because others lie under it. */
 export type Lookup = ZoneRecord[] | 'no-such-name' | 'cannot-know';
 
 function addressRecords(name: string, addresses: readonly string[]): ZoneRecord[] {
-  return addresses.map((address) => ({ name, type: isIPv6(address) ? 'AAAA' : 'A', address }));
+  return addresses.map((address) => ({ name, type: address.includes(':') ? 'AAAA' : 'A', address }));
 }
 
 export function soaOf({ name, serial, appliances }: Zone): ZoneRecord {
   const primary = applianceName(appliances[0]?.dc ?? '', name);
-  const timers = { refresh: 3600, retry: 600, expiration: 86_400, minimum: TTL_SECONDS };
-  return { name, type: 'SOA', primary, admin: `hostmaster.${name}`, serial, ...timers };
+  const admin = `hostmaster.${name}`;
+  return {
+    name,
+    type: 'SOA',
+    primary,
+    admin,
+    serial,
+    refresh: 3600,
+    retry: 600,
+    expiration: 86_400,
+    minimum: TTL_SECONDS,
+  };
+}
+
+function listed({ appliances }: Zone): readonly Appliance[] {
+  const healthy = appliances.filter((appliance) => appliance.healthy);
+  // A client can try a dead appliance and move on. It can do nothing with an empty answer.
+  return healthy.length > 0 ? healthy : appliances;
+}
+
+/** Whether what is at a name depends on `Zone.microVms`. */
+export function isAboutMicroVms(labels: readonly string[]): boolean {
+  return labels.at(-1) === 'vm';
 }
 
 /** `labels` are those in front of the zone's name, in lower case. */
 export function lookup(zone: Zone, labels: readonly string[]): Lookup {
   // A label may hold any byte, a dot too. None of ours does.
-  if (labels.some((label) => !DNS_LABEL.test(label.replace(/^_/, '')))) return 'no-such-name';
+  if (labels.some((label) => label.includes('.'))) return 'no-such-name';
   const relative = labels.join('.');
-  const name = [...labels, zone.name].join('.');
-  const healthy = zone.appliances.filter((appliance) => appliance.healthy);
-  // A client can try a dead appliance and move on. It can do nothing with an empty answer.
-  const listed = healthy.length > 0 ? healthy : zone.appliances;
+  const name = relative ? `${relative}.${zone.name}` : zone.name;
+  if (isAboutMicroVms(labels)) return zone.microVms ? lookupMicroVm(zone.microVms, name, labels) : 'cannot-know';
   switch (relative) {
     case '':
       return [
@@ -67,7 +84,7 @@ export function lookup(zone: Zone, labels: readonly string[]): Lookup {
     case '_tcp':
       return [];
     case '_weft._tcp':
-      return listed.map(({ dc }) => ({
+      return listed(zone).map(({ dc }) => ({
         name,
         type: 'SRV',
         priority: 0,
@@ -76,25 +93,23 @@ export function lookup(zone: Zone, labels: readonly string[]): Lookup {
         target: applianceName(dc, zone.name),
       }));
     case 'api':
-      return listed.flatMap(({ addresses }) => addressRecords(name, addresses));
+      return listed(zone).flatMap(({ addresses }) => addressRecords(name, addresses));
   }
-  if (labels.at(-1) === 'vm')
-    return zone.state ? lookupMicroVm(zone.state, name, labels.toReversed().slice(1)) : 'cannot-know';
   const appliance = zone.appliances.find(({ dc }) => relative === `weft-${dc}`);
   return appliance ? addressRecords(name, appliance.addresses) : 'no-such-name';
 }
 
-function lookupMicroVm(state: State, name: string, [project, vmName, protocol, service, ...rest]: string[]): Lookup {
-  if (project === undefined) return state.all('microvms').some(({ row }) => hasDnsName(row)) ? [] : 'no-such-name';
-  if (vmName === undefined) return state.find('microvms', 'named', project).length > 0 ? [] : 'no-such-name';
-  const vm = state.get('microvms', `${project}/${vmName}`)?.row;
-  const claim = vm && hasDnsName(vm) ? vm.internal.claim : undefined;
-  const address = claim && state.get('hosts', claim.host)?.row.status.address;
-  if (!claim || !address) return 'no-such-name';
+function lookupMicroVm(names: MicroVmNames, name: string, labels: readonly string[]): Lookup {
+  const [, project, vmName, protocol, service, further] = labels.toReversed();
+  if (project === undefined) return names.isEmpty ? 'no-such-name' : [];
+  if (vmName === undefined) return names.hasProject(project) ? [] : 'no-such-name';
+  const place = names.placeOf(project, vmName);
+  const address = place?.host && names.addressOf(place.host);
+  if (!place || !address) return 'no-such-name';
   if (protocol === undefined) return addressRecords(name, [address]);
-  if (protocol !== '_tcp' || claim.ports.length === 0 || rest.length > 0) return 'no-such-name';
+  if (protocol !== '_tcp' || place.ports.length === 0 || further !== undefined) return 'no-such-name';
   if (service === undefined) return [];
-  const port = claim.ports.find(({ guest }) => service === `_${guest}`);
+  const port = place.ports.find(({ guest }) => service === `_${guest}`);
   return port
     ? [{ name, type: 'SRV', priority: 0, weight: 1, port: port.host, target: name.split('.').slice(2).join('.') }]
     : 'no-such-name';
