@@ -318,7 +318,7 @@ describe('the cache of replies', () => {
       ],
       microVms: [
         ['acme/web', place('h1')],
-        ['acme/database', place('h1')],
+        ['acme/database', place('h1', 40_001)],
         ['beta/web', place('h2')],
       ],
     });

@@ -77,6 +77,13 @@ export function questionBytesOf(key: string): number {
   return key.length - KEY.question;
 }
 
+/** The question's name without its first `labels`, as on the wire. */
+export function parentNameOf(key: string, labels: number): string {
+  let at = KEY.question;
+  for (let label = 0; label < labels; label++) at += 1 + key.charCodeAt(at);
+  return key.slice(at, -TYPE_AND_CLASS_BYTES);
+}
+
 export function questionOf(key: string): Question {
   const labels: string[] = [];
   let at = KEY.question;

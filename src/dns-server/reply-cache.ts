@@ -1,52 +1,20 @@
 // Encoding is the slow part of a reply. This keeps what the codec made, and puts in each query's id and question.
-import { type Answer, answer, insideZone, type Rcode } from './answer.js';
-import { flagsOf, limitOf, QueryKeys, questionBytesOf, questionOf } from './plain-query.js';
+import { type Answer, answer, insideZone } from './answer.js';
+import { flagsOf, limitOf, parentNameOf, QueryKeys, questionBytesOf, questionOf } from './plain-query.js';
+import { cut, fill, retarget, type Template } from './reply-template.js';
 import { HEADER_BYTES, type Reply, respond, type Transport } from './wire.js';
 import { isAboutMicroVms, type Zone, type ZoneRecord } from './zone.js';
 
 const MOST_TEMPLATES = 20_000;
 
-/** A reply without its question. */
-interface Template {
-  rcode: Rcode;
-  header: number[];
-  records: Uint8Array;
-}
-
-function cut({ rcode, bytes }: Reply, questionBytes: number): Template {
-  // A copy, because a slice would keep all of one of Node's pools alive.
-  const records = new Uint8Array(bytes.subarray(HEADER_BYTES + questionBytes));
-  return { rcode, header: [...bytes.subarray(0, HEADER_BYTES)], records };
-}
-
-function fill({ rcode, header, records }: Template, query: Buffer, questionBytes: number): Reply {
-  const questionEnd = HEADER_BYTES + questionBytes;
-  const bytes = Buffer.allocUnsafe(questionEnd + records.length);
-  // For so few bytes, a loop is faster than a call to copy them.
-  for (let at = 0; at < questionEnd; at++) bytes[at] = (at >= 2 && at < HEADER_BYTES ? header[at] : query[at]) ?? 0;
-  bytes.set(records, questionEnd);
-  return { bytes, rcode };
-}
-
-function dataOf(record: ZoneRecord): string {
-  switch (record.type) {
-    case 'SRV':
-      return `SRV ${record.priority} ${record.weight} ${record.port} ${record.target}`;
-    case 'NS':
-      return `NS ${record.ns}`;
-    case 'SOA':
-      return 'SOA';
-    default:
-      return record.address;
-  }
-}
-
-/** The names of the answers are left out: they are sent as pointers to the question. */
+/**
+ * For a negative answer or a microVM's, all that cannot be put into a template later. It holds no name and no port,
+ * so there are as many as there are hosts, however many microVMs they run.
+ */
 function contentOf({ rcode, answers, authorities, glue }: Answer): string {
+  const dataOf = (record: ZoneRecord): string => ('address' in record ? record.address : record.type);
   let content: string = rcode;
-  for (const record of answers) content += `,${dataOf(record)}`;
-  for (const record of authorities) content += `;${dataOf(record)}`;
-  for (const record of glue) content += `+${record.name} ${dataOf(record)}`;
+  for (const section of [answers, authorities, glue]) for (const record of section) content += ` ${dataOf(record)}`;
   return content;
 }
 
@@ -88,6 +56,8 @@ export class ReplyCache {
       const whole = respond(zone, packet, 'tcp');
       template = whole && keep(this.#byContent, content, cut(whole, questionBytes));
     }
+    const [first] = result.answers;
+    if (template && first?.type === 'SRV') template = retarget(template, first.port, parentNameOf(key, 2));
     return template && HEADER_BYTES + questionBytes + template.records.length <= limitOf(key) ? template : undefined;
   }
 }
