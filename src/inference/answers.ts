@@ -3,22 +3,22 @@
 import { Readable } from 'node:stream';
 import { messageOf, WeftError } from '../resources/errors.js';
 import { valueIn } from '../rpc/header-lists.js';
-import type { Answer } from '../serving/paths.js';
+import type { Answer, WholeAnswer } from '../serving/paths.js';
+import type { ModelAnswer } from './model-call.js';
 import { asOpenAiError } from './openai-errors.js';
 
 const MOST_ERROR_BYTES = 64 * 1024;
 
 /** Whether another replica or model may do better. A mistake of the caller's would be one everywhere. */
-export function isFailure({ status }: Answer): boolean {
+export function isFailure({ status }: ModelAnswer): boolean {
   return status >= 500 || status === 429 || status === 408;
 }
 
 /** An event stream gets no length, since its meter may take an event out. */
-function passedHeaders(headers: readonly string[]): string[] {
+function passedHeaders(headers: readonly string[], length = valueIn(headers, 'content-length')): string[] {
   const type = valueIn(headers, 'content-type') ?? 'application/json';
   if (/^text\/event-stream/i.test(type))
     return ['content-type', type, 'cache-control', 'no-store', 'x-accel-buffering', 'no'];
-  const length = valueIn(headers, 'content-length');
   return ['content-type', type, 'cache-control', 'no-store', ...(length ? ['content-length', length] : [])];
 }
 
@@ -49,12 +49,14 @@ async function wholeError({ status, headers, body }: Answer): Promise<Answer> {
   const retryAfter = valueIn(headers, 'retry-after');
   return {
     status,
-    headers: [
-      ...passedHeaders(['content-length', `${json.length}`]),
-      ...(retryAfter ? ['retry-after', retryAfter] : []),
-    ],
+    headers: [...passedHeaders([], `${json.length}`), ...(retryAfter ? ['retry-after', retryAfter] : [])],
     body: Readable.from([json], { objectMode: false }),
   };
+}
+
+/** Of one that is a success, and neither empty nor compressed. */
+export function fitted({ status, headers, bytes }: WholeAnswer): WholeAnswer {
+  return { status, headers: passedHeaders(headers, `${bytes.length}`), bytes };
 }
 
 /** Settles once there is a byte to send, or throws. An error's body has been read whole, and so holds no slot. */

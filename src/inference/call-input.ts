@@ -25,6 +25,7 @@ function listIn(header: string | string[] | undefined): string[] {
 }
 
 export function tagsOf(headers: IncomingHttpHeaders): string[] {
+  if (headers['weft-tags'] === undefined) return [];
   const tags = [...new Set(listIn(headers['weft-tags']))].sort();
   const bad = tags.find((tag) => !TAG.test(tag));
   if (bad)

@@ -40,7 +40,8 @@ export class Catalogue {
   /** By a name or an alias, bare or after its project. */
   named(name: string): StoredModel[] {
     this.#byName ??= this.#index();
-    return (this.#byName.get(name) ?? []).flatMap((id) => this.view.get('models', id)?.row ?? []);
+    const ids = this.#byName.get(name) ?? [];
+ return ids.map((id) => this.view.get('models', id)?.row).filter((row) => row !== undefined);
   }
 
   resolve(caller: Caller, name: string): StoredModel {

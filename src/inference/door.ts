@@ -28,6 +28,8 @@ import {
 } from './model-call.js';
 import { refusalOf } from './openai-errors.js';
 
+const ROUTES = new Map(modelRoutes.map((route) => [`/v1/${route}`, route]));
+
 export interface ModelDoorOptions extends HostedOptions, Pick<FrontDoorOptions, 'deadlines'> {
   view: View;
   entrance: Entrance;
@@ -46,9 +48,11 @@ function entryOf(model: StoredModel): object {
 
 /** The route, if it is one that takes a POST, or else the id under /v1/models. */
 function targetOf({ url = '' }: IncomingMessage): { route: ModelRoute } | { listed: string } {
-  const path = url.slice('/v1/'.length).split('?', 1)[0]?.replace(/\/$/, '') ?? '';
-  const route = modelRoutes.find((each) => each === path);
+  const route = ROUTES.get(url);
   if (route) return { route };
+  const path = url.slice('/v1/'.length).split('?', 1)[0]?.replace(/\/$/, '') ?? '';
+  const plain = ROUTES.get(`/v1/${path}`);
+  if (plain) return { route: plain };
   if (/^models(\/|$)/.test(path)) return { listed: percentDecode(path.slice('models/'.length)) };
   throw new WeftError(
     'not_found',
@@ -84,9 +88,9 @@ class ModelDoor {
       return exchange.send(200, JSON.stringify(await this.#list(caller, target.listed, via, life.signal)));
     const tags = tagsOf(incoming.headers);
     const { route } = target;
-    const { signal } = life;
+
     const owner = (): Promise<string> => entrance.lookUp(() => this.#catalogue.someProjectOf(caller));
-    await bodies.with(owner, exchange.body, signal, async (body, moveTo) => {
+    await bodies.with(owner, exchange.body, life, async (body, moveTo) => {
       const asked = askedIn(body, route, bodies.limits.nesting);
       const resolve = (): StoredModel => this.#catalogue.resolve(caller, asked.name);
       const isLarge = body.length > SMALL_BODY_BYTES;
@@ -95,10 +99,10 @@ class ModelDoor {
       if (!takesRoute(model, route))
         throw invalidField('model', `${recordId(model)} only makes images, at /v1/images/generations`);
       entrance.watch(life, () => caller.authorizeModel(model.project ?? '', model.name));
-      const head = { id, route, model, caller: caller.name, asked, tags, via, cameAt, signal };
+      const head = { id, route, model, caller: caller.name, asked, tags, via, cameAt, signal: life };
       await this.#answer(exchange, new ModelCall(head, body));
       // undici keeps what it has sent until the answer ends, so the room is kept too.
-      if (isLarge) await finished(outgoing, { signal }).catch(() => {});
+      if (isLarge) await finished(outgoing, { signal: life.signal }).catch(() => {});
     });
   }
 
@@ -106,7 +110,7 @@ class ModelDoor {
     const { incoming, outgoing, life } = exchange;
     if (incoming.socket.destroyed) return;
     if (outgoing.headersSent) return void outgoing.destroy();
-    const error: unknown = life.signal.reason ?? thrown;
+    const error: unknown = life.reason ?? thrown;
     if (!(error instanceof WeftError)) this.options.log.error({ err: error }, 'a call to a model failed');
     const { status, headers, body } = refusalOf(
       error instanceof WeftError
@@ -141,7 +145,12 @@ class ModelDoor {
       meter.giveUp();
       throw error;
     }
-    exchange.relay({ ...served.answer, body: meter.watch(served) }, ['weft-model', recordId(served.by)]);
+    const { answer, by } = served;
+    const extra = ['weft-model', recordId(by)];
+    if ('bytes' in answer) {
+      meter.count(answer);
+      exchange.relayWhole(answer, extra);
+    } else exchange.relay({ status: answer.status, headers: answer.headers, body: meter.watch({ answer, by }) }, extra);
   }
 }
 

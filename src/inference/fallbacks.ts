@@ -3,11 +3,10 @@
 import { codeOf, WeftError } from '../resources/errors.js';
 import { recordId } from '../resources/stored.js';
 import type { StoredModel } from '../resources/stored-model.js';
-import type { Answer } from '../serving/paths.js';
-import { begun, isFailure } from './answers.js';
+import { begun, fitted, isFailure } from './answers.js';
 import type { Catalogue } from './catalogue.js';
 import { HostedModels, type HostedOptions } from './hosted.js';
-import type { ModelCall, ModelRoute, Progress, RemoteModels, Served } from './model-call.js';
+import type { ModelAnswer, ModelCall, ModelRoute, Progress, RemoteModels, Served } from './model-call.js';
 
 /** The errors that say something of one model, and nothing of the call. */
 const MODELS_OWN = ['no_replica', 'queue_full', 'model_failed', 'model_timeout', 'model_unavailable', 'rate_limited'];
@@ -79,8 +78,9 @@ export class Fallbacks {
     }
   }
 
-  async #remote(call: ModelCall, model: StoredModel, progress: Progress): Promise<Answer> {
+  async #remote(call: ModelCall, model: StoredModel, progress: Progress): Promise<ModelAnswer> {
     progress.sent(model);
-    return begun(await this.options.remotes.send(call, model));
+    const answer = await this.options.remotes.send(call, model);
+    return 'bytes' in answer ? fitted(answer) : begun(answer);
   }
 }

@@ -1,5 +1,6 @@
 import { finished, Readable } from 'node:stream';
 import type { StoredModel } from '../resources/stored-model.js';
+import type { Answer, WholeAnswer } from '../serving/paths.js';
 import type { TokenTab } from '../serving/rate-limits.js';
 import { type CallHead, type Meter, type Progress, type Served, usageOptionsFor } from './model-call.js';
 import { type AnswerScan, EventScan, nothingSeen, WholeScan } from './usage-scan.js';
@@ -78,15 +79,12 @@ export class CallMeter implements Meter {
     this.#working = undefined;
   }
 
-  watch(served: Served): Readable {
+  watch(served: Served<Answer>): Readable {
     const { status, headers, body: source } = served.answer;
     const scan = isEventStream(headers)
       ? new EventScan(usageOptionsFor(this.call, served.by) !== undefined)
       : new WholeScan();
-    this.#scan = scan;
-    this.#refused = status >= 300;
-    if (!this.#refused) this.#timedOut = undefined;
-    this.#turnFromOthers();
+    this.#begin(status, scan);
     let open = true;
     const close = (outcome: CallOutcome, last: Buffer | string): void => {
       open = false;
@@ -125,6 +123,13 @@ export class CallMeter implements Meter {
     return body;
   }
 
+  count({ status, bytes }: WholeAnswer): void {
+    const scan = new WholeScan();
+    this.#begin(status, scan);
+    scan.feed(bytes);
+    this.end(this.call.signal.aborted ? 'aborted' : 'ok');
+  }
+
   giveUp(): void {
     const left = this.call.signal.aborted;
     if (!left) this.over('failed');
@@ -141,15 +146,24 @@ export class CallMeter implements Meter {
     const seen = this.#scan?.seen ?? nothingSeen();
     const outcome = this.#refused || seen.hasError ? 'failed' : seen.done ? 'ok' : how;
     const didWork = working && !this.#refused && (!seen.hasError || seen.hasText || seen.usage);
-    const tokens = didWork || this.#timedOut ? tokensOf(call, seen) : NO_TOKENS;
-    for (const tab of this.#tabs.values()) tab.settle(tokens.promptTokens + tokens.completionTokens);
+    const { promptTokens, completionTokens, estimated } = didWork || this.#timedOut ? tokensOf(call, seen) : NO_TOKENS;
+    for (const tab of this.#tabs.values()) tab.settle(promptTokens + completionTokens);
     this.events.onEnd(this, {
-      ...tokens,
+      promptTokens,
+      completionTokens,
+      estimated,
       by: working ?? call.model,
       outcome,
       images: didWork && call.route === 'images/generations' ? seen.images : 0,
       callMs: working ? this.#callMs() : 0,
     });
+  }
+
+  #begin(status: number, scan: AnswerScan): void {
+    this.#scan = scan;
+    this.#refused = status >= 300;
+    if (!this.#refused) this.#timedOut = undefined;
+    this.#turnFromOthers();
   }
 
   #callMs(): number {

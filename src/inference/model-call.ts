@@ -3,7 +3,8 @@
 import type { Duplex } from 'node:stream';
 import type { StoredModel } from '../resources/stored-model.js';
 import { withMembers } from '../serving/json-source.js';
-import type { Answer } from '../serving/paths.js';
+import type { Cancellation } from '../serving/life.js';
+import type { Answer, WholeAnswer } from '../serving/paths.js';
 
 export const modelRoutes = ['chat/completions', 'completions', 'embeddings', 'images/generations'] as const;
 export type ModelRoute = (typeof modelRoutes)[number];
@@ -36,7 +37,7 @@ export interface CallHead {
   /** On the clock of `performance.now`. */
   cameAt: number;
   /** Aborted when the caller leaves, or loses the right to the call. */
-  signal: AbortSignal;
+  signal: Cancellation;
 }
 
 export class ModelCall {
@@ -45,7 +46,7 @@ export class ModelCall {
     private readonly text: Buffer,
   ) {}
 
-  get signal(): AbortSignal {
+  get signal(): Cancellation {
     return this.head.signal;
   }
 
@@ -69,9 +70,11 @@ export function usageOptionsFor({ asked }: CallHead, { spec }: StoredModel): obj
   return spec.streamUsage === false ? undefined : asked.usageOptions;
 }
 
+export type ModelAnswer = Answer | WholeAnswer;
+
 /** Its body is not compressed, and its first byte has arrived unless it has none. */
-export interface Served {
-  answer: Answer;
+export interface Served<Kind = ModelAnswer> {
+  answer: Kind;
   /** The one that was named, or a fallback. */
   by: StoredModel;
 }
@@ -93,10 +96,12 @@ export interface Progress {
   over(how: 'declined' | 'failed' | 'timeout'): void;
 }
 
-/** Of one call. It ends with `watch` or with `giveUp`. */
+/** Of one call. It ends with `watch`, `count` or `giveUp`. */
 export interface Meter extends Progress {
   /** The body to give the caller. It fails if the answer's does, and destroying it aborts the call. Its length may differ if it is an event stream. */
-  watch(served: Served): Answer['body'];
+  watch(served: Served<Answer>): Answer['body'];
+  /** For an answer that goes to the caller as it is. */
+  count(answer: WholeAnswer): void;
   /** Nothing was answered. */
   giveUp(): void;
 }
@@ -117,5 +122,5 @@ export interface RemoteModels {
   /** Waits, briefly, for the peers that have yet to be asked about a record that was just written. */
   settled(signal: AbortSignal): Promise<void>;
   /** `model` is the one that was named, or a fallback. Throws `queue_full`, `model_unavailable`, `model_failed` or `model_timeout`. */
-  send(call: ModelCall, model: StoredModel): Promise<Answer>;
+  send(call: ModelCall, model: StoredModel): Promise<ModelAnswer>;
 }

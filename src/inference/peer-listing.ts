@@ -59,7 +59,7 @@ export async function askForListing(
     stop.throwIfAborted();
     const request = { method: 'GET', path: '/v1/models', headers, body: null, timeoutMs, signal: life.signal } as const;
     const answer = await links.request(server, request);
-    const bytes = await readUpTo(answer.body, LONGEST_LISTING);
+    const bytes = 'bytes' in answer ? answer.bytes : await readUpTo(answer.body, LONGEST_LISTING);
     const flaw = flawOf(answer);
     if (flaw) return { trouble: flaw };
     if (answer.status === 508) return { trouble: 'is this cluster itself, or has the same keys' };

@@ -5,6 +5,7 @@ import { WeftError } from '../resources/errors.js';
 import { MiB } from '../resources/quantity.js';
 import { valueIn } from '../rpc/header-lists.js';
 import type { Answer } from '../serving/paths.js';
+import type { ModelAnswer } from './model-call.js';
 
 const LONGEST_ERROR = MiB;
 /** Anything shorter is a stand-in for a key, and would match by chance. */
@@ -23,7 +24,7 @@ export async function readUpTo(body: Readable, mostBytes: number): Promise<Buffe
 }
 
 /** Completes "the server …". The body of a refusal often quotes the key, and its status would blame the caller's. */
-export function flawOf({ status, headers }: Answer): string | undefined {
+export function flawOf({ status, headers }: ModelAnswer): string | undefined {
   if (status === 401 || status === 403 || status === 407) return `refused this cluster's key (${status})`;
   if (status >= 300 && status < 400) return `answered with a redirect (${status}), which is not followed`;
   if (status > 599) return 'answered with a status that is not valid';
@@ -54,7 +55,8 @@ async function withoutKey({ status, headers, body }: Answer, key: string): Promi
 }
 
 /** Throws `model_failed` for what must not be passed on. */
-export function screen(answer: Answer, key: string | undefined): Answer | Promise<Answer> {
+export function screen(answer: ModelAnswer, key: string | undefined): ModelAnswer | Promise<Answer> {
+  if ('bytes' in answer) return answer;
   const flaw = flawOf(answer);
   if (flaw) {
     answer.body.destroy();
@@ -65,7 +67,8 @@ export function screen(answer: Answer, key: string | undefined): Answer | Promis
 
 /** Nothing in them comes from the caller but `via`. */
 export function headersFor(key: string | undefined, via: readonly string[], clusterId: string): string[] {
-  const headers = ['accept-encoding', 'identity', 'user-agent', 'weft', 'weft-via', [...via, clusterId].join(', ')];
+  const passed = via.length > 0 ? `${via.join(', ')}, ${clusterId}` : clusterId;
+  const headers = ['accept-encoding', 'identity', 'user-agent', 'weft', 'weft-via', passed];
   if (key) headers.push('authorization', `Bearer ${key}`);
   return headers;
 }

@@ -3,7 +3,9 @@
 import { Readable } from 'node:stream';
 import type { Dispatcher } from 'undici';
 import { WeftError } from '../resources/errors.js';
-import type { Answer } from '../serving/paths.js';
+import { valueIn } from '../rpc/header-lists.js';
+import type { Cancellation } from '../serving/life.js';
+import type { ModelAnswer } from './model-call.js';
 
 const BUFFER_BYTES = 64 * 1024;
 /** All else could name the account there, or set a cookie. The encoding is kept only to be refused. */
@@ -16,7 +18,7 @@ export interface RemoteRequest {
   body: Buffer | null;
   /** How long it may pass no byte. */
   timeoutMs: number;
-  signal: AbortSignal;
+  signal: Cancellation;
 }
 
 /** No answer began. Its message names no address, so a caller may see it. `cause` is for admins. */
@@ -30,17 +32,33 @@ export class Unanswered extends WeftError {
   }
 }
 
+interface Held {
+  status: number;
+  headers: string[];
+  resume(): void;
+  chunks: Buffer[];
+  bytes: number;
+}
+
+/** Anything else needs a closer look, or is metered as it flows. */
+function mayBeWhole({ status, headers }: Held): boolean {
+  if (status !== 200 || valueIn(headers, 'content-encoding') !== undefined) return false;
+  return valueIn(headers, 'content-type')?.startsWith('application/json') ?? false;
+}
+
 class RemoteExchange implements Dispatcher.DispatchHandler {
   #abort: ((error: Error) => void) | undefined;
   #failure: Error | undefined;
   #body: Readable | undefined;
+  /** What has come of an answer that may yet turn out whole. */
+  #held: Held | undefined;
   #over = false;
   /** undici's own timers stand still while the caller does not read. */
   readonly #stall: NodeJS.Timeout;
 
   constructor(
     private readonly request: RemoteRequest,
-    private readonly resolve: (answer: Answer) => void,
+    private readonly resolve: (answer: ModelAnswer) => void,
     private readonly reject: (error: unknown) => void,
   ) {
     this.#stall = setTimeout(this.#onStall, request.timeoutMs);
@@ -54,12 +72,54 @@ class RemoteExchange implements Dispatcher.DispatchHandler {
 
   onHeaders(status: number, raw: Buffer[], resume: () => void): boolean {
     if (status < 200) return true;
-    this.#stall.refresh();
     const headers: string[] = [];
     for (let at = 0; at < raw.length; at += 2) {
       const name = raw[at]?.toString('latin1').toLowerCase() ?? '';
       if (KEPT_HEADERS.has(name)) headers.push(name, raw[at + 1]?.toString('latin1') ?? '');
     }
+    this.#held = { status, headers, resume, chunks: [], bytes: 0 };
+    // It waits only for the bytes that were read with its head, which undici goes on to parse at once.
+    if (mayBeWhole(this.#held)) void Promise.resolve().then(() => this.#flow());
+    else this.#flow();
+    return true;
+  }
+
+  onData(chunk: Buffer): boolean {
+    if (this.#over || chunk.length === 0) return true;
+    const held = this.#held;
+    if (held && held.bytes + chunk.length <= BUFFER_BYTES) {
+      held.chunks.push(chunk);
+      held.bytes += chunk.length;
+      return true;
+    }
+    this.#flow();
+    this.#stall.refresh();
+    return this.#body?.push(chunk) ?? true;
+  }
+
+  onComplete(): void {
+    if (this.#over) return;
+    const held = this.#held;
+    if (held?.bytes) this.resolve({ status: held.status, headers: held.headers, bytes: Buffer.concat(held.chunks) });
+    else this.#flow();
+    this.#finish();
+    this.#body?.push(null);
+  }
+
+  onError(error: Error): void {
+    if (this.#over) return;
+    this.#flow();
+    this.#finish();
+    if (this.#body) this.#body.destroy(new WeftError('model_failed', 'its server broke its answer off'));
+    else this.reject(new Unanswered(error, this.#abort !== undefined));
+  }
+
+  /** Gives what is held, if anything, as an answer that streams. */
+  #flow(): void {
+    if (!this.#held) return;
+    const { status, headers, resume, chunks } = this.#held;
+    this.#held = undefined;
+    this.#stall.refresh();
     const body = new Readable({
       highWaterMark: BUFFER_BYTES,
       read: () => {
@@ -72,27 +132,8 @@ class RemoteExchange implements Dispatcher.DispatchHandler {
       },
     });
     this.#body = body.on('error', () => {});
+    for (const chunk of chunks) body.push(chunk);
     this.resolve({ status, headers, body });
-    return true;
-  }
-
-  onData(chunk: Buffer): boolean {
-    if (this.#over || chunk.length === 0) return true;
-    this.#stall.refresh();
-    return this.#body?.push(chunk) ?? true;
-  }
-
-  onComplete(): void {
-    if (this.#over) return;
-    this.#finish();
-    this.#body?.push(null);
-  }
-
-  onError(error: Error): void {
-    if (this.#over) return;
-    this.#finish();
-    if (this.#body) this.#body.destroy(new WeftError('model_failed', 'its server broke its answer off'));
-    else this.reject(new Unanswered(error, this.#abort !== undefined));
   }
 
   readonly #onStall = (): void => {
@@ -115,13 +156,14 @@ class RemoteExchange implements Dispatcher.DispatchHandler {
 
   #finish(): void {
     this.#over = true;
+    this.#held = undefined;
     clearTimeout(this.#stall);
     this.request.signal.removeEventListener('abort', this.#onSignal);
   }
 }
 
 /** Throws `Unanswered`, `model_timeout`, or the signal's reason. */
-export function exchange(dispatcher: Dispatcher, request: RemoteRequest): Promise<Answer> {
+export function exchange(dispatcher: Dispatcher, request: RemoteRequest): Promise<ModelAnswer> {
   return new Promise((resolve, reject) => {
     const { method, path, headers, body, signal } = request;
     signal.throwIfAborted();

@@ -3,7 +3,7 @@
 import { type buildConnector, Client, Pool } from 'undici';
 import { codeOf } from '../resources/errors.js';
 import type { Outbound } from '../runtime/outbound.js';
-import type { Answer } from '../serving/paths.js';
+import type { ModelAnswer } from './model-call.js';
 import { exchange, type RemoteRequest, Unanswered } from './remote-exchange.js';
 
 /** Under the minute after which many load balancers drop a connection. A server's own hint takes its place. */
@@ -38,7 +38,7 @@ export class RemoteLinks {
     private readonly slowness: number,
   ) {}
 
-  async request(endpoint: Endpoint, request: RemoteRequest): Promise<Answer> {
+  async request(endpoint: Endpoint, request: RemoteRequest): Promise<ModelAnswer> {
     const { pool, connect } = this.#links.get(endpoint.id) ?? this.#open(endpoint);
     const sentAt = performance.now();
     try {

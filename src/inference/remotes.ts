@@ -18,8 +18,8 @@ import type { AgentPki } from '../runtime/pki.js';
 import { sha256 } from '../runtime/secrets.js';
 import type { Running } from '../runtime/teardown.js';
 import { Notifier } from '../runtime/waiting.js';
-import type { Answer } from '../serving/paths.js';
-import type { ModelCall, RemoteModels } from './model-call.js';
+import { signalOf } from '../serving/life.js';
+import type { ModelAnswer, ModelCall, RemoteModels } from './model-call.js';
 import { PeerWatch, type WatchMeans } from './peer-watch.js';
 import { headersFor, screen } from './remote-answers.js';
 import { type RemoteRequest, Unanswered } from './remote-exchange.js';
@@ -101,14 +101,14 @@ export class Remotes implements RemoteModels, Running {
     return this.#watches.get(name)?.status;
   }
 
-  async send(call: ModelCall, model: StoredModel): Promise<Answer> {
+  async send(call: ModelCall, model: StoredModel): Promise<ModelAnswer> {
     const { project = '' } = model;
     if ((this.#underWay.get(project) ?? 0) >= MOST_CALLS)
       throw new WeftError('queue_full', `its project has ${MOST_CALLS} calls to providers and peers at this gateway`);
     this.#count(project, 1);
     try {
       const answer = await this.#toServer(call, model);
-      if (answer.body.closed) this.#count(project, -1);
+      if ('bytes' in answer || answer.body.closed) this.#count(project, -1);
       else answer.body.once('close', () => this.#count(project, -1));
       return answer;
     } catch (error) {
@@ -130,7 +130,7 @@ export class Remotes implements RemoteModels, Running {
     else this.#underWay.delete(project);
   }
 
-  #toServer(call: ModelCall, model: StoredModel): Promise<Answer> {
+  #toServer(call: ModelCall, model: StoredModel): Promise<ModelAnswer> {
     const { external, peer } = model.spec;
     if (external) return this.#toProvider(call, model, external);
     if (peer) return this.#toPeer(call, model, peer);
@@ -152,7 +152,7 @@ export class Remotes implements RemoteModels, Running {
     return loops ? `peer ${name} would pass its calls back` : undefined;
   }
 
-  async #toProvider(call: ModelCall, model: StoredModel, external: External): Promise<Answer> {
+  async #toProvider(call: ModelCall, model: StoredModel, external: External): Promise<ModelAnswer> {
     const { key, trouble } = this.#keys.of(external, model.project);
     if (trouble) throw withdrawn(trouble);
     const endpoint = this.#endpointOf(external);
@@ -161,9 +161,9 @@ export class Remotes implements RemoteModels, Running {
     return screen(await this.#links.request(endpoint, request), key);
   }
 
-  async #toPeer(call: ModelCall, model: StoredModel, peer: PeerModel): Promise<Answer> {
+  async #toPeer(call: ModelCall, model: StoredModel, peer: PeerModel): Promise<ModelAnswer> {
     if (!this.isKnown(model) && this.#troubleAtPeer(peer, call.head.via))
-      await this.#watches.get(peer.name)?.settled(call.signal);
+      await this.#watches.get(peer.name)?.settled(signalOf(call.signal));
     call.signal.throwIfAborted();
     const [watch, trouble] = [this.#watches.get(peer.name), this.#troubleAtPeer(peer, call.head.via)];
     if (trouble || !watch) throw withdrawn(trouble ?? 'its peer is gone');
@@ -174,10 +174,10 @@ export class Remotes implements RemoteModels, Running {
     try {
       const answer = await screen(await this.#toAny(watch, request), key);
       if (answer.status >= 500) watch.hurry();
-      if (answer.status !== 404) return answer;
+      if ('bytes' in answer || answer.status !== 404) return answer;
       // It may have dropped the model since it was last asked, and then a fallback should get the call.
       watch.doubt();
-      await watch.settled(call.signal);
+      await watch.settled(signalOf(call.signal));
       const dropped = this.#troubleAtPeer(peer, call.head.via);
       if (!dropped) return answer;
       answer.body.destroy();
@@ -189,7 +189,7 @@ export class Remotes implements RemoteModels, Running {
   }
 
   /** The next server gets a call only if the last cannot have seen it. */
-  async #toAny(watch: PeerWatch, request: RemoteRequest): Promise<Answer> {
+  async #toAny(watch: PeerWatch, request: RemoteRequest): Promise<ModelAnswer> {
     let failure: unknown;
     for (const server of watch.servers) {
       try {

@@ -7,26 +7,34 @@ import type { CallOutcome, Reading } from './meter.js';
 
 const MOST_MODELS = 500;
 const OUTCOMES = ['ok', 'failed', 'aborted', 'rate_limited'] satisfies (CallOutcome | 'rate_limited')[];
+const TOKEN_TYPES = ['prompt', 'completion'] as const;
+
+type Counted = (typeof OUTCOMES | typeof TOKEN_TYPES)[number];
 
 export class ModelMetrics {
   readonly #calls: Counter;
   readonly #tokens: Counter;
   readonly #firstToken: Histogram;
   readonly #named = new Set<string>();
+  /** By model, since the last scrape. prom-client checks and hashes the labels at every increment. */
+  readonly #pending = new Map<string, Record<Counted, number>>();
 
   constructor(registry: Registry) {
     const registers = [registry];
+    const collect = (): void => this.#flush();
     this.#calls = new Counter({
       name: 'weft_model_calls_total',
       help: 'Calls to models, by how they ended',
       labelNames: ['model', 'outcome'],
       registers,
+      collect,
     });
     this.#tokens = new Counter({
       name: 'weft_model_tokens_total',
       help: 'Tokens of prompts and completions, with those that were estimated',
       labelNames: ['model', 'type'],
       registers,
+      collect,
     });
     this.#firstToken = new Histogram({
       name: 'weft_model_first_token_seconds',
@@ -47,19 +55,33 @@ export class ModelMetrics {
 
   ended({ by, outcome, promptTokens, completionTokens }: Reading): void {
     const model = this.#labelOf(by);
-    this.#calls.inc({ model, outcome });
-    if (promptTokens > 0) this.#tokens.inc({ model, type: 'prompt' }, promptTokens);
-    if (completionTokens > 0) this.#tokens.inc({ model, type: 'completion' }, completionTokens);
+    let sums = this.#pending.get(model);
+    if (!sums) {
+      sums = { ok: 0, failed: 0, aborted: 0, rate_limited: 0, prompt: 0, completion: 0 };
+      this.#pending.set(model, sums);
+    }
+    sums[outcome]++;
+    sums.prompt += promptTokens;
+    sums.completion += completionTokens;
   }
 
   forgetDeleted(state: State): void {
     for (const model of this.#named) {
       if (state.get('models', model)) continue;
       this.#named.delete(model);
+      this.#pending.delete(model);
       this.#firstToken.remove({ model });
       for (const outcome of OUTCOMES) this.#calls.remove({ model, outcome });
-      for (const type of ['prompt', 'completion']) this.#tokens.remove({ model, type });
+      for (const type of TOKEN_TYPES) this.#tokens.remove({ model, type });
     }
+  }
+
+  #flush(): void {
+    for (const [model, sums] of this.#pending) {
+      for (const outcome of OUTCOMES) if (sums[outcome] > 0) this.#calls.inc({ model, outcome }, sums[outcome]);
+      for (const type of TOKEN_TYPES) if (sums[type] > 0) this.#tokens.inc({ model, type }, sums[type]);
+    }
+    this.#pending.clear();
   }
 
   #labelOf(model: StoredModel): string {

@@ -126,7 +126,7 @@ export class WholeScan implements AnswerScan {
 
   get seen(): Seen {
     const { usage, textBytes, items, hasError } = this.#json;
-    return { ...nothingSeen(), usage, textBytes, hasText: textBytes > 0, images: items, hasError };
+    return { usage, textBytes, pieces: 0, hasText: textBytes > 0, images: items, hasError, done: false };
   }
 
   feed(chunk: Buffer): Buffer {

@@ -42,7 +42,7 @@ export function estimatePrompt(route: ModelRoute, fields: Fields): number {
     else if (typeof value === 'number') bytes += BYTES_PER_TOKEN;
     else if (Array.isArray(value)) for (const item of value) left.push(item);
     else if (typeof value === 'object' && value !== null)
-      for (const [name, member] of Object.entries(value)) if (!NOT_TEXT.has(name)) left.push(member);
+      for (const name of Object.keys(value)) if (!NOT_TEXT.has(name)) left.push(Reflect.get(value, name));
   }
   return Math.ceil(bytes / BYTES_PER_TOKEN);
 }

@@ -3,6 +3,7 @@ import type { AgentConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
 import { parseDuration, parseSize } from '../resources/quantity.js';
 import { Notifier } from '../runtime/waiting.js';
+import { type Cancellation, signalOf } from './life.js';
 import type { Flowing } from './paths.js';
 
 /** A socket's own buffers hold this much anyway. */
@@ -15,6 +16,16 @@ const MOST_REQUEST_TIMES = 10;
 interface Room {
   project: string;
   bytes: number;
+}
+
+/** A small body usually comes with its head, and then needs no listener and no timer. */
+function arrived(stream: Readable, length: number | undefined, signal: Cancellation): Buffer | undefined {
+  if (length === 0) return Buffer.alloc(0);
+  if (stream.readableLength !== length || length > SMALL_BODY_BYTES || stream.destroyed || signal.aborted)
+    return undefined;
+  const body: Buffer = stream.read(length);
+  stream.resume();
+  return body;
 }
 
 /** Reads bodies whole, so that they can be stored, within a bound on the memory that all of them take. */
@@ -37,7 +48,7 @@ export class Bodies {
   async with<Result>(
     owner: string | (() => Promise<string>),
     { stream, length, mayPause = false }: Flowing & { mayPause?: boolean },
-    signal: AbortSignal,
+    signal: Cancellation,
     use: (body: Buffer, moveTo: (project: string) => Promise<void>) => Promise<Result>,
   ): Promise<Result> {
     if ((length ?? 0) > this.mostBytes) throw this.#tooLarge();
@@ -45,7 +56,7 @@ export class Bodies {
     const makeRoom = async (): Promise<void> =>
       this.#take(room, typeof owner === 'string' ? owner : await owner(), length ?? this.mostBytes, signal);
     try {
-      const body = length === 0 ? Buffer.alloc(0) : await this.#read(stream, mayPause, makeRoom, signal);
+      const body = arrived(stream, length, signal) ?? (await this.#read(stream, mayPause, makeRoom, signal));
       if (room.bytes > 0) this.#set(room, room.project, body.length);
       return await use(body, async (project) => {
         if (room.bytes > 0 && project !== room.project) await this.#take(room, project, room.bytes, signal);
@@ -55,14 +66,14 @@ export class Bodies {
     }
   }
 
-  async #take(room: Room, project: string, bytes: number, signal: AbortSignal): Promise<void> {
+  async #take(room: Room, project: string, bytes: number, signal: Cancellation): Promise<void> {
     const take = (): boolean => {
       const [all, own] = [this.#held - room.bytes, this.#heldBy.get(project) ?? 0];
       if (all + bytes > ROOM.all * this.mostBytes || own + bytes > ROOM.project * this.mostBytes) return false;
       this.#set(room, project, bytes);
       return true;
     };
-    if (!(await this.#freed.until(take, this.#silenceMs, signal)))
+    if (!(await this.#freed.until(take, this.#silenceMs, signalOf(signal))))
       throw new WeftError('queue_full', 'this gateway holds too many large bodies at once');
   }
 
@@ -88,7 +99,7 @@ export class Bodies {
     return new WeftError('too_large', `the body is larger than the limit of ${this.limits.invocation}`);
   }
 
-  #read(stream: Readable, mayPause: boolean, makeRoom: () => Promise<void>, signal: AbortSignal): Promise<Buffer> {
+  #read(stream: Readable, mayPause: boolean, makeRoom: () => Promise<void>, signal: Cancellation): Promise<Buffer> {
     return new Promise((resolve, reject) => {
       const chunks: Buffer[] = [];
       let size = 0;

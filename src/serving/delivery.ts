@@ -6,6 +6,7 @@ import type { Invocation } from '../resources/invocation.js';
 import { pause } from '../runtime/waiting.js';
 import { type Bodies, SMALL_BODY_BYTES } from './bodies.js';
 import type { Admitted } from './entrance.js';
+import type { Cancellation } from './life.js';
 import type { Answer, Flowing, StoredPath, Ticket, WarmPath } from './paths.js';
 import { WaitClock, type WaitSettings } from './wait-clock.js';
 
@@ -30,7 +31,7 @@ export class Delivery {
   constructor(private readonly options: DeliveryOptions) {}
 
   /** Holds the caller until there is an answer. */
-  async held(admitted: Admitted, body: Flowing, signal: AbortSignal): Promise<Answer> {
+  async held(admitted: Admitted, body: Flowing, signal: Cancellation): Promise<Answer> {
     const { warm, bodies } = this.options;
     const { call, named } = admitted;
     const { length = Number.POSITIVE_INFINITY } = body;
@@ -67,7 +68,7 @@ export class Delivery {
     return answer;
   }
 
-  async #send(admitted: Admitted, body: Buffer, signal: AbortSignal): Promise<Exclude<Sent, { adopted: true }>> {
+  async #send(admitted: Admitted, body: Buffer, signal: Cancellation): Promise<Exclude<Sent, { adopted: true }>> {
     const { warm } = this.options;
     const { call, named } = admitted;
     const answer = !named && warm.isWarm(call) ? await warm.request(call, body, signal, true) : undefined;
@@ -78,7 +79,7 @@ export class Delivery {
   async #store(
     { call, named }: Admitted,
     body: Buffer,
-    signal: AbortSignal,
+    signal: Cancellation,
   ): Promise<Exclude<Sent, { adopted: true }>> {
     signal.throwIfAborted();
     try {
@@ -118,7 +119,7 @@ export class Delivery {
     );
   }
 
-  async #outwait({ call, named }: Admitted, ticket: Ticket, signal: AbortSignal): Promise<Answer> {
+  async #outwait({ call, named }: Admitted, ticket: Ticket, signal: Cancellation): Promise<Answer> {
     const [over, settled] = [new AbortController(), new AbortController()];
     const abort = (): void => over.abort(signal.reason);
     signal.addEventListener('abort', abort);

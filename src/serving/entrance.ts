@@ -9,6 +9,7 @@ import { type Invocation, invocationSchema } from '../resources/invocation.js';
 import { revisionSchema } from '../resources/kind.js';
 import type { StoredFunction, StoredPool } from '../resources/stored-pool.js';
 import { forFunction } from './headers.js';
+import type { Life } from './life.js';
 import { RateLimits } from './rate-limits.js';
 
 const CATCH_UP_MS = 1000;
@@ -72,7 +73,7 @@ export function requestIdOf(text: unknown, what: string): string {
 
 export class Entrance {
   readonly #limits = new RateLimits();
-  readonly #underWay = new Map<AbortController, () => void>();
+  readonly #underWay = new Map<Life, () => void>();
 
   constructor(private readonly options: EntranceOptions) {
     const timer = setInterval(() => this.#recheck(), RECHECK_MS).unref();
@@ -92,7 +93,7 @@ export class Entrance {
   }
 
   /** `life` is aborted if the caller loses the right to the call. Pass it to `leave` at the end. */
-  async admit(arrival: Arrival, target: Callee, life: AbortController): Promise<Admitted> {
+  async admit(arrival: Arrival, target: Callee, life: Life): Promise<Admitted> {
     const caller = await this.identify(arrival.headers);
     const { row, pool } = await this.lookUp(() => this.#find(caller, target));
     const { project } = pool;
@@ -124,11 +125,11 @@ export class Entrance {
   }
 
   /** Aborts `life` once `authorize` throws. */
-  watch(life: AbortController, authorize: () => void): void {
-    if (!life.signal.aborted) this.#underWay.set(life, authorize);
+  watch(life: Life, authorize: () => void): void {
+    if (!life.aborted) this.#underWay.set(life, authorize);
   }
 
-  leave(life: AbortController): void {
+  leave(life: Life): void {
     this.#underWay.delete(life);
   }
 

@@ -4,12 +4,13 @@ import { type Problem, WeftError } from '../resources/errors.js';
 import { flushHead, lengthLast, lengthOf } from '../rpc/header-lists.js';
 import { type Admitted, type Callee, type Entrance, RateLimited } from './entrance.js';
 import { forCaller, SANDBOX } from './headers.js';
-import type { Answer, Flowing } from './paths.js';
+import { Life } from './life.js';
+import type { Answer, Flowing, WholeAnswer } from './paths.js';
 
 /** One HTTP call, from its arrival to the end of its answer. */
 export class Exchange {
   /** Aborted when the caller leaves early, or loses the right to the call. */
-  readonly life = new AbortController();
+  readonly life = new Life();
   /** Weft's own, for whatever the answer is. */
   readonly headers: string[] = [...SANDBOX];
   admitted: Admitted | undefined;
@@ -49,26 +50,22 @@ export class Exchange {
 
   /** Streams a function's answer, as fast as the caller reads. */
   relay({ status, headers, body }: Answer, extra: string[] = []): void {
-    const { outgoing } = this;
-    const { signal } = this.life;
+    const { outgoing, life } = this;
     // A broken connection is the only way left to say that the answer is not whole.
     body.on('error', () => outgoing.destroy());
     const abandon = (): void => {
       body.destroy();
       outgoing.destroy();
     };
-    signal.addEventListener('abort', abandon);
-    if (signal.aborted) abandon();
+    life.addEventListener('abort', abandon);
+    if (life.aborted) abandon();
     if (body.errored) throw body.errored;
-    signal.throwIfAborted();
+    life.throwIfAborted();
     try {
-      if (status < 200) throw new RangeError('an interim status');
-      // Node checks a length against the body only on request. A longer body would pass for the next answer.
-      outgoing.strictContentLength = true;
-      outgoing.writeHead(status, [...this.headers, ...extra, ...lengthLast(forCaller(headers))]);
-    } catch {
+      this.#begin(status, [...this.headers, ...extra, ...lengthLast(forCaller(headers))]);
+    } catch (error) {
       body.destroy();
-      throw new WeftError('function_failed', 'the function answered with a status or a header that is not valid');
+      throw error;
     }
     const pass = (step: () => unknown): void => {
       try {
@@ -87,6 +84,13 @@ export class Exchange {
     });
     outgoing.on('drain', () => body.resume());
     body.resume();
+  }
+
+  /** Its headers must be fit for the caller already, and state its length. */
+  relayWhole({ status, headers, bytes }: WholeAnswer, extra: string[]): void {
+    this.life.throwIfAborted();
+    this.#begin(status, this.headers.concat(extra, headers));
+    this.outgoing.end(bytes);
   }
 
   send(status: number, json: string | undefined, extra: string[] = [], isProblem = status >= 400): void {
@@ -117,5 +121,16 @@ export class Exchange {
     this.send(error.status, `${JSON.stringify(problem)}\n`, headers);
     // Closing with input unread would reset the connection, and lose the answer.
     incoming.unpipe().resume();
+  }
+
+  #begin(status: number, headers: string[]): void {
+    try {
+      if (status < 200) throw new RangeError('an interim status');
+      // Node checks a length against the body only on request. A longer body would pass for the next answer.
+      this.outgoing.strictContentLength = true;
+      this.outgoing.writeHead(status, headers);
+    } catch {
+      throw new WeftError('function_failed', 'the function answered with a status or a header that is not valid');
+    }
   }
 }

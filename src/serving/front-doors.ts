@@ -104,7 +104,7 @@ export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
           : undefined;
       if (!route) return false;
       const exchange = new Exchange(incoming, outgoing, entrance);
-      const { signal } = exchange.life;
+      const { life } = exchange;
       // A body may flow for as long as its call runs, but no longer.
       outgoing.on('finish', () => incoming.complete || deadlines.start(incoming));
       const work = async (): Promise<void> => {
@@ -113,10 +113,7 @@ export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
         return serveNvcf(exchange, nvcf);
       };
       const refuse = (error: WeftError): void =>
-        exchange.refuse(
-          signal.reason instanceof WeftError ? signal.reason : error,
-          route === 'nvcf' ? NVCF_ERRORED : [],
-        );
+        exchange.refuse(life.reason instanceof WeftError ? life.reason : error, route === 'nvcf' ? NVCF_ERRORED : []);
       void measure(route, work, refuse, () => incoming.socket.destroyed);
       return true;
     },

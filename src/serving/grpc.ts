@@ -7,6 +7,7 @@ import { WeftError } from '../resources/errors.js';
 import { asList } from '../rpc/header-lists.js';
 import { type Entrance, RateLimited } from './entrance.js';
 import { asRecord, forCaller, SANDBOX } from './headers.js';
+import { Life } from './life.js';
 import type { WarmPath } from './paths.js';
 
 const GRPC_TYPE = 'application/grpc';
@@ -97,10 +98,10 @@ export async function serveGrpc(
   entrance: Entrance,
   warm: WarmPath,
 ): Promise<void> {
-  const life = new AbortController();
+  const life = new Life();
   const leave = (): void => {
     entrance.leave(life);
-    life.abort();
+    life.abort(new Error('the caller has left'));
   };
   caller
     .on('error', () => {})

@@ -6,6 +6,7 @@ import type { Dispatcher } from 'undici';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { valueIn } from '../rpc/header-lists.js';
 import { endToEnd, MOST_DECLINE_BYTES, wire } from '../rpc/proxy-wire.js';
+import type { Cancellation } from './life.js';
 import type { Answer, Flowing } from './paths.js';
 
 /** Above MOST_DECLINE_BYTES: a host closes after those, and undici takes a close while it is paused for a failure. */
@@ -18,7 +19,7 @@ export interface ProxyRequest {
   /** A stream is not read until the request is on its way. */
   body?: Buffer | Flowing | undefined;
   upgrade?: string | undefined;
-  signal?: AbortSignal | undefined;
+  signal?: Cancellation | undefined;
   /** How long the answer may lie unread while nothing is sent. The host's own close would wait behind it. */
   timeoutMs?: number | undefined;
 }

@@ -17,6 +17,11 @@ function closingQuote(json: string, opening: number): number {
   return json.length;
 }
 
+function stringAt(json: string, opening: number, closing: number): string {
+  const text = json.slice(opening + 1, closing);
+  return text.includes('\\') ? JSON.parse(`"${text}"`) : text;
+}
+
 /** What parsing would make, counted without making it. Here the text need not be valid. */
 export function extentOf(json: string): { depth: number; parts: number; commas: number } {
   let depth = 0;
@@ -43,7 +48,7 @@ export function membersOf(json: string): MemberSource[] {
     if (char === '"') {
       const start = at;
       at = closingQuote(json, at);
-      member ??= { name: JSON.parse(json.slice(start, at + 1)), start, valueStart: 0, end: 0 };
+      member ??= { name: stringAt(json, start, at), start, valueStart: 0, end: 0 };
     } else if (char === '{' || char === '[') depth++;
     else if (depth > 1) {
       if (char === '}' || char === ']') depth--;
@@ -68,7 +73,11 @@ export function withMembers(json: Buffer, edits: Readonly<Record<string, unknown
   const edited = Object.keys(edits).map((name) => name.toLowerCase());
   // In Latin-1 each byte is one character, and no byte of a longer UTF-8 character looks like punctuation.
   const text = json.toString('latin1');
-  const kept = membersOf(text).filter(({ name }) => !edited.includes(name.toLowerCase()));
-  const head = `{${kept.map(({ start, end }) => `${text.slice(start, end)},`).join('')}`;
-  return Buffer.concat([Buffer.from(head, 'latin1'), Buffer.from(JSON.stringify(edits).slice(1))]);
+  let head = '{';
+  for (const { name, start, end } of membersOf(text))
+    if (!edited.includes(name.toLowerCase())) head += `${text.slice(start, end)},`;
+  const tail = JSON.stringify(edits).slice(1);
+  const whole = Buffer.allocUnsafe(head.length + Buffer.byteLength(tail));
+  whole.write(tail, whole.write(head, 'latin1'));
+  return whole;
 }

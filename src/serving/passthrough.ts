@@ -66,5 +66,5 @@ export async function passThrough(
   call.headers.push('x-forwarded-proto', 'https', 'x-forwarded-prefix', `/fn/${project}/${name}`);
   if (incoming.headers.host) call.headers.push('x-forwarded-host', incoming.headers.host);
   if (isWebSocket) await tunnel(exchange, call, warm);
-  else exchange.relay(await delivery.held(admitted, exchange.body, life.signal));
+  else exchange.relay(await delivery.held(admitted, exchange.body, life));
 }

@@ -3,6 +3,7 @@
 import type { ClientHttp2Stream } from 'node:http2';
 import type { Duplex, Readable } from 'node:stream';
 import type { Invocation } from '../resources/invocation.js';
+import type { Cancellation } from './life.js';
 import type { Target } from './routes.js';
 
 /** What a replica answered. Its headers are a tenant's word. Whoever gets one must read or destroy its body. */
@@ -12,6 +13,11 @@ export interface Answer {
   headers: string[];
   /** It fails, and never just ends, if the replica broke off. Destroying it aborts the call. */
   body: Readable;
+}
+
+/** An answer that had all arrived before any of it was passed on. It holds nothing open. */
+export interface WholeAnswer extends Omit<Answer, 'body'> {
+  bytes: Buffer;
 }
 
 /** A body that can be read only once. `length` is set if the caller announced it. */
@@ -28,7 +34,12 @@ export interface WarmPath {
   /** Whether a replica is ready, full or not. */
   isWarm(call: Pick<Invocation, 'pool' | 'version'>): boolean;
   /** With `orCold`, it gives undefined as soon as no replica is left to wait for. No replica has then seen the call. */
-  request(call: Invocation, body: Buffer | Flowing, signal: AbortSignal, orCold?: boolean): Promise<Answer | undefined>;
+  request(
+    call: Invocation,
+    body: Buffer | Flowing,
+    signal: Cancellation,
+    orCold?: boolean,
+  ): Promise<Answer | undefined>;
   /** A WebSocket handshake. The slot is held until the socket closes. */
   upgrade(call: Invocation, signal: AbortSignal): Promise<Answer | { headers: string[]; socket: Duplex }>;
   /** A gRPC call, with a slot taken and its headers sent. The slot is held until the stream closes. */
@@ -44,7 +55,7 @@ export interface EngineWish {
   waitMs: number;
   /** Instances that have failed it. With any, it does not wait for a replica to start, and gets undefined. */
   avoid: ReadonlySet<string>;
-  signal: AbortSignal;
+  signal: Cancellation;
   /** It gets `host_unreachable` as soon as the pool `isCutOff`. */
   unlessCutOff: boolean;
   /** A host did not take it, so no replica has seen it, and it waits again. */

@@ -6,6 +6,7 @@ import { valueIn } from '../rpc/header-lists.js';
 import { wire } from '../rpc/proxy-wire.js';
 import type { Word } from './host-exchange.js';
 import { detailOf, type HostAddress, type HostLink } from './host-link.js';
+import type { Cancellation } from './life.js';
 import { choose, isContended, type Standing, seemsFree, serves, type Target, type Wish } from './routes.js';
 import { WaitClock, type WaitSettings } from './wait-clock.js';
 
@@ -28,7 +29,7 @@ export interface Lease {
 export interface SlotRequest extends Wish {
   /** On the clock of `performance.now`. A call that was refused keeps its place. */
   cameAt: number;
-  signal: AbortSignal;
+  signal: Cancellation;
   orCold: boolean;
   /** In place of `serving.wait`, on the same clock. */
   until?: number | undefined;

@@ -11,6 +11,7 @@ import { Notifier } from '../runtime/waiting.js';
 import { SMALL_BODY_BYTES } from './bodies.js';
 import { type ProxyRequest, stalled, type Upgraded, type Word } from './host-exchange.js';
 import { detailOf } from './host-link.js';
+import type { Cancellation } from './life.js';
 import type { Answer, EnginePath, EngineWish, Flowing, WarmPath } from './paths.js';
 import type { Lease, Route, SlotRequest } from './pool-router.js';
 import type { Target } from './routes.js';
@@ -79,7 +80,7 @@ export class WarmCalls implements WarmPath, EnginePath, Running {
   async request(
     call: Invocation,
     body: Buffer | Flowing,
-    signal: AbortSignal,
+    signal: Cancellation,
     orCold = false,
   ): Promise<Answer | undefined> {
     // A large body is not sent on the chance that a slot is free.
@@ -236,7 +237,7 @@ export class WarmCalls implements WarmPath, EnginePath, Running {
   async #try<Result extends object>(
     { route, token: granted }: Lease,
     reserve: boolean,
-    signal: AbortSignal,
+    signal: Cancellation,
     attempt: Attempt<Result>,
     free: () => void,
   ): Promise<Result | Word> {
