@@ -532,3 +532,29 @@ test("a cluster's key folder reaches its appliances, apart from the cluster's ow
   expect(await readBundle(join(out, 'a'))).toEqual(plain);
   expect(readdirSync(join(out, 'a'))).not.toContain('key.big.key');
 });
+
+test('an answer is passed on and metered alike, whether it comes whole or in pieces', async () => {
+  const provider = await external('pieces');
+  const usage = { prompt_tokens: 3, completion_tokens: 2 };
+  const answerOf = (length) => JSON.stringify({ choices: [{ message: { content: 'é'.repeat(length) } }], usage });
+  const type = { 'content-type': 'application/json', 'set-cookie': 'a=b' };
+  const ways = [
+    (response, text) => response.writeHead(200, { ...type, 'content-length': Buffer.byteLength(text) }).end(text),
+    (response, text) => response.writeHead(200, type).end(text),
+    (response, text) =>
+      response.writeHead(200, type).write(text.slice(0, 9), () => setTimeout(() => response.end(text.slice(9)), 20)),
+  ];
+  for (const sent of [answerOf(1), answerOf(40_000)])
+    for (const way of ways) {
+      provider.answer = (_, response) => way(response, sent);
+      const { status, headers, text } = await post('pieces');
+      expect([status, text === sent, headers['set-cookie']]).toEqual([200, true, undefined]);
+      expect(headers).toMatchObject({ 'weft-model': 'acme/pieces', 'cache-control': 'no-store' });
+    }
+  const metrics = await (await fetch(`http://${new URL(site.origin).hostname}:7490/metrics`)).text();
+  expect(metrics).toContain('weft_model_calls_total{model="acme/pieces",outcome="ok"} 6\n');
+  expect(metrics).toContain('weft_model_tokens_total{model="acme/pieces",type="prompt"} 18\n');
+  expect(metrics).toContain('weft_model_tokens_total{model="acme/pieces",type="completion"} 12\n');
+  provider.answer = (_, response) => response.writeHead(200, type).end();
+  expect((await post('pieces')).status).toBe(502);
+});

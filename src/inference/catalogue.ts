@@ -41,7 +41,7 @@ export class Catalogue {
   named(name: string): StoredModel[] {
     this.#byName ??= this.#index();
     const ids = this.#byName.get(name) ?? [];
- return ids.map((id) => this.view.get('models', id)?.row).filter((row) => row !== undefined);
+    return ids.map((id) => this.view.get('models', id)?.row).filter((row) => row !== undefined);
   }
 
   resolve(caller: Caller, name: string): StoredModel {

@@ -2,12 +2,15 @@
 
 import { randomUUID } from 'node:crypto';
 import type { IncomingHttpHeaders } from 'node:http';
+import type { Registry } from 'prom-client';
 import type { View } from '../raft-view/view.js';
 import { REQUEST_ID_HEADER } from '../resources/call-headers.js';
 import { codeOf, quote, WeftError } from '../resources/errors.js';
 import { type Invocation, invocationSchema } from '../resources/invocation.js';
 import { revisionSchema } from '../resources/kind.js';
 import type { StoredFunction, StoredPool } from '../resources/stored-pool.js';
+import { gauge } from '../runtime/metrics.js';
+import { FairStart } from './fair-start.js';
 import { forFunction } from './headers.js';
 import type { Life } from './life.js';
 import { RateLimits } from './rate-limits.js';
@@ -62,6 +65,7 @@ export interface EntranceOptions {
   view: View;
   identify(authorization: string | undefined): Promise<Caller>;
   catchUp(timeoutMs: number): Promise<unknown>;
+  metrics: Registry;
   signal: AbortSignal;
 }
 
@@ -74,16 +78,26 @@ export function requestIdOf(text: unknown, what: string): string {
 export class Entrance {
   readonly #limits = new RateLimits();
   readonly #underWay = new Map<Life, () => void>();
+  readonly #starts: FairStart;
 
   constructor(private readonly options: EntranceOptions) {
+    this.#starts = new FairStart(options.view.slowness);
+    gauge(
+      options.metrics,
+      'weft_calls_waiting_to_start',
+      "Calls that wait for this gateway's own CPU",
+      () => this.#starts.waiting,
+    );
     const timer = setInterval(() => this.#recheck(), RECHECK_MS).unref();
     options.signal.addEventListener('abort', () => clearInterval(timer));
   }
 
+  /** It also waits for the caller's turn. All the keys of a project share one, or more keys would buy more. */
   async identify(headers: IncomingHttpHeaders): Promise<Caller> {
     const { view, identify } = this.options;
     const caller = await identify(headers.authorization);
     view.requireSynced();
+    if (!this.#starts.take()) await this.#starts.wait(caller.project ? `api-key/${caller.project}` : caller.name);
     const wanted = headers['weft-min-revision'];
     if (wanted === undefined) return caller;
     if (!revisionSchema.safeParse(wanted).success)

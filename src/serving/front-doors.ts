@@ -3,7 +3,7 @@
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import { createServer } from 'node:http2';
 import type { TLSSocket } from 'node:tls';
-import { Histogram, type Registry } from 'prom-client';
+import { Histogram } from 'prom-client';
 import type { AgentConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
 import { parseSize } from '../resources/quantity.js';
@@ -27,7 +27,6 @@ export interface FrontDoorOptions extends EntranceOptions {
   /** Limits how long the rest of a body may take to arrive. */
   deadlines: { start(incoming: IncomingMessage): void };
   log: Log;
-  metrics: Registry;
 }
 
 export interface FrontDoors {

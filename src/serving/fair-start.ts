@@ -1,0 +1,64 @@
+import { WeftError } from '../resources/errors.js';
+
+/** In one turn of the event loop. Short turns keep DNS, heartbeats and new connections going under any load of calls. */
+const STARTS_PER_TURN = 32;
+/** A shorter line is never refused, so an appliance that is merely slow refuses nothing. */
+const LONG_LINE = 128;
+const LONGEST_LINE = 8192;
+const LONGEST_WAIT_MS = 500;
+
+interface Waiter {
+  since: number;
+  start(): void;
+}
+
+/** Shares the gateway's own CPU between callers. It counts only the starts of calls, so long ones cost nothing here. */
+export class FairStart {
+  /** By owner, in the order in which they are served next. None is empty. */
+  readonly #lines = new Map<string, Waiter[]>();
+  #started = 0;
+  #waiting = 0;
+
+  constructor(
+    private readonly slowness: number,
+    private readonly now = (): number => performance.now(),
+  ) {}
+
+  get waiting(): number {
+    return this.#waiting;
+  }
+
+  /** Whether a call may start at once. If not, it must `wait`. */
+  take(): boolean {
+    if (this.#started >= STARTS_PER_TURN) return false;
+    if (this.#started++ === 0) setImmediate(this.#nextTurn);
+    return true;
+  }
+
+  /** Throws `too_many_requests` if this owner's calls come faster than they can be started. */
+  wait(owner: string): Promise<void> {
+    const line = this.#lines.get(owner) ?? [];
+    const since = this.now();
+    const isLate = since - (line[0]?.since ?? since) > LONGEST_WAIT_MS * this.slowness;
+    if (line.length >= (isLate ? LONG_LINE : LONGEST_LINE))
+      throw new WeftError(
+        'too_many_requests',
+        `this gateway is overloaded, and ${line.length} of your calls wait already`,
+      );
+    this.#lines.set(owner, line);
+    this.#waiting++;
+    return new Promise((start) => line.push({ since, start }));
+  }
+
+  readonly #nextTurn = (): void => {
+    this.#started = 0;
+    // An owner who is set again goes to the back, and this loop comes round to it.
+    for (const [owner, line] of this.#lines) {
+      if (!this.take()) return;
+      this.#lines.delete(owner);
+      this.#waiting--;
+      line.shift()?.start();
+      if (line.length > 0) this.#lines.set(owner, line);
+    }
+  };
+}
