@@ -2,12 +2,20 @@ import { once } from 'node:events';
 import { createWebSocketStream, type WebSocket, WebSocketServer } from 'ws';
 import { authorize } from '../control/grants.js';
 import { WeftError } from '../resources/errors.js';
+import { parseDuration } from '../resources/quantity.js';
 import { MAX_FRAME_BYTES } from '../resources/session-frames.js';
 import type { Call, Streamed, Upgraded } from './operation.js';
 import type { HeaderList } from './replies.js';
 
 const RECHECK_MS = 1000;
 const PING_MS = 15_000;
+
+/** A watcher who has stopped reading is cut, since it can resume. Output that waits in a pager cannot. */
+async function drained({ outgoing, services }: Call, { contentType }: Streamed, signal: AbortSignal): Promise<void> {
+  const limitMs = parseDuration(services.config.limits.requestTime);
+  const timer = contentType === 'text/event-stream' ? setTimeout(() => outgoing.destroy(), limitMs) : undefined;
+  await once(outgoing, 'drain', { signal }).finally(() => clearTimeout(timer));
+}
 
 /** Sends streamed replies and holds WebSockets, for as long as the caller's token and grant hold. */
 export class Streams {
@@ -27,7 +35,7 @@ export class Streams {
         outgoing.writeHead(200, [...headers, 'content-type', reply.contentType]).flushHeaders();
         for await (const chunk of incoming.method === 'HEAD' ? [] : chunks) {
           if (signal.aborted) break;
-          if (!outgoing.write(chunk)) await once(outgoing, 'drain', { signal });
+          if (!outgoing.write(chunk)) await drained(call, reply, signal);
         }
         signal.throwIfAborted();
         outgoing.end();

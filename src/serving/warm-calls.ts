@@ -184,7 +184,8 @@ export class WarmCalls implements WarmPath, EnginePath, Running {
       };
 
       const { timeoutMs } = route.target;
-      const request = { ...more, timeoutMs, method, path: path ?? '/', headers: [...headers, ...address] };
+      const { body, upgrade, signal } = more;
+ const request = { body, upgrade, signal, timeoutMs, method, path: path ?? '/', headers: headers.concat(address) };
       const reply = await route.link.send(request, onOver);
       if (!isWord(reply)) {
         answered = true;
@@ -209,7 +210,7 @@ export class WarmCalls implements WarmPath, EnginePath, Running {
     attempt: Attempt<Result>,
   ): Promise<Result | undefined> {
     const router = this.#table.routerOf(pool);
-    const caller = { ...wish, version, cameAt: performance.now() };
+    const caller = { version, cameAt: performance.now(), ...wish };
     for (;;) {
       const lease = await router.acquire(caller);
       if (!lease) return undefined;
