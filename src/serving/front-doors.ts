@@ -3,7 +3,7 @@
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import { createServer } from 'node:http2';
 import type { TLSSocket } from 'node:tls';
-import { Histogram, type Registry } from 'prom-client';
+import { Histogram } from 'prom-client';
 import type { AgentConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
 import { parseSize } from '../resources/quantity.js';
@@ -27,7 +27,6 @@ export interface FrontDoorOptions extends EntranceOptions {
   /** Limits how long the rest of a body may take to arrive. */
   deadlines: { start(incoming: IncomingMessage): void };
   log: Log;
-  metrics: Registry;
 }
 
 export interface FrontDoors {
@@ -104,7 +103,7 @@ export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
           : undefined;
       if (!route) return false;
       const exchange = new Exchange(incoming, outgoing, entrance);
-      const { signal } = exchange.life;
+      const { life } = exchange;
       // A body may flow for as long as its call runs, but no longer.
       outgoing.on('finish', () => incoming.complete || deadlines.start(incoming));
       const work = async (): Promise<void> => {
@@ -113,10 +112,7 @@ export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
         return serveNvcf(exchange, nvcf);
       };
       const refuse = (error: WeftError): void =>
-        exchange.refuse(
-          signal.reason instanceof WeftError ? signal.reason : error,
-          route === 'nvcf' ? NVCF_ERRORED : [],
-        );
+        exchange.refuse(life.reason instanceof WeftError ? life.reason : error, route === 'nvcf' ? NVCF_ERRORED : []);
       void measure(route, work, refuse, () => incoming.socket.destroyed);
       return true;
     },
