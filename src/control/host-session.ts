@@ -1,3 +1,4 @@
+import { isDeepStrictEqual } from 'node:util';
 import { Metadata, type ServerDuplexStream, status } from '@grpc/grpc-js';
 import type { Draft } from '../raft-view/draft.js';
 import type { GroupCommit } from '../raft-view/group-commit.js';
@@ -5,6 +6,7 @@ import type { View } from '../raft-view/view.js';
 import { messageOf } from '../resources/errors.js';
 import type { GuestReport, HeldState, ReplicaLoad } from '../resources/guest.js';
 import type { Inventory } from '../resources/host.js';
+import type { StoredHost, StoredMicroVm } from '../resources/stored.js';
 import type { LeaderMessage, NodeMessage } from '../rpc/contract.js';
 import type { Log } from '../runtime/log.js';
 import { type Loop, startLoop } from '../runtime/waiting.js';
@@ -40,6 +42,10 @@ export class HostSession {
   readonly #loop: Loop;
   #inventory: Inventory | undefined;
   #reports = new Map<string, GuestReport>();
+  /** The rows that are known to follow from these reports, while the host's own row is `host`. */
+  #recorded: { host?: StoredHost | undefined; guests: Map<StoredMicroVm, GuestReport | undefined> } = {
+    guests: new Map(),
+  };
   #weights: string[] | undefined;
   #sentAssignments = '';
   /** Undefined from a host of the release before. */
@@ -95,7 +101,7 @@ export class HostSession {
     this.options.onLoads(loads);
     this.#held ??= held;
     this.#inventory = inventory ?? this.#inventory;
-    if (report) this.#reports = new Map(report.guests.map((guest) => [guest.uid, guest]));
+    if (report) this.#reports = new Map(report.guests.map((guest) => [guest.uid, this.#sameAsBefore(guest) ?? guest]));
     if (report) this.#weights = report.weights?.length ? report.weights : undefined;
     if (inventory || report) this.#loop.wake();
     if (this.#standing === 'new' && this.#isTakenOver()) this.#serve();
@@ -104,6 +110,11 @@ export class HostSession {
       (instances) => this.open && this.call.write({ grant: { sentAtMs, instances } }),
       () => {},
     );
+  }
+
+  #sameAsBefore(guest: GuestReport): GuestReport | undefined {
+    const before = this.#reports.get(guest.uid);
+    return isDeepStrictEqual(before, guest) ? before : undefined;
   }
 
   #serve(): void {
@@ -166,15 +177,28 @@ export class HostSession {
     if (this.#standing !== 'served') return;
     // Submitted together, so that the host turns Ready in the same batch as its microVMs change.
     const hostStep = this.#write((draft) => this.#recordHost(draft));
-    const steps = view
-      .find('microvms', 'host', host)
-      .map(({ id }) => this.#write((draft) => this.#recordGuest(draft, id)));
+    const steps = this.#unrecorded().map((id) => this.#write((draft) => this.#recordGuest(draft, id)));
     const remnants = view.find('remnants', 'host', host).flatMap(({ id }) => this.#reports.get(id) ?? []);
     await Promise.all([
       hostStep,
       ...steps,
       ...remnants.map((report) => this.#write((draft) => recordRemnant(draft, report))),
     ]);
+  }
+
+  /** The microVMs whose rows may have to change. It forgets all that it knew of other rows. */
+  #unrecorded(): string[] {
+    const { view, host: name } = this.options;
+    const host = view.get('hosts', name)?.row;
+    const known = host === this.#recorded.host ? this.#recorded.guests : undefined;
+    this.#recorded = { host, guests: new Map() };
+    const ids = [];
+    for (const { id, row } of view.find('microvms', 'host', name)) {
+      const report = this.#reports.get(row.internal.claim?.uid ?? '');
+      if (known?.has(row) && known.get(row) === report) this.#recorded.guests.set(row, report);
+      else ids.push(id);
+    }
+    return ids;
   }
 
   #recordHost(draft: Draft): void {
@@ -196,5 +220,9 @@ export class HostSession {
     if (vm?.internal.claim?.host !== this.options.host) return;
     const report = this.#reports.get(vm.internal.claim.uid);
     keep(draft, id, report ? applyReport(draft, vm, report) : advance(draft, vm));
+    // A report also marks volumes as used, and their rows are not watched here.
+    const isPlain = !vm.spec.volumes?.length && !vm.internal.claim.instance?.launch.volumes.length;
+    if (isPlain && draft.writes.size === 0 && draft.get('hosts', this.options.host)?.row === this.#recorded.host)
+      this.#recorded.guests.set(vm, report);
   }
 }

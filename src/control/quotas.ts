@@ -1,32 +1,11 @@
 import { sizeOf } from '../placement/model.js';
-import { addTo, howManyWithin, type Tally, usageOf, whyOverQuota } from '../placement/quota.js';
+import { howManyWithin, usageOf, whyOverQuota } from '../placement/quota.js';
 import type { State } from '../raft-view/state.js';
 import { WeftError } from '../resources/errors.js';
 import type { Capacity } from '../resources/messages.js';
-import { parseSize } from '../resources/quantity.js';
 import type { Tables } from '../resources/stored.js';
-import { totalBytes } from '../resources/weights.js';
 import { openQueue } from './scheduling.js';
-
-/** A microVM counts from its admission, while it waits too, until its host confirms that it has stopped. */
-export function tallyOf(state: State, project: string): Tally {
-  const volumes = state.find('volumes', 'project', project);
-  const storage = volumes.reduce((sum, { row }) => sum + parseSize(row.spec.size), 0);
-  const tally: Tally = new Map([
-    ['volumes', volumes.length],
-    ['storage', storage],
-  ]);
-  const sets = new Map<string, { bytes: number }>();
-  for (const { row } of state.find('microvms', 'project', project)) {
-    const { goal, size, claim, owner } = row.internal;
-    const launch = claim?.instance?.launch;
-    addTo(tally, [...(goal === 'run' ? [size] : []), ...(launch ? [{ ...launch, gpu: launch.gpus.length }] : [])]);
-    const weights = launch?.weights ?? (goal === 'run' ? owner?.launch.weights : undefined);
-    if (weights) sets.set(weights.id, weights);
-  }
-  tally.set('weights', totalBytes([...sets.values()]));
-  return tally;
-}
+import { tallyOf } from './tallies.js';
 
 /** Throws if going from `before` to `after` takes the project past its quota. */
 export function checkQuota(before: State, after: State, project: string): void {

@@ -1,17 +1,17 @@
 // Turns the cluster's state into placement's input, and a decision into a claim.
 
-import { Fleet } from '../placement/fleet.js';
-import { type Group, hostInfoOf, type Request, requestOf, type Spot } from '../placement/model.js';
+import { type Group, type Request, requestOf, type Spot } from '../placement/model.js';
 import { assignPorts } from '../placement/ports.js';
 import { type Decision, Scheduler } from '../placement/scheduler.js';
 import type { State } from '../raft-view/state.js';
-import { type Launch, weightsKeyOf } from '../resources/guest.js';
+import type { Launch } from '../resources/guest.js';
 import { type Claim, recordId, type StoredMicroVm } from '../resources/stored.js';
 import type { Membership } from '../resources/stored-pool.js';
 import { randomId } from '../runtime/secrets.js';
+import { claimsOn, fleetOf, weightsOf } from './occupancy.js';
 import { whyUnsettled } from './settling.js';
 import { whyNameIsBusy } from './strays.js';
-import { claimOfVolume, mountsOf, volumesOf, whyVolumesAreBusy } from './volumes.js';
+import { mountsOf, volumesOf, whyVolumesAreBusy } from './volumes.js';
 
 type Vm = StoredMicroVm;
 
@@ -22,22 +22,6 @@ export type Where = 'home' | 'elsewhere' | 'anywhere';
 const QUEUE_DEPTH = 1000;
 /** So that one project's backlog does not idle the whole cluster. */
 const RESERVATIONS_PER_PROJECT = 8;
-
-function claimsOn(state: State, host: string, own: Vm | undefined): Claim[] {
-  const rows = state
-    .find('microvms', 'host', host)
-    .map(({ row }) => (row.internal.uid === own?.internal.uid ? own : row));
-  return [
-    ...rows.flatMap(({ internal }) => (internal.claim?.host === host ? [internal.claim] : [])),
-    ...state.find('remnants', 'host', host).map(({ row }) => row),
-    ...state.find('volumes', 'host', host).map(({ row }) => claimOfVolume(row)),
-  ];
-}
-
-function weightsOf(launch: Pick<Launch, 'weights' | 'projectUid'>): Request['weights'] {
-  const key = weightsKeyOf(launch);
-  return key && launch.weights ? { key, bytes: launch.weights.bytes } : undefined;
-}
 
 /** The part of its launch that its controller decides. */
 function ownerLaunchOf(
@@ -50,16 +34,7 @@ function ownerLaunchOf(
 
 /** A scheduler over all hosts, charged with every claim. `own` is a row that is newer than the state's. */
 export function openScheduler(state: State, own?: Vm): Scheduler {
-  const hosts = state.all('hosts').map(({ row }) => hostInfoOf(row));
-  const fleet = new Fleet(hosts);
-  for (const { name } of hosts) {
-    for (const { instance, scratchBytes, ports } of claimsOn(state, name, own)) {
-      const { vcpu = 0, ramBytes = 0, gpus = [] } = instance?.launch ?? {};
-      fleet.charge(name, { vcpu, ramBytes, scratchBytes, ports: ports.length }, gpus);
-      if (instance) fleet.hold(name, weightsOf(instance.launch));
-    }
-  }
-  return new Scheduler(fleet);
+  return new Scheduler(fleetOf(state, own));
 }
 
 function requestFor(state: State, vm: Vm, where: Where): Request {

@@ -6,8 +6,8 @@ import { listSome, WeftError } from '../resources/errors.js';
 import type { StoredMicroVm } from '../resources/stored.js';
 import type { StoredTask } from '../resources/stored-task.js';
 import { startOwned } from './owned.js';
-import { tallyOf } from './quotas.js';
 import { currentSize } from './starting.js';
+import { tallyOf } from './tallies.js';
 import { attemptOf, microVmOf } from './task-attempts.js';
 import { changed, finish, isLaunched, type Moment, observe } from './task-life.js';
 

@@ -80,6 +80,12 @@ export function whyNot(site: Site, request: Request): string | undefined {
   return undefined;
 }
 
+/** Whether no filter rules a host out. The fullest hosts are asked first, so most fail for room, which is quick to see. */
+export function accepting(request: Request): (site: Site) => boolean {
+  const demand = extraDemand(request);
+  return (site) => !shortage(site.room, demand) && !whyNot(site, request);
+}
+
 /** Requests of one shape pass and fail the same filters. */
 export function shapeOf({
   demand,

@@ -1,7 +1,7 @@
 import type { Level } from '../resources/rule.js';
-import type { Amounts, Demand, HostInfo, Request, Spot } from './model.js';
+import type { Amounts, Demand, HostInfo, Spot } from './model.js';
 import { Pool } from './pool.js';
-import { countCards, minus, pickCards, type Site } from './room.js';
+import { charge, copyOf, emptySite, pickCards, type Site } from './room.js';
 
 /** A rack belongs to its AZ. The hosts of an AZ that name no rack count as one rack. */
 export function domainOf({ info }: { info: Pick<HostInfo, 'name' | 'az' | 'rack'> }, level: Level): string {
@@ -12,42 +12,32 @@ function freeShare({ info, room }: Site): number {
   return room.vcpu / (info.capacity.vcpu || 1) + room.ramBytes / (info.capacity.ramBytes || 1);
 }
 
+export function byFullness(a: Site, b: Site): number {
+  return freeShare(a) - freeShare(b) || (a.info.name < b.info.name ? -1 : 1);
+}
+
 /** The hosts and what is left on them, for one run of decisions. Charge what is held first, then place. */
 export class Fleet {
   /** Searches that hit their limit. Pools remember only that they failed. */
   readonly undecided = new Set<string>();
-  readonly #sites = new Map<string, Site>();
+
   readonly #domains = new Map<Level, Map<string, Pool>>();
   #all: Pool | undefined;
+  #byName: Map<string, Site> | undefined;
 
   constructor(
-    hosts: readonly HostInfo[],
+    private readonly sites: readonly Site[],
     private readonly order: 'fullest first' | 'as given' = 'fullest first',
-  ) {
-    for (const info of hosts) {
-      const freeCards = info.cards.filter(({ inService }) => inService);
-      this.#sites.set(info.name, {
-        info,
-        freeCards,
-        room: { ...info.capacity, gpus: countCards(freeCards) },
-        parked: [],
-        weights: new Map(),
-        reserved: false,
-      });
-    }
-  }
+  ) {}
 
   site(name: string): Site | undefined {
-    return this.#sites.get(name);
+    this.#byName ??= new Map(this.sites.map((site) => [site.info.name, site]));
+    return this.#byName.get(name);
   }
 
   /** Among hosts of one rank the fullest comes first, which keeps others free for big guests. */
   get all(): Pool {
-    const byFullness = (a: Site, b: Site): number =>
-      freeShare(a) - freeShare(b) || (a.info.name < b.info.name ? -1 : 1);
-    this.#all ??= new Pool(
-      this.order === 'as given' ? [...this.#sites.values()] : [...this.#sites.values()].sort(byFullness),
-    );
+    this.#all ??= new Pool(this.order === 'as given' ? this.sites : this.sites.toSorted(byFullness));
     return this.#all;
   }
 
@@ -66,25 +56,22 @@ export class Fleet {
 
   /** Counts what a microVM already holds, whether or not it fits. */
   charge(host: string, amounts: Amounts, gpus: readonly string[]): void {
-    const site = this.#sites.get(host);
-    if (!site) return;
-    site.room = minus(site.room, { ...amounts, gpu: 0 });
-    if (amounts.vcpu === 0) site.parked.push(amounts);
-    if (gpus.length === 0) return;
-    site.freeCards = site.freeCards.filter(({ address }) => !gpus.includes(address));
-    site.room.gpus = countCards(site.freeCards);
-    this.#all?.refile(site);
-    for (const [level, pools] of this.#domains) pools.get(domainOf(site, level))?.refile(site);
-  }
-
-  hold(host: string, weights: Request['weights']): void {
-    if (weights) this.#sites.get(host)?.weights.set(weights.key, weights.bytes);
+    const site = this.site(host);
+    if (site) this.#charge(site, amounts, gpus);
   }
 
   take(site: Site, demand: Demand): Spot {
     const gpus = pickCards(site, demand).map(({ address }) => address);
-    this.charge(site.info.name, demand, gpus);
+    this.#charge(site, demand, gpus);
     return { host: site.info.name, gpus };
+  }
+
+  #charge(site: Site, amounts: Amounts, gpus: readonly string[]): void {
+    const before = copyOf(site);
+    charge(site, amounts, gpus);
+    if (gpus.length === 0) return;
+    this.#all?.refile(site, before);
+    for (const [level, pools] of this.#domains) pools.get(domainOf(site, level))?.refile(site, before);
   }
 
   /**
@@ -102,12 +89,11 @@ export class Fleet {
       weightCache: info.weightCache ?? Number.POSITIVE_INFINITY,
       cards: info.cards.map((card) => ({ ...card, inService: true })),
     });
-    const fleet = new Fleet(
-      sites.map(({ info }) => (ideal ? perfect(info) : info)),
-      'as given',
-    );
-    for (const { info, parked } of ideal ? [] : sites)
-      for (const amounts of parked) fleet.charge(info.name, amounts, []);
-    return fleet;
+    const empty = ({ info, parked }: Site): Site => {
+      const site = emptySite(ideal ? perfect(info) : info);
+      if (!ideal) charge(site, parked, []);
+      return site;
+    };
+    return new Fleet(sites.map(empty), 'as given');
   }
 }

@@ -4,6 +4,7 @@ import { recordId } from '../resources/stored.js';
 import { Fleet } from './fleet.js';
 import { hostInfoOf, requestOf, sizeOf } from './model.js';
 import { addTo, type Tally, whyOverQuota } from './quota.js';
+import { emptySite } from './room.js';
 import { Scheduler } from './scheduler.js';
 
 type Of<Name extends Manifest['kind']> = Extract<Manifest, { kind: Name }>;
@@ -18,7 +19,8 @@ export function planRecords(records: readonly Manifest[]): Plan {
   const sizes = new Map(ofKind('Flavor').map(({ name, spec }) => [name, sizeOf(spec)]));
   const rules = new Map(ofKind('Rule').map((rule) => [recordId(rule), rule]));
   const quotas = new Map(ofKind('Project').map(({ name, spec }) => [name, spec.quota]));
-  const fleet = new Fleet(ofKind('Host').map((host) => hostInfoOf({ ...host, status: host.status ?? {} })));
+  const hosts = new Map(ofKind('Host').map((host) => [host.name, hostInfoOf({ ...host, status: host.status ?? {} })]));
+  const fleet = new Fleet([...hosts.values()].map(emptySite));
   const volumes = new Map(ofKind('Volume').map((volume) => [recordId(volume), volume]));
   const volumesOf = ({ project, spec }: Vm): Of<'Volume'>[] =>
     (spec.volumes ?? []).flatMap(({ name }) => volumes.get(`${project}/${name}`) ?? []);

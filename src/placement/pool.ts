@@ -1,4 +1,4 @@
-import { shapeOf, whyNot } from './filters.js';
+import { accepting, shapeOf } from './filters.js';
 import type { Request } from './model.js';
 import { fitsOneNumaNode, type Site } from './room.js';
 
@@ -16,23 +16,38 @@ export function rankOf({ info, room, freeCards }: Site, gpuType: string | undefi
   return free > 0 && freeCards.length === info.cards.length ? WHOLE + free : free;
 }
 
+/** The hosts by rank. One that changes rank is added anew, and never returns to a rank that it has left. */
+interface Lane {
+  ranks: number[];
+  lists: Map<number, Site[]>;
+}
+
+function file(lane: Lane, site: Site, rank: number): void {
+  const list = lane.lists.get(rank);
+  if (list) list.push(site);
+  else {
+    lane.lists.set(rank, [site]);
+    lane.ranks = [...lane.ranks, rank].sort((a, b) => a - b);
+  }
+}
+
 /**
  * Hosts in the order to try them. Room only shrinks while a pool lives, so a host that has refused one kind of request
  * is never asked again, and placing many microVMs takes time in proportion to their number.
  */
 export class Pool {
-  /** For each GPU type that was asked for, the hosts by rank. A host that changes rank is added anew. */
-  readonly #lanes = new Map<
-    string | undefined,
-    { ranks: number[]; lists: Map<number, Site[]>; rankNow: Map<Site, number> }
-  >();
+  /** One for each GPU type that was asked for. */
+  readonly #lanes = new Map<string | undefined, Lane>();
   readonly #cursors = new Map<string, Map<number, number>>();
 
   constructor(readonly sites: readonly Site[]) {}
 
   /** Call after a host has lost cards. */
-  refile(site: Site): void {
-    for (const gpuType of this.#lanes.keys()) this.#file(site, gpuType);
+  refile(site: Site, before: Site): void {
+    for (const [gpuType, lane] of this.#lanes) {
+      const rank = rankOf(site, gpuType);
+      if (rank !== rankOf(before, gpuType)) file(lane, site, rank);
+    }
   }
 
   /** The hosts that `accepts`, best first. `key` must name that test, which may never turn from false to true. */
@@ -47,16 +62,21 @@ export class Pool {
       for (const { site, rank } of ranked) if (rank < belowRank && accepts(site)) yield site;
       return;
     }
-    if (!this.#lanes.has(gpuType)) for (const site of this.sites) this.#file(site, gpuType);
-    const lane = this.#lanes.get(gpuType);
+    const lane = this.#laneOf(gpuType);
     const cursors = this.#cursors.get(key) ?? new Map<number, number>();
     this.#cursors.set(key, cursors);
-    for (const rank of lane?.ranks.filter((each) => each < belowRank) ?? []) {
-      const list = lane?.lists.get(rank) ?? [];
-      let cursor = cursors.get(rank) ?? 0;
-      for (let at = cursor, site = list[at]; site; site = list[++at]) {
-        if (lane?.rankNow.get(site) === rank && accepts(site)) yield site;
-        else if (at === cursor) cursors.set(rank, ++cursor);
+    for (const rank of lane.ranks.filter((each) => each < belowRank)) {
+      const list = lane.lists.get(rank) ?? [];
+      const next = (from: number): number => {
+        let at = from;
+        for (let site = list[at]; site && !(rankOf(site, gpuType) === rank && accepts(site)); ) site = list[++at];
+        return at;
+      };
+      let at = next(cursors.get(rank) ?? 0);
+      cursors.set(rank, at);
+      for (let site = list[at]; site; site = list[at]) {
+        yield site;
+        at = next(at + 1);
       }
     }
   }
@@ -65,7 +85,7 @@ export class Pool {
   *candidates(request: Request): Generator<Site> {
     const { demand } = request;
     const shape = shapeOf(request);
-    const fits = (site: Site): boolean => whyNot(site, request) === undefined;
+    const fits = accepting(request);
     // One NUMA node counts for more than a tight fit, but is not worth breaking into a whole host for.
     const local = (site: Site): boolean =>
       demand.gpu > 1 && rankOf(site, demand.gpuType) < WHOLE && fitsOneNumaNode(site, demand);
@@ -73,20 +93,12 @@ export class Pool {
     for (const site of this.scan(demand.gpuType, shape, fits)) if (!local(site)) yield site;
   }
 
-  #file(site: Site, gpuType: string | undefined): void {
-    const lane = this.#lanes.get(gpuType) ?? {
-      ranks: [],
-      lists: new Map<number, Site[]>(),
-      rankNow: new Map<Site, number>(),
-    };
+  #laneOf(gpuType: string | undefined): Lane {
+    const known = this.#lanes.get(gpuType);
+    if (known) return known;
+    const lane: Lane = { ranks: [], lists: new Map() };
+    for (const site of this.sites) file(lane, site, rankOf(site, gpuType));
     this.#lanes.set(gpuType, lane);
-    const rank = rankOf(site, gpuType);
-    if (lane.rankNow.get(site) === rank) return;
-    lane.rankNow.set(site, rank);
-    if (!lane.lists.has(rank)) {
-      lane.lists.set(rank, []);
-      lane.ranks = [...lane.ranks, rank].sort((a, b) => a - b);
-    }
-    lane.lists.get(rank)?.push(site);
+    return lane;
   }
 }

@@ -5,8 +5,15 @@ import type { Size } from '../resources/stored.js';
 /** What a project uses, by the name of each limit: `microvms`, `vcpu`, `ram`, `gpus.TYPE`, `volumes`, `storage` and `weights`. */
 export type Tally = Map<string, number>;
 
-/** Adds one microVM. While it changes size it counts for the larger in each dimension, and at rest for none. */
-export function addTo(tally: Tally, sizes: readonly Size[]): void {
+/** What comes to nothing is not listed. */
+export function add(tally: Tally, name: string, amount: number): void {
+  const sum = (tally.get(name) ?? 0) + amount;
+  if (sum === 0) tally.delete(name);
+  else tally.set(name, sum);
+}
+
+/** Adds one microVM, or takes it off. While it changes size it counts for the larger in each dimension, and at rest for none. */
+export function addTo(tally: Tally, sizes: readonly Size[], sign: 1 | -1 = 1): void {
   const most: Tally = new Map([['microvms', 1]]);
   for (const { vcpu, ramBytes, gpu, gpuType } of sizes) {
     const amounts: [string, number][] = [
@@ -16,7 +23,7 @@ export function addTo(tally: Tally, sizes: readonly Size[]): void {
     ];
     for (const [name, amount] of amounts) if (amount > (most.get(name) ?? 0)) most.set(name, amount);
   }
-  for (const [name, amount] of most) tally.set(name, (tally.get(name) ?? 0) + amount);
+  for (const [name, amount] of most) add(tally, name, sign * amount);
 }
 
 function limitsOf({

@@ -6,25 +6,63 @@ export interface Room extends Amounts {
   gpus: Readonly<Record<string, number>>;
 }
 
-/** A host, as placement fills it. */
+/** A host, as placement fills it. Its parts are replaced and never changed, so copies may share them. */
 export interface Site {
   info: HostInfo;
   room: Room;
-  freeCards: Card[];
+  freeCards: readonly Card[];
   /** The scratch and ports of microVMs at rest, which waiting will not free. */
-  parked: Amounts[];
+  parked: Amounts;
   /** The bytes of each set of weights that its replicas use. */
-  weights: Map<string, number>;
+  weights: ReadonlyMap<string, number>;
   /** Part of it is set aside for a microVM that has waited long. */
   reserved: boolean;
 }
 
 export const amountNames = ['vcpu', 'ramBytes', 'scratchBytes', 'ports'] as const;
 
-export function countCards(cards: readonly Card[]): Record<string, number> {
+function countCards(cards: readonly Card[]): Record<string, number> {
   const counts: Record<string, number> = Object.create(null);
   for (const { type } of cards) counts[type] = (counts[type] ?? 0) + 1;
   return counts;
+}
+
+export function emptySite(info: HostInfo): Site {
+  const freeCards = info.cards.filter(({ inService }) => inService);
+  const { vcpu, ramBytes, scratchBytes, ports } = info.capacity;
+  return {
+    info,
+    room: { vcpu, ramBytes, scratchBytes, ports, gpus: countCards(freeCards) },
+    freeCards,
+    parked: { vcpu: 0, ramBytes: 0, scratchBytes: 0, ports: 0 },
+    weights: new Map(),
+    reserved: false,
+  };
+}
+
+export function copyOf({ info, room, freeCards, parked, weights, reserved }: Site): Site {
+  return { info, room, freeCards, parked, weights, reserved };
+}
+
+/** Counts what a microVM holds, whether or not it fits. */
+export function charge(site: Site, { vcpu, ramBytes, scratchBytes, ports }: Amounts, gpus: readonly string[]): void {
+  const { parked } = site;
+  site.room = minus(site.room, { vcpu, ramBytes, scratchBytes, ports, gpu: 0 });
+  if (vcpu === 0)
+    site.parked = {
+      vcpu,
+      ramBytes: parked.ramBytes + ramBytes,
+      scratchBytes: parked.scratchBytes + scratchBytes,
+      ports: parked.ports + ports,
+    };
+  if (gpus.length === 0) return;
+  site.freeCards = site.freeCards.filter(({ address }) => !gpus.includes(address));
+  site.room = { ...site.room, gpus: countCards(site.freeCards) };
+}
+
+export function hold(site: Site, weights: Request['weights']): void {
+  if (weights && site.weights.get(weights.key) !== weights.bytes)
+    site.weights = new Map(site.weights).set(weights.key, weights.bytes);
 }
 
 /** What a request needs beyond what it already holds. */
@@ -39,8 +77,11 @@ export function extraDemand({ demand, home }: Request): Demand {
 
 /** The first dimension in which `room` is too small. */
 export function shortage(room: Room, demand: Demand): keyof Amounts | 'gpu' | undefined {
-  if (demand.gpu > (room.gpus[demand.gpuType ?? ''] ?? 0)) return 'gpu';
-  return amountNames.find((name) => demand[name] > 0 && demand[name] > room[name]);
+  if (demand.gpu > 0 && demand.gpu > (room.gpus[demand.gpuType ?? ''] ?? 0)) return 'gpu';
+  if (demand.vcpu > 0 && demand.vcpu > room.vcpu) return 'vcpu';
+  if (demand.ramBytes > 0 && demand.ramBytes > room.ramBytes) return 'ramBytes';
+  if (demand.scratchBytes > 0 && demand.scratchBytes > room.scratchBytes) return 'scratchBytes';
+  return demand.ports > 0 && demand.ports > room.ports ? 'ports' : undefined;
 }
 
 export function minus(room: Room, { vcpu, ramBytes, scratchBytes, ports, gpu, gpuType = '' }: Demand): Room {

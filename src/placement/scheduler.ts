@@ -1,8 +1,8 @@
 import { constraintOf, describeRule, levels } from '../resources/rule.js';
-import { shapeOf, whyNot } from './filters.js';
+import { accepting, shapeOf, whyNot } from './filters.js';
 import { domainOf, type Fleet } from './fleet.js';
 import type { Group, Request, Spot } from './model.js';
-import { extraDemand, type Site, timesItFits } from './room.js';
+import { extraDemand, hold, type Site, timesItFits } from './room.js';
 import { Search } from './search.js';
 
 /** A spot for each member, in their order; or why there is none, counting the hosts by cause. */
@@ -114,7 +114,7 @@ export class Scheduler {
     for (const { index, demand } of turns) {
       const site = sites[index];
       if (site) spots[index] = this.fleet.take(site, demand);
-      if (site) this.fleet.hold(site.info.name, group.members[index]?.weights);
+      if (site) hold(site, group.members[index]?.weights);
     }
     return { spots };
   }
@@ -136,7 +136,7 @@ export class Scheduler {
       const site = this.fleet.site(sites[index]?.info.name ?? '');
       if (!site) continue;
       this.fleet.take(site, extraDemand(member));
-      this.fleet.hold(site.info.name, member.weights);
+      hold(site, member.weights);
       site.reserved = true;
       this.#counted.clear();
     }
@@ -144,7 +144,7 @@ export class Scheduler {
   }
 
   fits(request: Request): boolean {
-    return this.fleet.all.sites.some((site) => !whyNot(site, request));
+    return this.fleet.all.sites.some(accepting(request));
   }
 
   /** How many more like `request` would fit. */

@@ -1,0 +1,111 @@
+// What is claimed on each host.
+
+import { byFullness, Fleet } from '../placement/fleet.js';
+import { hostInfoOf, type Request } from '../placement/model.js';
+import { charge, copyOf, emptySite, hold, type Site } from '../placement/room.js';
+import { derived, type Follower, rowsOf } from '../raft-view/derived.js';
+import type { Change } from '../raft-view/history.js';
+import type { State } from '../raft-view/state.js';
+import { type Launch, weightsKeyOf } from '../resources/guest.js';
+import { type Claim, recordId, type StoredMicroVm } from '../resources/stored.js';
+import { claimOfVolume } from './volumes.js';
+
+/** `own` is a row that is newer than the state's. */
+export function claimsOn(state: State, host: string, own: StoredMicroVm | undefined): Claim[] {
+  const claims: Claim[] = [];
+  for (const { row } of state.find('microvms', 'host', host)) {
+    const { claim } = row.internal.uid === own?.internal.uid ? own.internal : row.internal;
+    if (claim?.host === host) claims.push(claim);
+  }
+  for (const { row } of state.find('remnants', 'host', host)) claims.push(row);
+  for (const { row } of state.find('volumes', 'host', host)) claims.push(claimOfVolume(row));
+  return claims;
+}
+
+export function weightsOf(launch: Pick<Launch, 'weights' | 'projectUid'>): Request['weights'] {
+  const key = weightsKeyOf(launch);
+  return key && launch.weights ? { key, bytes: launch.weights.bytes } : undefined;
+}
+
+function chargeClaim(site: Site, { instance, scratchBytes, ports }: Claim): void {
+  const { vcpu = 0, ramBytes = 0, gpus = [] } = instance?.launch ?? {};
+  charge(site, { vcpu, ramBytes, scratchBytes, ports: ports.length }, gpus);
+  if (instance) hold(site, weightsOf(instance.launch));
+}
+
+function claimsOf(change: Change): (Claim | undefined)[] {
+  return (
+    rowsOf('microvms', change)?.map((vm) => vm?.internal.claim) ??
+    rowsOf('volumes', change)?.map((volume) =>
+      volume?.status.phase === 'Placed' ? claimOfVolume(volume) : undefined,
+    ) ??
+    rowsOf('remnants', change) ??
+    []
+  );
+}
+
+/** A new claim is added to its host. Nothing is ever subtracted: after any other change the host is counted anew. */
+class Occupancy implements Follower {
+  readonly #sites = new Map<string, Site>();
+  readonly #fullestFirst: Site[] = [];
+  /** The hosts to count anew. Undefined for all. */
+  #stale: Set<string> | undefined;
+
+  follow(change: Change): void {
+    const stale = this.#stale;
+    if (!stale) return;
+    if (change.table === 'hosts') stale.add(change.id);
+    const [before, after] = claimsOf(change);
+    if (before) {
+      stale.add(before.host);
+      if (after) stale.add(after.host);
+    } else if (after) {
+      const site = this.#remove(after.host);
+      if (!site) return;
+      chargeClaim(site, after);
+      this.#insert(site);
+    }
+  }
+
+  fleet(state: State, own: StoredMicroVm | undefined): Fleet {
+    const stale = this.#stale ?? new Set(state.all('hosts').map(({ id }) => id));
+    const ownHost = own && state.get('microvms', recordId(own))?.row.internal.claim?.host;
+    this.#stale = ownHost ? stale.add(ownHost) : stale;
+    for (const name of stale) {
+      this.#remove(name);
+      const host = state.get('hosts', name)?.row;
+      if (!host) continue;
+      const site = emptySite(hostInfoOf(host));
+      for (const claim of claimsOn(state, name, own)) chargeClaim(site, claim);
+      this.#insert(site);
+    }
+    // That one was not counted as the state has it.
+    this.#stale = new Set(ownHost ? [ownHost] : []);
+    return new Fleet(this.#fullestFirst.map(copyOf), 'as given');
+  }
+
+  #remove(name: string): Site | undefined {
+    const site = this.#sites.get(name);
+    if (site) this.#fullestFirst.splice(this.#fullestFirst.indexOf(site), 1);
+    this.#sites.delete(name);
+    return site;
+  }
+
+  #insert(site: Site): void {
+    let low = 0;
+    for (let high = this.#fullestFirst.length; low < high; ) {
+      const middle = (low + high) >> 1;
+      if (byFullness(this.#fullestFirst[middle] ?? site, site) < 0) low = middle + 1;
+      else high = middle;
+    }
+    this.#fullestFirst.splice(low, 0, site);
+    this.#sites.set(site.info.name, site);
+  }
+}
+
+const occupancyOf = derived(() => new Occupancy());
+
+/** All hosts, charged with every claim. The fleet is the caller's own to fill. */
+export function fleetOf(state: State, own?: StoredMicroVm): Fleet {
+  return occupancyOf(state).fleet(state, own);
+}
