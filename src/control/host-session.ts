@@ -119,6 +119,8 @@ export class HostSession {
 
   #serve(): void {
     this.#standing = 'served';
+    // They are as large as the host's records, and only a takeover reads them.
+    this.#held &&= { ...this.#held, assignments: [] };
     this.sendDesired();
   }
 
@@ -219,7 +221,10 @@ export class HostSession {
     const vm = draft.get('microvms', id)?.row;
     if (vm?.internal.claim?.host !== this.options.host) return;
     const report = this.#reports.get(vm.internal.claim.uid);
-    keep(draft, id, report ? applyReport(draft, vm, report) : advance(draft, vm));
+    const next = report ? applyReport(draft, vm, report) : advance(draft, vm);
+    // These steps change nothing else. A new leader takes one for every microVM, and a put compares whole rows.
+    if (next?.internal !== vm.internal || JSON.stringify(next.status) !== JSON.stringify(vm.status))
+      keep(draft, id, next);
     // A report also marks volumes as used, and their rows are not watched here.
     const isPlain = !vm.spec.volumes?.length && !vm.internal.claim.instance?.launch.volumes.length;
     if (isPlain && draft.writes.size === 0 && draft.get('hosts', this.options.host)?.row === this.#recorded.host)

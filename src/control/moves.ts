@@ -2,10 +2,16 @@ import type { Draft } from '../raft-view/draft.js';
 import type { GroupCommit } from '../raft-view/group-commit.js';
 import type { State } from '../raft-view/state.js';
 import type { StoredMicroVm } from '../resources/stored.js';
+import { pause } from '../runtime/waiting.js';
 import { drainOf } from './drain.js';
 import { afterHostRemoval, afterLease, evict, keep } from './lifecycle.js';
 import { endSettling, isSettling } from './settling.js';
 import { Tenures } from './tenures.js';
+
+/** Heartbeats wait this long for one another, or a large cluster would keep etcd busy with one guard after another. */
+const GATHER_MS = 25;
+/** Well below the shortest lease, so that a new one is seen long before it can lapse. */
+const LOOK_EVERY_MS = 1000;
 
 /** Covers the watchdog's own delay in killing, and a host's clock that runs slower than the leader's. */
 export function marginFor(leaseMs: number): number {
@@ -15,6 +21,9 @@ export function marginFor(leaseMs: number): number {
 /** The leases of `move` microVMs, and all that takes microVMs off a host, for one term of office. */
 export class Moves {
   readonly #tenures = new Tenures();
+  #gathering: Promise<void> | undefined;
+  /** No lease lapses before this. */
+  #lookAt = 0;
 
   constructor(
     private readonly view: State,
@@ -29,12 +38,18 @@ export class Moves {
   async grant(host: string, keyHash: string): Promise<string[]> {
     const leased = (state: State): string[] => {
       if (state.get('hosts', host)?.row.internal.keyHash !== keyHash || isSettling(state)) return [];
-      return state.find('microvms', 'host', host).flatMap(({ row }) => {
+      const ids = [];
+      for (const { row } of state.find('microvms', 'host', host)) {
         const instance = row.internal.claim?.instance;
-        return instance?.leaseMs && !instance.stop ? [instance.id] : [];
-      });
+        if (instance?.leaseMs && !instance.stop) ids.push(instance.id);
+      }
+      return ids;
     };
     if (leased(this.view).length === 0) return [];
+    this.#gathering ??= pause(GATHER_MS).then(() => {
+      this.#gathering = undefined;
+    });
+    await this.#gathering;
     const { value } = await this.term.submit((draft) => {
       const ids = leased(draft);
       for (const id of ids) this.#tenures.renew(id);
@@ -47,16 +62,32 @@ export class Moves {
   async pass(): Promise<void> {
     const { view, term } = this;
     if (isSettling(view)) return this.#settle();
-    const leased = view.find('microvms', 'leased', 'yes');
-    this.#tenures.keepOnly(new Set(leased.flatMap(({ row }) => row.internal.claim?.instance?.id ?? [])));
+
     const removed = view.all('removedHosts').map(({ id }) => id);
     const stranded = removed.flatMap((host) => view.find('microvms', 'host', host));
-    const due = new Set([...leased.filter(({ row }) => this.#hasLapsed(row)), ...stranded].map(({ id }) => id));
+    const due = new Set([...this.#lapsed(), ...stranded.map(({ id }) => id)]);
     await Promise.all([
       ...[...due].map((id) => term.reconcile((draft) => this.#takeOff(draft, id))),
       ...removed.map((host) => term.reconcile((draft) => forgetHost(draft, host))),
       ...view.find('hosts', 'draining', 'yes').map(({ id }) => term.reconcile((draft) => drainNext(draft, id))),
     ]);
+  }
+
+  /** The microVMs whose leases have lapsed. */
+  #lapsed(): string[] {
+    const now = performance.now();
+    if (now < this.#lookAt) return [];
+    this.#lookAt = now + LOOK_EVERY_MS;
+    const instances = new Set<string>();
+    const lapsed = [];
+    for (const { id, row } of this.view.find('microvms', 'leased', 'yes')) {
+      const lapsesAt = this.#lapsesAt(row);
+      if (lapsesAt < now) lapsed.push(id);
+      this.#lookAt = Math.min(this.#lookAt, lapsesAt);
+      instances.add(row.internal.claim?.instance?.id ?? '');
+    }
+    this.#tenures.keepOnly(instances);
+    return lapsed;
   }
 
   /** Waits out the longest lease that the cluster before a restore could have granted, on any host. */
@@ -70,15 +101,15 @@ export class Moves {
     if (this.#tenures.hasLapsed('restore', leaseMs + marginFor(leaseMs))) await this.term.reconcile(endSettling);
   }
 
-  #hasLapsed({ internal: { claim } }: StoredMicroVm): boolean {
+  #lapsesAt({ internal: { claim } }: StoredMicroVm): number {
     const { id = '', leaseMs } = claim?.instance ?? {};
-    return leaseMs !== undefined && this.#tenures.hasLapsed(id, leaseMs + marginFor(leaseMs));
+    return leaseMs === undefined ? Number.POSITIVE_INFINITY : this.#tenures.lapsesAt(id, leaseMs + marginFor(leaseMs));
   }
 
   #takeOff(draft: Draft, id: string): void {
     const vm = draft.get('microvms', id)?.row;
     const claim = vm?.internal.claim;
-    if (!vm || !claim || (claim.instance?.leaseMs && !this.#hasLapsed(vm))) return;
+    if (!vm || !claim || (claim.instance?.leaseMs && this.#lapsesAt(vm) >= performance.now())) return;
     // A replica would end as Failed, which its pool would hold against its version.
     if (!draft.get('hosts', claim.host)) keep(draft, id, vm.internal.replica ? undefined : afterHostRemoval(draft, vm));
     else if (claim.instance?.leaseMs) keep(draft, id, afterLease(draft, vm));

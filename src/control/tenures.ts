@@ -9,10 +9,18 @@ export class Tenures {
     this.#grantedAt.set(id, performance.now());
   }
 
+  /** On `performance.now()`'s clock, unless it is renewed. */
+  lapsesAt(id: string, lengthMs: number): number {
+    let grantedAt = this.#grantedAt.get(id);
+    if (grantedAt === undefined) {
+      grantedAt = performance.now();
+      this.#grantedAt.set(id, grantedAt);
+    }
+    return grantedAt + lengthMs;
+  }
+
   hasLapsed(id: string, lengthMs: number): boolean {
-    const grantedAt = this.#grantedAt.get(id) ?? performance.now();
-    this.#grantedAt.set(id, grantedAt);
-    return performance.now() - grantedAt > lengthMs;
+    return this.lapsesAt(id, lengthMs) < performance.now();
   }
 
   /** Forgetting is always safe: it can only make a lease longer. */

@@ -1,0 +1,88 @@
+// The leader's rounds pass over what cannot have changed. They must still see all that has.
+import { EventEmitter } from 'node:events';
+import { describe, expect, it, onTestFinished, vi } from 'vitest';
+import { HostSession } from '../src/control/host-session.js';
+import { Moves, marginFor } from '../src/control/moves.js';
+import { Draft } from '../src/raft-view/draft.js';
+import { View } from '../src/raft-view/view.js';
+
+const LEASE_MS = 3000;
+
+/** One Ready host, and a term that commits at once. */
+function cluster() {
+  const view = new View();
+  const commit = (work) => {
+    const draft = new Draft(view);
+    const value = work(draft);
+    const updates = [...draft.writes.values()].map(({ table, id, entry }) => ({
+      table,
+      id,
+      row: entry?.row,
+      bytes: 1,
+    }));
+    if (updates.length > 0) view.apply(view.revision + 1, updates);
+    return { value };
+  };
+  const host = { name: 'h', spec: { az: 'a' }, status: { phase: 'Ready' }, internal: { keyHash: 'key' } };
+  commit((draft) => draft.put('hosts', 'h', host));
+  const putVm = (name, goal, leaseMs?) => {
+    const instance = { id: name, stop: false, leaseMs, launch: { gpus: [], volumes: [] } };
+    const claim = { uid: name, host: 'h', ports: [{ guest: 80, host: 20000 }], instance };
+    const status = view.get('microvms', name)?.row.status ?? { phase: 'Starting' };
+    commit((draft) => draft.put('microvms', name, { name, spec: {}, status, internal: { goal, claim } }));
+  };
+  const term = { reconcile: async (work) => void commit(work), submit: async (work) => commit(work) };
+  return { view, term, putVm, statusOf: (name) => view.get('microvms', name)?.row.status };
+}
+
+describe('a report that was recorded', () => {
+  it("is recorded again when it, its microVM's row or its host's row has changed", async () => {
+    const { view, term, putVm, statusOf } = cluster();
+    putVm('vm', 'run');
+    const call = Object.assign(new EventEmitter(), { write() {} });
+    const nothing = () => {};
+    const options = { view, term, log: console, onHeard: nothing, onLoads: nothing, grant: async () => [] };
+    new HostSession(call, { host: 'h', keyHash: 'key', ...options });
+    onTestFinished(() => void call.emit('cancelled'));
+    /** Three times, so that the last finds nothing to do. */
+    const report = async (address, state) => {
+      for (let time = 0; time < 3; time++) {
+        call.emit('data', {
+          inventory: { address },
+          report: { guests: [{ uid: 'vm', instance: 'vm', state: { ...state } }] },
+        });
+        for (let turn = 0; turn < 3; turn++) await new Promise(setImmediate);
+      }
+      return statusOf('vm');
+    };
+    expect(await report('127.0.0.1', { phase: 'running' })).toMatchObject({ phase: 'Running' });
+    expect(await report('127.0.0.1', { phase: 'running', ready: true })).toMatchObject({ ready: true });
+    expect((await report('127.0.0.2', { phase: 'running', ready: true })).endpoints).toEqual({ 80: '127.0.0.2:20000' });
+    expect(await report('127.0.0.2', { phase: 'removed' })).toBeDefined();
+    putVm('vm', 'delete');
+    expect(await report('127.0.0.2', { phase: 'removed' })).toBeUndefined();
+  });
+});
+
+describe('a lease', () => {
+  it('is acted on in the first pass after it has lapsed, and in none before', async () => {
+    let now = 0;
+    const clock = vi.spyOn(performance, 'now').mockImplementation(() => now);
+    onTestFinished(() => clock.mockRestore());
+    const { view, term, putVm, statusOf } = cluster();
+    const moves = new Moves(view, term, LEASE_MS);
+    const goneAt = {};
+    for (; now < 9000; now += 100) {
+      // One that is being deleted just goes when its lease has lapsed.
+      if (now === 0) putVm('first', 'delete', LEASE_MS);
+      if (now === 300) putVm('second', 'delete', LEASE_MS);
+      if (now === 700) expect(await moves.grant('h', 'key')).toEqual(['first', 'second']);
+      if (now === 2000) putVm('never-granted', 'delete', LEASE_MS);
+      await moves.pass();
+      for (const name of now > 2000 ? ['first', 'second', 'never-granted'] : [])
+        if (!statusOf(name)) goneAt[name] ??= now;
+    }
+    const after = (ms) => Math.ceil((ms + LEASE_MS + marginFor(LEASE_MS)) / 100) * 100;
+    expect(goneAt).toEqual({ first: after(700), second: after(700), 'never-granted': after(2000) });
+  });
+});
