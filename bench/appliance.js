@@ -1,21 +1,19 @@
 // The image's size, an appliance's time to ready and idle memory, and what an agent needs as hosts are added.
 // It needs root for port 53. `npm run bench:appliance -- 100 500` chooses the numbers of hosts.
+
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { mkdtempSync, readFileSync, rmSync, statSync, writeFileSync } from 'node:fs';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
 import { parse } from 'yaml';
-import { Transport } from '../dist/client/transport.js';
 import { readClusterFolder } from '../dist/cluster/cluster-folder.js';
 import { operatorClient } from '../dist/cluster/operator.js';
-import { sessionMethod } from '../dist/rpc/contract.js';
-import { dialRpc } from '../dist/rpc/transport.js';
-import { createKey, publicKeyOf } from '../dist/runtime/certificates.js';
 import { packageFile } from '../dist/runtime/files.js';
 import { runProgram } from '../dist/runtime/processes.js';
 import { assemble } from '../dist/runtime/teardown.js';
 import { pause } from '../dist/runtime/waiting.js';
+import { growHosts } from './simulated-hosts.js';
 
 const ADDRESS = '127.0.9.2';
 const GUESTS_PER_HOST = 20;
@@ -52,54 +50,6 @@ async function metric(name) {
   );
 }
 
-/** Speaks the real gRPC, and reports every guest as running. */
-async function addHost(teardown, name, client, ca) {
-  await client.hosts.put(name, { spec: { az: 'a' } });
-  const key = createKey();
-  const door = new Transport({
-    servers: [`https://${ADDRESS}:7443`],
-    ca,
-    ...(await client.hosts.createJoinToken(name)),
-  });
-  const { certificate: cert } = await door.json({
-    method: 'POST',
-    path: `/api/v1/hosts/${name}/join`,
-    body: { publicKey: publicKeyOf(key) },
-  });
-  await door.close();
-  const rpc = dialRpc({ address: ADDRESS, port: 7444 }, { ca, key, cert }, { name: 'weft-a.weft.internal' });
-  const call = rpc.makeBidiStreamRequest(
-    sessionMethod.path,
-    sessionMethod.requestSerialize,
-    sessionMethod.responseDeserialize,
-  );
-  call
-    .on('error', () => {})
-    .on('data', ({ desired }) => {
-      const guests = desired?.assignments.map(({ uid, instance }) => ({
-        uid,
-        instance: instance?.id,
-        state: { phase: 'running' },
-      }));
-      if (guests) call.write({ report: { guests } });
-    });
-  const sizes = { vcpu: GUESTS_PER_HOST, ram: '1Ti', scratch: '1Ti', publishedPorts: { from: 20000, to: 29999 } };
-  const about = {
-    address: ADDRESS,
-    servicePort: 7446,
-    hypervisor: 'qemu-kvm',
-    version: 'bench',
-    startedAt: new Date().toISOString(),
-  };
-  call.write({ report: { guests: [] }, inventory: { ...about, ...sizes } });
-  const heartbeat = setInterval(() => call.write({ sentAtMs: 1 }), 1000);
-  teardown.defer(() => {
-    clearInterval(heartbeat);
-    call.cancel();
-    rpc.close();
-  });
-}
-
 async function measureImage(teardown) {
   await weft('appliance', 'build', '--out', 'image');
   const size = (...files) => mebibytes(files.reduce((sum, file) => sum + statSync(join(cwd, 'image', file)).size, 0));
@@ -133,10 +83,11 @@ async function measureFleet(teardown) {
   const sum = (file, read) =>
     pids.reduce((total, pid) => total + read(readFileSync(`/proc/${pid}/${file}`, 'utf8')), 0);
   const ticks = () => sum('stat', (text) => Number(text.split(' ')[13]) + Number(text.split(' ')[14]));
-  let hosts = 0;
+  const hosts = [];
   for (const count of counts) {
-    const before = hosts;
-    while (hosts < count) await addHost(teardown, `host-${hosts++}`, client, folder.keys.agentsCa.cert);
+    const before = hosts.length;
+    const cluster = { address: ADDRESS, ca: folder.keys.agentsCa.cert, client };
+    await growHosts(teardown, cluster, hosts, count, () => ({ vcpu: GUESTS_PER_HOST }));
     for (let first = before * GUESTS_PER_HOST; first < count * GUESTS_PER_HOST; first += 200) {
       const spec = { image: 'busybox', flavor: 'tiny', ports: [80] };
       const length = Math.min(200, count * GUESTS_PER_HOST - first);

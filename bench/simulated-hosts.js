@@ -1,0 +1,117 @@
+// Hosts that join with a token and speak the real gRPC. They run nothing, and report every guest as running.
+import { Transport } from '../dist/client/transport.js';
+import { sessionMethod } from '../dist/rpc/contract.js';
+import { dialRpc } from '../dist/rpc/transport.js';
+import { createKey, publicKeyOf } from '../dist/runtime/certificates.js';
+
+const HEARTBEAT_MS = 1000;
+const JOINING_AT_ONCE = 16;
+const now = () => Math.round(performance.now());
+
+class SimulatedHost {
+  /** The latest desired state. */
+  desired = { revision: 0, assignments: [] };
+  /** Whether the open session has brought one. */
+  served = false;
+  /** How many sessions the leader has ended. */
+  dropped = 0;
+  /** The longest that a lease has gone without renewal, counted from the send of the heartbeat before. */
+  longestUnrenewedMs = 0;
+  #grantedAt;
+  #close;
+
+  constructor(name, address, tls, sizes) {
+    this.name = name;
+    this.address = address;
+    this.tls = tls;
+    this.inventory = {
+      address,
+      servicePort: 7446,
+      hypervisor: 'qemu-kvm',
+      version: 'bench',
+      startedAt: new Date().toISOString(),
+      ram: '1Ti',
+      scratch: '1Ti',
+      publishedPorts: { from: 20000, to: 29999 },
+      ...sizes,
+    };
+  }
+
+  /** Keeps a session open until `disconnect`. */
+  connect() {
+    const rpc = dialRpc({ address: this.address, port: 7444 }, this.tls, { name: 'weft-a.weft.internal' });
+    const { path, requestSerialize, responseDeserialize } = sessionMethod;
+    const call = rpc.makeBidiStreamRequest(path, requestSerialize, responseDeserialize);
+    const report = (held) => {
+      const guests = this.desired.assignments.map(({ uid, instance }) => ({
+        uid,
+        instance: instance?.id,
+        state: { phase: 'running' },
+      }));
+      call.write({ sentAtMs: now(), report: { guests }, inventory: this.inventory, held });
+    };
+    const heartbeat = setInterval(() => call.write({ sentAtMs: now() }), HEARTBEAT_MS);
+    let open = true;
+    this.#close = () => {
+      open = false;
+      clearInterval(heartbeat);
+      call.cancel();
+      rpc.close();
+    };
+    call.on('data', ({ desired, grant }) => {
+      if (!open) return;
+      if (grant) this.#noteGrant(grant.sentAtMs);
+      if (!desired) return;
+      const isNews = desired.assignments.length !== this.desired.assignments.length || this.served;
+      this.desired = desired;
+      this.served = true;
+      if (isNews) report();
+    });
+    call.on('error', () => {
+      if (!open) return;
+      this.disconnect();
+      this.dropped++;
+      const again = setTimeout(() => this.connect(), 50 + 100 * Math.random());
+      this.#close = () => clearTimeout(again);
+    });
+    report(this.desired);
+  }
+
+  disconnect() {
+    this.#close?.();
+    this.#close = undefined;
+    this.#grantedAt = undefined;
+    this.served = false;
+  }
+
+  #noteGrant(sentAtMs) {
+    this.longestUnrenewedMs = Math.max(this.longestUnrenewedMs, now() - (this.#grantedAt ?? sentAtMs));
+    this.#grantedAt = sentAtMs;
+  }
+}
+
+/** Adds to `hosts` until they are `count`. `client` is an admin's, and `sizesOf(n)` gives the nth's `vcpu` and any `gpus`. */
+export async function growHosts(teardown, { address, ca, client }, hosts, count, sizesOf) {
+  const join = async (number) => {
+    const name = `host-${number}`;
+    await client.hosts.put(name, { spec: { az: 'a' } });
+    const key = createKey();
+    const door = new Transport({
+      servers: [`https://${address}:7443`],
+      ca,
+      ...(await client.hosts.createJoinToken(name)),
+    });
+    const { certificate: cert } = await door
+      .json({ method: 'POST', path: `/api/v1/hosts/${name}/join`, body: { publicKey: publicKeyOf(key) } })
+      .finally(() => door.close());
+    const host = new SimulatedHost(name, address, { ca, key, cert }, sizesOf(number));
+    teardown.defer(() => host.disconnect());
+    host.connect();
+    hosts.push(host);
+  };
+  let next = hosts.length;
+  const joinInTurn = async () => {
+    while (next < count) await join(next++);
+  };
+  await Promise.all(Array.from({ length: JOINING_AT_ONCE }, joinInTurn));
+}
