@@ -115,7 +115,10 @@ export class GroupCommit {
   async #gather(): Promise<void> {
     const until = performance.now() + GATHER_MS;
     await new Promise(setImmediate);
-    for (let seen = 0; seen < this.#waiting.length && this.#waiting.length < BATCH_JOBS && performance.now() < until; ) {
+    for (
+      let seen = 0;
+      seen < this.#waiting.length && this.#waiting.length < BATCH_JOBS && performance.now() < until;
+    ) {
       seen = this.#waiting.length;
       await new Promise(setImmediate);
     }

@@ -185,7 +185,7 @@ export class WarmCalls implements WarmPath, EnginePath, Running {
 
       const { timeoutMs } = route.target;
       const { body, upgrade, signal } = more;
- const request = { body, upgrade, signal, timeoutMs, method, path: path ?? '/', headers: headers.concat(address) };
+      const request = { body, upgrade, signal, timeoutMs, method, path: path ?? '/', headers: headers.concat(address) };
       const reply = await route.link.send(request, onOver);
       if (!isWord(reply)) {
         answered = true;
