@@ -48,7 +48,9 @@ export async function bundleWeft(esbuild: string, root: string, home: string, si
   await Promise.all(modules.map((file) => rm(file)));
   await rename(join(cwd, 'bin/thread.js'), join(cwd, DNS_THREAD));
   await copyFile(packageFile('appliance/start.cjs'), join(cwd, BUNDLE_ENTRY));
-  // The seed makes each build's bytes the same.
   const env = { WEFT_COMPILE: '1', LD_LIBRARY_PATH: 'node/lib' };
+  // Outside a thread it only loads. An emulated appliance never starts it, so booting one would not show a fault.
+  await runProgram(['node/bin/node', DNS_THREAD], { ...running, env });
+  // The seed makes each build's bytes the same.
   await runProgram(['node/bin/node', '--random-seed=1', BUNDLE_ENTRY], { ...running, env });
 }
