@@ -47,7 +47,9 @@ describe('the router', () => {
     [['/api/v1\\flavors'], 'bad_request'],
     [['/api/v1/flavors', 'GET', ''], 'bad_request'],
     [['/flavors', 'GET', 'weft-a/api/v1'], 'bad_request'],
+    [['/api/v1/flavors', 'GET', 'weft-a:17443'], 'listFlavors'],
     [['/api/v1/flavors', 'GET', 'weft-a:99999'], 'bad_request'],
+    [['/api/v1/flavors', 'GET', 'a\xdf\xb8'], 'bad_request'],
   ])('takes %j as %s', (request, expected) => expect(find(...request)).toBe(expected));
 });
 

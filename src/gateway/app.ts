@@ -15,7 +15,7 @@ import type { Operation, Serialized, Services } from './operation.js';
 import { allOperations } from './operations.js';
 import { discardRest, type HeaderList, safeHeaders, sendReply } from './replies.js';
 import { checkedHeader, parseQuery } from './request-input.js';
-import { createRouter, type Route } from './router.js';
+import { createRouter, type NoRoute, type Route } from './router.js';
 import { Streams } from './streams.js';
 
 /** How long a read waits for the view to reach Weft-Min-Revision. */
@@ -130,17 +130,24 @@ export function createApp(
     if (status !== 101) discardRest(incoming, outgoing);
   }
 
-  return (incoming, outgoing) => {
-    const route = routeOf(incoming);
-    if ('operation' in route) {
-      serve(route, incoming, outgoing).catch((error) => {
-        const outcome = failure(error);
-        if (outgoing.headersSent) outgoing.destroy();
-        else sendReply(outgoing, outcome, safeHeaders());
-      });
-      return;
-    }
-    sendReply(outgoing, failure(route.refusal), route.allow ? [...safeHeaders(), 'allow', route.allow] : safeHeaders());
+  function refuse({ refusal, allow }: NoRoute, incoming: IncomingMessage, outgoing: ServerResponse): void {
+    sendReply(outgoing, failure(refusal), allow ? [...safeHeaders(), 'allow', allow] : safeHeaders());
     discardRest(incoming, outgoing);
+  }
+
+  return (incoming, outgoing) => {
+    // An error that got out of a listener would end the agent.
+    const fail = (error: unknown): void => {
+      const outcome = failure(error);
+      if (outgoing.headersSent) outgoing.destroy();
+      else sendReply(outgoing, outcome, safeHeaders());
+    };
+    try {
+      const route = routeOf(incoming);
+      if ('operation' in route) serve(route, incoming, outgoing).catch(fail);
+      else refuse(route, incoming, outgoing);
+    } catch (error) {
+      fail(error);
+    }
   };
 }

@@ -61,7 +61,7 @@ export class Callers {
     return view.fresh && !this.#recording.has(identity.user);
   }
 
-  /** A request never fails, or waits long, because its user cannot be recorded. */
+  /** For an identity that `isNew`. A request never fails, or waits long, because its user cannot be recorded. */
   async record(identity: Identity): Promise<void> {
     const { write } = this.services;
     const done = write({ identity, need: { access: 'signed-in' }, command: { op: 'record-user' } })

@@ -60,7 +60,6 @@ export interface Call {
   token: string;
   incoming: IncomingMessage;
   outgoing: ServerResponse;
-
   query<Schema extends z.ZodObject>(schema: Schema): z.output<Schema>;
   /** `limit` is a size. Default: the limit for every body. */
   body<Schema extends z.ZodType>(schema: Schema, limit?: string): Promise<z.output<Schema>>;

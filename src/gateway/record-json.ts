@@ -7,7 +7,7 @@ import type { Serialized } from './operation.js';
 
 /** For each kind. */
 const MOST_KEPT_BYTES = MiB;
-/** About a millisecond's work, after which DNS and heartbeats get their turn. */
+/** About a millisecond's work, after which other calls and heartbeats get their turn. */
 const SLICE_BYTES = 128 * 1024;
 
 type RecordEntry = Entry<Tables[Plural]>;

@@ -7,7 +7,7 @@ import type { Operation } from './operation.js';
 
 /** With these there is nothing to resolve, to decode or to refuse. */
 const PLAIN_PATH = /^(?:\/[\w:-][\w:.-]*)+$/;
-const PLAIN_HOST = /^[a-z0-9._-]+(?::\d{1,4})?$/;
+const PLAIN_HOST = /^[a-z0-9._-]+(?::[1-5]?\d{1,4})?$/;
 /** A proxy in front may read these otherwise than a URL parser does. */
 const AMBIGUOUS = /\\|\/(?:%2e(?:\.|%2e)?|\.%2e)(?=[/#]|$)/i;
 
@@ -33,18 +33,26 @@ function decoded(text: string, decode: (text: string) => string): string {
   }
 }
 
+/** Not by `URL.canParse`: once optimized, Node 20's passes some text that is not ASCII and makes `new URL` throw. */
+function parsedUrl(text: string): URL | undefined {
+  try {
+    return new URL(text);
+  } catch {
+    return undefined;
+  }
+}
+
 /** Without the query and a slash at the end. Undefined if the URL or the Host header is not valid. */
 function pathOf({ url = '', headers: { host = '' } }: Pick<IncomingMessage, 'url' | 'headers'>): string | undefined {
   const query = url.indexOf('?');
   const target = query < 0 ? url : url.slice(0, query);
   if (PLAIN_PATH.test(target) && PLAIN_HOST.test(host)) return target;
   const isWhole = /^https?:\/\//.test(target);
-  const whole = isWhole ? target : `https://${host}${target}`;
-  if (AMBIGUOUS.test(target) || !(isWhole || target.startsWith('/')) || !URL.canParse(whole)) return undefined;
-  const { hostname, pathname } = new URL(whole);
-  if (!isWhole && hostname !== host.replace(/:\d+$/, '').toLowerCase()) return undefined;
+  if (AMBIGUOUS.test(target) || !(isWhole || target.startsWith('/'))) return undefined;
+  const parsed = parsedUrl(isWhole ? target : `https://${host}${target}`);
+  if (!parsed || (!isWhole && parsed.hostname !== host.replace(/:\d+$/, '').toLowerCase())) return undefined;
   // An encoded percent sign is kept, so that a parameter is decoded only once.
-  return decoded(pathname.replaceAll('%25', '%2525'), decodeURI).replace(/(?<=.)\/$/, '');
+  return decoded(parsed.pathname.replaceAll('%25', '%2525'), decodeURI).replace(/(?<=.)\/$/, '');
 }
 
 /** Finds a request's operation with Hono's router alone, so that no web Request or Response is built. */

@@ -4,7 +4,6 @@ import { createServer, type Server } from 'node:https';
 import { join } from 'node:path';
 import type { Duplex } from 'node:stream';
 import type { TLSSocket } from 'node:tls';
-
 import type { Registry } from 'prom-client';
 import { Agent } from 'undici';
 import { openModelDoor } from '../inference/door.js';
