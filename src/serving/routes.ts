@@ -2,7 +2,7 @@
 
 import type { State } from '../raft-view/state.js';
 import type { Serve } from '../resources/guest.js';
-import { isRoutable } from '../resources/stored.js';
+import { isRoutable, type StoredHost } from '../resources/stored.js';
 import type { ReplicaProfile, StoredPool } from '../resources/stored-pool.js';
 import type { HostAddress } from './host-link.js';
 
@@ -70,6 +70,16 @@ export function targetsOf(state: State, pool: string, { current }: StoredPool): 
     ];
   });
   return targets.sort((a, b) => (a.instance < b.instance ? -1 : 1));
+}
+
+/** Whether `targetsOf` could give something else after this change to a host. Most are of its phase alone. */
+export function reroutes(before: StoredHost | undefined, after: StoredHost | undefined): boolean {
+  return (
+    before?.status.address !== after?.status.address ||
+    before?.status.proxyPort !== after?.status.proxyPort ||
+    before?.internal.keyHash !== after?.internal.keyHash ||
+    before?.spec.az !== after?.spec.az
+  );
 }
 
 /** Whether it could take the call, if it had a slot. */

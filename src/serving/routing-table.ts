@@ -1,5 +1,5 @@
 import { createSecureContext, type SecureContext } from 'node:tls';
-import type { Commit } from '../raft-view/history.js';
+import { type Commit, changesTo } from '../raft-view/history.js';
 import { typed } from '../raft-view/state.js';
 import type { View } from '../raft-view/view.js';
 import type { AgentConfig } from '../resources/config.js';
@@ -9,7 +9,7 @@ import type { Log } from '../runtime/log.js';
 import type { AgentPki } from '../runtime/pki.js';
 import { type HostAddress, HostLink } from './host-link.js';
 import { PoolRouter, type RouterOptions } from './pool-router.js';
-import { targetsOf } from './routes.js';
+import { reroutes, targetsOf } from './routes.js';
 
 /** A host is avoided for a while before its calls are given up. */
 const LEAST_LOST_AFTER_MS = 5000;
@@ -69,7 +69,8 @@ export class RoutingTable {
 
   #follow(commit: Commit | undefined): void {
     if (this.routers.size === 0) return;
-    const hostsChanged = commit?.changes.some(({ table }) => table === 'hosts') ?? true;
+    const hostsChanged =
+      !commit || changesTo('hosts', commit).some(({ before, after }) => reroutes(before?.row, after?.row));
     const touched = commit?.changes.flatMap(({ table, id, before, after }) => {
       if (table !== 'microvms') return table === 'pools' ? [id] : [];
       const rows = typed<'microvms'>([before, after].filter((entry) => entry !== undefined));
