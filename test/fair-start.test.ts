@@ -46,4 +46,12 @@ describe('the start of calls', () => {
     await send('loud', 200);
     expect(refused).toHaveLength(Number(refuses));
   });
+
+  it('refuses a flood that is spread over many short lines', async () => {
+    const { clock, refused, send } = gateOf();
+    const first = Array.from({ length: 100 }, (_, user) => send(`user-${user}`, 20));
+    clock.now += 600;
+    await Promise.all([...first, send('user-99', 1), send('quiet', 5)]);
+    expect(refused).toEqual(['user-99 429']);
+  });
 });

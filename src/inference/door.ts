@@ -48,11 +48,11 @@ function entryOf(model: StoredModel): object {
 
 /** The route, if it is one that takes a POST, or else the id under /v1/models. */
 function targetOf({ url = '' }: IncomingMessage): { route: ModelRoute } | { listed: string } {
-  const route = ROUTES.get(url);
-  if (route) return { route };
+  const exact = ROUTES.get(url);
+  if (exact) return { route: exact };
   const path = url.slice('/v1/'.length).split('?', 1)[0]?.replace(/\/$/, '') ?? '';
-  const plain = ROUTES.get(`/v1/${path}`);
-  if (plain) return { route: plain };
+  const route = ROUTES.get(`/v1/${path}`);
+  if (route) return { route };
   if (/^models(\/|$)/.test(path)) return { listed: percentDecode(path.slice('models/'.length)) };
   throw new WeftError(
     'not_found',
@@ -88,7 +88,6 @@ class ModelDoor {
       return exchange.send(200, JSON.stringify(await this.#list(caller, target.listed, via, life.signal)));
     const tags = tagsOf(incoming.headers);
     const { route } = target;
-
     const owner = (): Promise<string> => entrance.lookUp(() => this.#catalogue.someProjectOf(caller));
     await bodies.with(owner, exchange.body, life, async (body, moveTo) => {
       const asked = askedIn(body, route, bodies.limits.nesting);

@@ -92,12 +92,19 @@ export class Entrance {
     options.signal.addEventListener('abort', () => clearInterval(timer));
   }
 
-  /** It also waits for the caller's turn. All the keys of a project share one, or more keys would buy more. */
+  /** What to wait for, if the caller's request cannot start at once. Throws `too_many_requests`. */
+  turnOf({ name, project }: Pick<Caller, 'name' | 'project'>): Promise<void> | undefined {
+    // All the keys of a project share a line, or more keys would buy more turns.
+    return this.#starts.take() ? undefined : this.#starts.wait(project ? `api-key/${project}` : name);
+  }
+
+  /** It also waits for the caller's turn. */
   async identify(headers: IncomingHttpHeaders): Promise<Caller> {
     const { view, identify } = this.options;
     const caller = await identify(headers.authorization);
     view.requireSynced();
-    if (!this.#starts.take()) await this.#starts.wait(caller.project ? `api-key/${caller.project}` : caller.name);
+    const turn = this.turnOf(caller);
+    if (turn) await turn;
     const wanted = headers['weft-min-revision'];
     if (wanted === undefined) return caller;
     if (!revisionSchema.safeParse(wanted).success)

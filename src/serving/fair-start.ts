@@ -1,10 +1,11 @@
 import { WeftError } from '../resources/errors.js';
 
-/** In one turn of the event loop. Short turns keep DNS, heartbeats and new connections going under any load of calls. */
+/** In one turn of the event loop. Short turns keep heartbeats, commits and new connections going under any load of calls. */
 const STARTS_PER_TURN = 32;
-/** A shorter line is never refused, so an appliance that is merely slow refuses nothing. */
-const LONG_LINE = 128;
-const LONGEST_LINE = 8192;
+/** The calls that may wait in a line, and those of which it gets an equal part when there are many lines. */
+const ROOM = { line: 8192, all: 32_768 };
+/** For a line whose first call has waited too long. It is not none, so an appliance that is merely slow refuses nothing. */
+const ROOM_WHEN_LATE = { line: 128, all: 1024 };
 const LONGEST_WAIT_MS = 500;
 
 interface Waiter {
@@ -40,7 +41,8 @@ export class FairStart {
     const line = this.#lines.get(owner) ?? [];
     const since = this.now();
     const isLate = since - (line[0]?.since ?? since) > LONGEST_WAIT_MS * this.slowness;
-    if (line.length >= (isLate ? LONG_LINE : LONGEST_LINE))
+    const room = isLate ? ROOM_WHEN_LATE : ROOM;
+    if (line.length >= Math.min(room.line, room.all / this.#lines.size))
       throw new WeftError(
         'too_many_requests',
         `this gateway is overloaded, and ${line.length} of your calls wait already`,
