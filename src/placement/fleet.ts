@@ -20,7 +20,6 @@ export function byFullness(a: Site, b: Site): number {
 export class Fleet {
   /** Searches that hit their limit. Pools remember only that they failed. */
   readonly undecided = new Set<string>();
-
   readonly #domains = new Map<Level, Map<string, Pool>>();
   #all: Pool | undefined;
   #byName: Map<string, Site> | undefined;

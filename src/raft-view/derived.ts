@@ -28,15 +28,6 @@ interface Position<F> {
   pending: Map<string, Write>;
 }
 
-function layersOf(state: State): { root: State; pending: Map<string, Write> } {
-  const pending = new Map<string, Write>();
-  let root = state;
-  // biome-ignore lint/complexity/useLiteralKeys: nothing else may read past a draft's writes.
-  for (; root instanceof Draft; root = root['base'])
-    for (const [key, write] of root.writes) if (!pending.has(key)) pending.set(key, write);
-  return { root, pending };
-}
-
 /** False if the view no longer has every commit that the follower has missed. */
 function catchUp(position: Position<Follower>, view: View): boolean {
   const { follower, pending } = position;
@@ -67,7 +58,7 @@ function replacePending(position: Position<Follower>, view: View, pending: Map<s
 export function derived<F extends Follower>(create: () => F): (state: State) => F {
   const positions = new WeakMap<View, Position<F>>();
   return (state) => {
-    const { root, pending } = layersOf(state);
+    const { root, pending } = Draft.flatten(state);
     if (!(root instanceof View)) return create();
     let position = positions.get(root);
     // If it throws halfway, it must not be used again.

@@ -17,10 +17,18 @@ export interface Write {
 export class Draft implements State {
   /** By `table/id`. */
   readonly writes = new Map<string, Write>();
-
   #indexed: Rows | undefined;
 
   constructor(private readonly base: State) {}
+
+  /** What is under all the drafts of `state`, and their topmost write to each row. */
+  static flatten(state: State): { root: State; pending: Map<string, Write> } {
+    const pending = new Map<string, Write>();
+    let root = state;
+    for (; root instanceof Draft; root = root.base)
+      for (const [key, write] of root.writes) if (!pending.has(key)) pending.set(key, write);
+    return { root, pending };
+  }
 
   get<T extends Table>(table: T, id: string): Entry<Tables[T]> | undefined {
     const write = this.writes.size > 0 ? this.writes.get(`${table}/${id}`) : undefined;
