@@ -157,4 +157,16 @@ describe('what is kept up with the view', () => {
     fc.assert(property, { seed: 9, numRuns: 80 });
     expect(placed).toBeGreaterThan(300);
   });
+
+  it('keeps no rounding error from a refused draft whose sums were too large to be exact', () => {
+    const world = new World();
+    const put = (name, size) => world.top.put('volumes', `p0/${name}`, { project: 'p0', spec: { size }, status: {} });
+    world.steps.project(0, 1);
+    put('kept', '1048577B');
+    world.steps.commit(1);
+    expect(tallyOf(world.view, 'p0').get('storage')).toBe(1048577);
+    for (let n = 0; n < 200; n++) put(`huge${n}`, '64Ti');
+    tallyOf(world.top, 'p0');
+    expect(tallyOf(world.view, 'p0').get('storage')).toBe(1048577);
+  });
 });

@@ -37,6 +37,12 @@ class Account {
     add(this.tally, 'volumes', sign);
     add(this.tally, 'storage', sign * parseSize(spec.size));
   }
+
+  /** A sum that was rounded would stay wrong after its parts are taken off. */
+  get isExact(): boolean {
+    for (const sum of this.tally.values()) if (!Number.isSafeInteger(sum)) return false;
+    return true;
+  }
 }
 
 class Accounts implements Follower {
@@ -46,11 +52,11 @@ class Accounts implements Follower {
   follow(change: Change): void {
     if (change.table === 'projects' && !change.after) this.#accounts.delete(change.id);
     const [oldVm, vm] = rowsOf('microvms', change) ?? [];
-    if (oldVm) this.#accounts.get(oldVm.project)?.countMicroVm(oldVm, -1);
-    if (vm) this.#accounts.get(vm.project)?.countMicroVm(vm, 1);
+    if (oldVm) this.#exact(oldVm.project)?.countMicroVm(oldVm, -1);
+    if (vm) this.#exact(vm.project)?.countMicroVm(vm, 1);
     const [oldVolume, volume] = rowsOf('volumes', change) ?? [];
-    if (oldVolume) this.#accounts.get(oldVolume.project)?.countVolume(oldVolume, -1);
-    if (volume) this.#accounts.get(volume.project)?.countVolume(volume, 1);
+    if (oldVolume) this.#exact(oldVolume.project)?.countVolume(oldVolume, -1);
+    if (volume) this.#exact(volume.project)?.countVolume(volume, 1);
   }
 
   of(state: State, project: string): Account {
@@ -61,6 +67,11 @@ class Accounts implements Follower {
     for (const { row } of state.find('volumes', 'project', project)) account.countVolume(row, 1);
     if (state.get('projects', project)) this.#accounts.set(project, account);
     return account;
+  }
+
+  #exact(project: string | undefined): Account | undefined {
+    if (!this.#accounts.get(project)?.isExact) this.#accounts.delete(project);
+    return this.#accounts.get(project);
   }
 }
 
