@@ -2,7 +2,9 @@
 import { EventEmitter } from 'node:events';
 import { describe, expect, it, onTestFinished, vi } from 'vitest';
 import { HostSession } from '../src/control/host-session.js';
+import { reassignedBy } from '../src/control/lifecycle.js';
 import { Moves, marginFor } from '../src/control/moves.js';
+import { controlUsage } from '../src/control/usage.js';
 import { Draft } from '../src/raft-view/draft.js';
 import { View } from '../src/raft-view/view.js';
 
@@ -84,5 +86,55 @@ describe('a lease', () => {
     }
     const after = (ms) => Math.ceil((ms + LEASE_MS + marginFor(LEASE_MS)) / 100) * 100;
     expect(goneAt).toEqual({ first: after(700), second: after(700), 'never-granted': after(2000) });
+  });
+
+  it('that has lapsed and stays is tried in every pass, with no look at the others, until it is renewed', async () => {
+    let now = 0;
+    const clock = vi.spyOn(performance, 'now').mockImplementation(() => now);
+    onTestFinished(() => clock.mockRestore());
+    const { view, term, putVm, statusOf } = cluster();
+    const moves = new Moves(view, term, LEASE_MS);
+    for (const name of ['deleted', 'renewed']) putVm(name, 'stop', LEASE_MS);
+    for (now of [0, 5000]) await moves.pass();
+    const find = vi.spyOn(view, 'find');
+    now += 200;
+    putVm('deleted', 'delete', LEASE_MS);
+    await moves.pass();
+    expect(statusOf('deleted')).toBeUndefined();
+    await moves.grant('h', 'key');
+    putVm('renewed', 'delete', LEASE_MS);
+    await moves.pass();
+    expect(statusOf('renewed')).toBeDefined();
+    expect(find).not.toHaveBeenCalledWith('microvms', 'leased', 'yes');
+  });
+});
+
+describe('a change to a microVM', () => {
+  it('concerns its hosts unless it is only to its status', () => {
+    const on = (host, more = {}) => ({ row: { spec: {}, status: {}, internal: { claim: { host } }, ...more } });
+    const hostsFor = (before, after) => [...new Set(reassignedBy({ table: 'microvms', id: 'vm', before, after }))];
+    expect(hostsFor(on('a'), on('a', { status: { phase: 'Running' } }))).toEqual([]);
+    expect(hostsFor(on('a'), on('a', { spec: { stopGrace: '1s' } }))).toEqual(['a']);
+    expect(hostsFor(on('a'), on('b'))).toEqual(['a', 'b']);
+    expect(hostsFor(undefined, on('b'))).toEqual(['b']);
+    expect(hostsFor(on('a'), undefined)).toEqual(['a']);
+  });
+
+  it("updates the GPUs that its project holds, with no walk over the cluster's microVMs", async () => {
+    const { view, term } = cluster();
+    const ended = new AbortController();
+    onTestFinished(() => ended.abort());
+    await term.reconcile((draft) => draft.put('projects', 'p', { name: 'p', internal: { uid: 'u' } }));
+    controlUsage({ ...term, signal: ended.signal }, { view, log: console });
+    await new Promise(setImmediate);
+    const all = vi.spyOn(view, 'all');
+    const held = () => view.get('usage', 'u/holding')?.row.held ?? [];
+    const claim = { host: 'h', instance: { launch: { gpus: ['card'], gpuType: 'h200', volumes: [] } } };
+    const internal = { owner: { kind: 'Model', name: 'm' }, claim };
+    await term.reconcile((draft) => draft.put('microvms', 'p/r', { project: 'p', spec: {}, status: {}, internal }));
+    await expect.poll(held, { interval: 1 }).toEqual([{ pool: 'm', replicas: 1, gpus: [['h200', 1]] }]);
+    await term.reconcile((draft) => draft.delete('microvms', 'p/r'));
+    await expect.poll(held, { interval: 1 }).toEqual([]);
+    expect(all).not.toHaveBeenCalledWith('microvms');
   });
 });

@@ -132,7 +132,7 @@ export interface BlobUse {
 }
 
 /** By the blob's id. */
-export function blobsInUse(state: State): Map<string, BlobUse> {
+export function blobsInUse(state: State, microVms = state.all('microvms')): Map<string, BlobUse> {
   const uses = new Map<string, BlobUse>();
   const note = (user: string, needed: boolean, ...sources: (Pick<ImageSource, 'blob'> | undefined)[]): void => {
     for (const blob of sources.flatMap((source) => source?.blob ?? [])) {
@@ -144,7 +144,7 @@ export function blobsInUse(state: State): Map<string, BlobUse> {
   };
   for (const { id, row } of state.all('images')) note(`image ${id}`, true, row.internal.source);
   for (const { id, row } of state.all('flavors')) note(`flavor ${id}`, true, row.internal.driver);
-  for (const { id, row } of state.all('microvms')) {
+  for (const { id, row } of microVms) {
     const { source, size, claim } = row.internal;
     note(`microvm ${id}`, true, source, size.driver);
     note(`microvm ${id}`, false, claim?.instance?.launch.source, claim?.instance?.launch.driver);
@@ -162,7 +162,9 @@ export async function collectBlobs(blobs: BlobStore, term: GroupCommit, now = Da
   // Among the writes, so that a leader that is cut off, and has missed some, removes nothing.
   const { value: used } = await term.submit((state) => {
     refuseWhileRestoring(state);
-    return blobsInUse(state);
+    // All writes wait for this, and the microVMs are by far the most records.
+    const byOthers = blobsInUse(state, []);
+    return old.every(({ id }) => byOthers.has(id)) ? byOthers : blobsInUse(state);
   });
   for (const blob of old) if (!used.has(blob.id)) await blobs.remove(blob);
 }

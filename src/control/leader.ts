@@ -14,7 +14,7 @@ import { HostSession, type SessionCall } from './host-session.js';
 import { expireReplies } from './idempotency.js';
 import { collectBlobs } from './images.js';
 import type { LeaderOptions } from './leader-options.js';
-import { advance } from './lifecycle.js';
+import { advance, reassignedBy } from './lifecycle.js';
 import { Locks } from './locks.js';
 import { showOnModels } from './model-status.js';
 import { Moves } from './moves.js';
@@ -101,10 +101,7 @@ export class Leader {
       ? changesTo('remnants', commit).map(({ before, after }) => (before ?? after)?.row.host)
       : [];
     const hosts = commit ? changesTo('hosts', commit).map(({ id }) => id) : [...this.#sessions.keys()];
-    const holders = vms.flatMap(({ before, after }) => [
-      before?.row.internal.claim?.host,
-      after?.row.internal.claim?.host,
-    ]);
+    const holders = vms.flatMap(reassignedBy);
     const keepers = commit ? snapshotKeepers(this.options.view, commit) : [];
     for (const host of new Set([...hosts, ...holders, ...remnants, ...keepers]))
       this.#sessions.get(host ?? '')?.sendDesired();

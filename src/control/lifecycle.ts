@@ -1,7 +1,9 @@
 // A microVM's life cycle, as steps from one stored row to the next. Admission, reports and controllers all use these.
 
+import { isDeepStrictEqual } from 'node:util';
 import type { Spot } from '../placement/model.js';
 import type { Draft } from '../raft-view/draft.js';
+import type { Change } from '../raft-view/history.js';
 import type { State } from '../raft-view/state.js';
 import { type Assignment, type GuestReport, hasEnded } from '../resources/guest.js';
 import type { MicroVM } from '../resources/microvm.js';
@@ -194,6 +196,13 @@ export function applyReport(state: Draft, vm: Vm, { instance: reported, state: g
     withInternal(freed, { goal: 'ended' }),
     exitCode === 0 ? { phase: 'Succeeded', exitCode, restarts } : failure,
   );
+}
+
+/** The hosts whose assignments may differ after `change`. Most changes are to a status, which is no part of them. */
+export function reassignedBy({ before, after }: Change<Vm>): string[] {
+  const hosts = [before, after].flatMap((entry) => entry?.row.internal.claim?.host ?? []);
+  const same = (part: 'internal' | 'spec'): boolean => isDeepStrictEqual(before?.row[part], after?.row[part]);
+  return same('internal') && same('spec') ? [] : hosts;
 }
 
 /** All that `host` should have. */

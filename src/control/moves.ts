@@ -22,7 +22,8 @@ export function marginFor(leaseMs: number): number {
 export class Moves {
   readonly #tenures = new Tenures();
   #gathering: Promise<void> | undefined;
-  /** No lease lapses before this. */
+  /** The microVMs whose leases had lapsed at the last look. No other lease lapses before `#lookAt`. */
+  #lapsed: string[] = [];
   #lookAt = 0;
 
   constructor(
@@ -62,10 +63,10 @@ export class Moves {
   async pass(): Promise<void> {
     const { view, term } = this;
     if (isSettling(view)) return this.#settle();
-
+    if (performance.now() >= this.#lookAt) this.#lookAtLeases();
     const removed = view.all('removedHosts').map(({ id }) => id);
     const stranded = removed.flatMap((host) => view.find('microvms', 'host', host));
-    const due = new Set([...this.#lapsed(), ...stranded.map(({ id }) => id)]);
+    const due = new Set([...this.#lapsed, ...stranded.map(({ id }) => id)]);
     await Promise.all([
       ...[...due].map((id) => term.reconcile((draft) => this.#takeOff(draft, id))),
       ...removed.map((host) => term.reconcile((draft) => forgetHost(draft, host))),
@@ -73,32 +74,31 @@ export class Moves {
     ]);
   }
 
-  /** The microVMs whose leases have lapsed. */
-  #lapsed(): string[] {
+  #lookAtLeases(): void {
     const now = performance.now();
-    if (now < this.#lookAt) return [];
     this.#lookAt = now + LOOK_EVERY_MS;
     const instances = new Set<string>();
-    const lapsed = [];
+    this.#lapsed = [];
     for (const { id, row } of this.view.find('microvms', 'leased', 'yes')) {
       const lapsesAt = this.#lapsesAt(row);
-      if (lapsesAt < now) lapsed.push(id);
-      this.#lookAt = Math.min(this.#lookAt, lapsesAt);
+      if (lapsesAt < now) this.#lapsed.push(id);
+      else this.#lookAt = Math.min(this.#lookAt, lapsesAt);
       instances.add(row.internal.claim?.instance?.id ?? '');
     }
     this.#tenures.keepOnly(instances);
-    return lapsed;
   }
 
   /** Waits out the longest lease that the cluster before a restore could have granted, on any host. */
   async #settle(): Promise<void> {
+    const isOver = (ms: number): boolean => this.#tenures.hasLapsed('restore', ms + marginFor(ms));
+    if (!isOver(this.moveLeaseMs)) return;
     const leaseMs = this.view
       .all('microvms')
       .reduce(
         (most, { row: { internal } }) => Math.max(most, internal.leaseMs ?? 0, internal.claim?.instance?.leaseMs ?? 0),
         this.moveLeaseMs,
       );
-    if (this.#tenures.hasLapsed('restore', leaseMs + marginFor(leaseMs))) await this.term.reconcile(endSettling);
+    if (isOver(leaseMs)) await this.term.reconcile(endSettling);
   }
 
   #lapsesAt({ internal: { claim } }: StoredMicroVm): number {

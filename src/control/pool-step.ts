@@ -168,7 +168,7 @@ function startOf(draft: Draft, id: string, pool: StoredPool, version: PoolVersio
         az,
         replicas: here.filter((vm) => runs(vm, version) && !isOnDrainingHost(draft, vm)).length,
         calls: [...warmCalls, ...waiting].reduce((sum, calls) => sum + calls, 0),
-        warm: hosts.some(({ name, spec }) => spec.az === az && pool.hosts.includes(name)),
+        warm: pool.hosts.some((name) => draft.get('hosts', name)?.row.spec.az === az),
       };
     });
   const prefer = rankAzs(azs, version.scale.min, version.serving.concurrency);

@@ -87,24 +87,38 @@ export function controlUsage(term: GroupCommit, { view, log }: LeaderOptions): v
   const { signal } = term;
   const onError = (error: unknown): void => log.warn({ cause: messageOf(error) }, 'cannot keep usage up');
 
-  const noteAll = async (): Promise<void> => {
+  /** The projects whose replicas have changed since the last pass. Undefined for all. */
+  let changed: Set<string> | undefined;
+  const note = async (): Promise<void> => {
     if (isRestoring(view)) return;
-    const projects = projectsWithUsage(view, 'holding');
-    for (const project of new Set(view.all('microvms').map(({ row }) => heldBy(row) && row.project))) {
+    // With none, it is the timer that has asked for this pass.
+    const only = changed?.size ? changed : undefined;
+    changed = new Set();
+    const projects = new Map([...projectsWithUsage(view, 'holding')].filter(([, name]) => !only || only.has(name)));
+    for (const project of only ?? new Set(view.all('microvms').map(({ row }) => heldBy(row) && row.project))) {
       const row = view.get('projects', project ?? '')?.row;
       if (row) projects.set(row.internal.uid, row.name);
     }
     await Promise.all([...projects].map(([uid, project]) => term.reconcile((draft) => noteHeld(draft, project, uid))));
   };
-  const noting = startLoop(noteAll, { everyMs: AGE_EVERY_MS, signal, onError });
+  const noting = startLoop(note, {
+    everyMs: AGE_EVERY_MS,
+    signal,
+    onError: (error) => {
+      changed = undefined;
+      onError(error);
+    },
+  });
   const stopListening = view.changed.listen((commit) => {
-    const matters =
-      !commit ||
-      changesTo('restores', commit).length > 0 ||
-      changesTo('microvms', commit).some(
-        ({ before, after }) => !isDeepStrictEqual(heldBy(before?.row), heldBy(after?.row)),
-      );
-    if (matters) noting.wake();
+    if (!commit || changesTo('restores', commit).length > 0) {
+      changed = undefined;
+      return noting.wake();
+    }
+    for (const { before, after } of changesTo('microvms', commit)) {
+      if (isDeepStrictEqual(heldBy(before?.row), heldBy(after?.row))) continue;
+      changed?.add((after ?? before)?.row.project ?? '');
+      noting.wake();
+    }
   });
   signal.addEventListener('abort', stopListening);
 
