@@ -1,18 +1,17 @@
 import { createPrivateKey, generateKeyPairSync, X509Certificate } from 'node:crypto';
 import { once } from 'node:events';
 import { readFileSync, writeFileSync } from 'node:fs';
-import { createServer } from 'node:https';
 import { join } from 'node:path';
 import { connect } from 'node:tls';
 import { decodeJwt, decodeProtectedHeader, SignJWT } from 'jose';
 import { Registry } from 'prom-client';
 import { beforeAll, describe, expect, it } from 'vitest';
-import { clusterCertificateOptions, ownCertificateOptions } from '../src/gateway/server-tls.js';
+import { watchOwnCertificate } from '../src/gateway/operator-certificate.js';
+import { listenTls } from '../src/gateway/tls-listeners.js';
 import { startNodeDaemon } from '../src/node-daemon/daemon.js';
 import { nodeConfigSchema } from '../src/resources/config.js';
 import { createKey, expiryOf } from '../src/runtime/certificates.js';
 import { signHostProof } from '../src/runtime/host-proof.js';
-import { listen } from '../src/runtime/listen.js';
 import { checkOwnCertificate } from '../src/runtime/own-certificate.js';
 import { prepareAppliance, startAppliance } from './support/appliance.js';
 import { corporateCa, DAY_MS, encrypted, keptLog, metricOf } from './support/corporate.js';
@@ -73,11 +72,9 @@ describe('an own certificate', () => {
     const key = generateKeyPairSync(type, options).privateKey.export({ type: 'pkcs8', format: 'pem' });
     const { address, config, pki } = await prepareAppliance(own, (await corporate.issue([NAMES[0]], { key })).files);
     const { log, text } = keptLog();
-    const server = createServer({
-      ...clusterCertificateOptions(pki.tls),
-      ...(await ownCertificateOptions(config, log, new Registry(), own.signal)),
-    });
-    own.add(await listen(server, 'the server', { address, port: 7443 }));
+    const certificates = { cluster: pki.tls, own: await watchOwnCertificate(config, log, new Registry(), own.signal) };
+    const settings = { addresses: [address], port: 7443, handshakeMs: 10_000, ...certificates };
+    own.add(await listenTls(settings, (socket) => socket.on('error', () => {})));
     for (const maxVersion of ['TLSv1.2', 'TLSv1.3']) {
       const shown = (servername) => shownBy(address, 7443, { servername, maxVersion });
       expect(await shown('API.weft.internal')).toMatchObject({

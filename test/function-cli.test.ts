@@ -7,7 +7,7 @@ import { beforeAll, describe, expect, it } from 'vitest';
 import { specToDeploy } from '../src/cli/commands/function-spec.js';
 import { rolloutOf } from '../src/cli/commands/functions.js';
 import { WeftClient } from '../src/client/index.js';
-import { clusterCertificateOptions } from '../src/gateway/server-tls.js';
+import { clusterCertificateOptions } from '../src/gateway/tls-listeners.js';
 import { WeftError } from '../src/resources/errors.js';
 import { listen } from '../src/runtime/listen.js';
 import { startAppliance } from './support/appliance.js';

@@ -1,8 +1,8 @@
 import { join } from 'node:path';
 import { etcdLimits } from '../raft-view/group-commit.js';
 import { fileLimitFor } from '../raft-view/upkeep.js';
+import { hostPort } from '../resources/addressing.js';
 import type { AgentConfig } from '../resources/config.js';
-import { hostPort } from '../resources/names.js';
 import { parseDuration, parseSize } from '../resources/quantity.js';
 import type { Log } from '../runtime/log.js';
 import { checkPort } from '../runtime/port-check.js';

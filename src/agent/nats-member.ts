@@ -1,6 +1,6 @@
 import { join } from 'node:path';
+import { hostPort } from '../resources/addressing.js';
 import type { AgentConfig } from '../resources/config.js';
-import { hostPort } from '../resources/names.js';
 import { MiB, parseSize } from '../resources/quantity.js';
 import { writeAtomic } from '../runtime/files.js';
 import type { Endpoint } from '../runtime/listen.js';

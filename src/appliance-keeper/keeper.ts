@@ -1,11 +1,11 @@
 import { existsSync } from 'node:fs';
 import { Agent } from 'undici';
+import { hostPort } from '../resources/addressing.js';
 import { releaseName } from '../resources/appliance-image.js';
 import { type ApplianceSpec, releaseId } from '../resources/bundle.js';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { hasEnded } from '../resources/guest.js';
 import type { Inventory } from '../resources/host.js';
-import { hostPort } from '../resources/names.js';
 import type { Log } from '../runtime/log.js';
 import { isAlive } from '../runtime/processes.js';
 import type { Running } from '../runtime/teardown.js';

@@ -1,6 +1,6 @@
 import { setTimeout as delay } from 'node:timers/promises';
+import { DEFAULT_ZONE, hostPort, serviceName } from '../resources/addressing.js';
 import { messageOf, WeftError } from '../resources/errors.js';
-import { DEFAULT_ZONE, hostPort, serviceName } from '../resources/names.js';
 import { orderByWeight, resolveAppliances, type Target } from './srv.js';
 
 export interface DiscoveryOptions {

@@ -1,5 +1,5 @@
 import { Resolver } from 'node:dns/promises';
-import { serviceName } from '../resources/names.js';
+import { serviceName } from '../resources/addressing.js';
 
 /** One way to reach one appliance. */
 export interface Target {

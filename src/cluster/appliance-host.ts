@@ -1,7 +1,7 @@
 import { createReadStream } from 'node:fs';
 import type { Client, MethodDefinition } from '@grpc/grpc-js';
+import { hostCertificateName, hostPort } from '../resources/addressing.js';
 import { WeftError } from '../resources/errors.js';
-import { hostCertificateName, hostPort } from '../resources/names.js';
 import { MiB } from '../resources/quantity.js';
 import { type ApplianceState, applianceService, type FilePart, type TryRequest } from '../rpc/appliance-contract.js';
 import { detailsOf, isRefusal, writeAll } from '../rpc/streams.js';

@@ -1,6 +1,6 @@
 import { dirname, resolve } from 'node:path';
+import { applianceName } from '../resources/addressing.js';
 import { type ClusterFile, clusterFileSchema } from '../resources/cluster-file.js';
-import { applianceName } from '../resources/names.js';
 import { readConfig } from '../runtime/config-file.js';
 import { readRequired } from '../runtime/files.js';
 import { checkOwnCertificate } from '../runtime/own-certificate.js';

@@ -1,8 +1,8 @@
 // The ways into a cluster that its own keys open.
 import { userInfo } from 'node:os';
 import { WeftClient } from '../client/weft-client.js';
+import { hostPort } from '../resources/addressing.js';
 import { defaultPorts } from '../resources/config.js';
-import { hostPort } from '../resources/names.js';
 import { signAdminToken } from '../runtime/pki.js';
 import type { ClusterFolder } from './cluster-folder.js';
 

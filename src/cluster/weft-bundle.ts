@@ -5,11 +5,11 @@ import { dirname, join } from 'node:path';
 import { pathToFileURL } from 'node:url';
 import { packageFile } from '../runtime/files.js';
 import { runProgram } from '../runtime/processes.js';
+import { THREAD_FILES } from '../runtime/threads.js';
 
 /** What Node is given to run the bundle. */
 export const BUNDLE_ENTRY = 'bin/start.cjs';
 
-const DNS_THREAD = 'dist/dns-server/thread-main.js';
 const CODE = /\.[cm]?js$/;
 /** CommonJS packages need it for the modules built into Node, and a bundle that is an ES module has none. */
 const REQUIRE = "import { createRequire } from 'node:module'; const require = createRequire(process.execPath);";
@@ -43,14 +43,20 @@ export async function bundleWeft(esbuild: string, root: string, home: string, si
   const running = { cwd, signal, timeoutMs: 600_000 };
   await runProgram([esbuild, ...options, '--format=cjs', '--outfile=bin/weft.cjs'], { ...running, input });
   // A thread starts from a file, and should not have to read all of Weft.
-  const thread = [DNS_THREAD, '--format=esm', `--banner:js=${REQUIRE}`, '--outfile=bin/thread.js'];
-  await runProgram([esbuild, ...options, ...thread], running);
+  const threads = Object.entries(THREAD_FILES).map(([name, file]) => ({ file, bundle: `bin/${name}-thread.js` }));
+  for (const { file, bundle } of threads)
+    await runProgram(
+      [esbuild, ...options, file, '--format=esm', `--banner:js=${REQUIRE}`, `--outfile=${bundle}`],
+      running,
+    );
   await Promise.all(modules.map((file) => rm(file)));
-  await rename(join(cwd, 'bin/thread.js'), join(cwd, DNS_THREAD));
   await copyFile(packageFile('appliance/start.cjs'), join(cwd, BUNDLE_ENTRY));
   const env = { WEFT_COMPILE: '1', LD_LIBRARY_PATH: 'node/lib' };
-  // Outside a thread it only loads. An emulated appliance never starts it, so booting one would not show a fault.
-  await runProgram(['node/bin/node', DNS_THREAD], { ...running, env });
+  for (const { file, bundle } of threads) {
+    await rename(join(cwd, bundle), join(cwd, file));
+    // Outside a thread it only loads. An emulated appliance never starts it, so booting one would not show a fault.
+    await runProgram(['node/bin/node', file], { ...running, env });
+  }
   // The seed makes each build's bytes the same.
   await runProgram(['node/bin/node', '--random-seed=1', BUNDLE_ENTRY], { ...running, env });
 }

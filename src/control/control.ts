@@ -1,7 +1,7 @@
 import { Metadata, type Server, status } from '@grpc/grpc-js';
 import { NotApplied } from '../raft-view/group-commit.js';
 import type { Office } from '../raft-view/office.js';
-import { applianceName } from '../resources/names.js';
+import { applianceName } from '../resources/addressing.js';
 import { archiveMethod, LEADER_TRAILER, sessionMethod, suppliesMethod } from '../rpc/contract.js';
 import { callerOf, serveRpc } from '../rpc/transport.js';
 import type { Running } from '../runtime/teardown.js';

@@ -3,8 +3,8 @@
 import { once } from 'node:events';
 import type { Client, ClientReadableStream } from '@grpc/grpc-js';
 import type { State } from '../raft-view/state.js';
+import { hostCertificateName } from '../resources/addressing.js';
 import { WeftError } from '../resources/errors.js';
-import { hostCertificateName } from '../resources/names.js';
 import type { OpenSession } from '../resources/session.js';
 import type { Claim, StoredMicroVm } from '../resources/stored.js';
 import { attachMethod, type LogsRequest, logsMethod } from '../rpc/contract.js';

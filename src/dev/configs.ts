@@ -2,8 +2,8 @@ import { mkdir } from 'node:fs/promises';
 import { join, relative } from 'node:path';
 import { stringify } from 'yaml';
 import type { z } from 'zod';
+import { DEFAULT_ZONE, hostPort } from '../resources/addressing.js';
 import type { agentConfigSchema, clientConfigSchema, nodeConfigSchema } from '../resources/config.js';
-import { DEFAULT_ZONE, hostPort } from '../resources/names.js';
 import { writeAtomic } from '../runtime/files.js';
 import { type ClusterKeys, writeAgentPki } from '../runtime/pki.js';
 import {

@@ -1,8 +1,8 @@
 import { existsSync } from 'node:fs';
 import { rm, writeFile } from 'node:fs/promises';
+import { hostPort } from '../resources/addressing.js';
 import { defaultHostPorts, defaultPorts } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
-import { hostPort } from '../resources/names.js';
 import { isLocked } from '../runtime/file-lock.js';
 import { endProcess, isAlive } from '../runtime/processes.js';
 import { supervisedProcess } from '../runtime/supervisor.js';

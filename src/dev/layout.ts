@@ -2,8 +2,8 @@
 import { isIPv4 } from 'node:net';
 import { join } from 'node:path';
 import { z } from 'zod';
+import { hostPort } from '../resources/addressing.js';
 import { WeftError } from '../resources/errors.js';
-import { hostPort } from '../resources/names.js';
 import { readState, userFolder } from '../runtime/files.js';
 
 export const DEV_DNS_PORT = 7053;

@@ -1,8 +1,8 @@
 import { existsSync } from 'node:fs';
 import { isIP } from 'node:net';
 import { basename } from 'node:path';
+import { isLoopback } from '../resources/addressing.js';
 import { WeftError } from '../resources/errors.js';
-import { isLoopback } from '../resources/names.js';
 import { type DevSettings, dcsOf, devPaths } from './layout.js';
 
 /** The settings for this start. An address or a count of DCs that is left out stays as the folder last had it. */

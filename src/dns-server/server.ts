@@ -1,9 +1,9 @@
 import { isDeepStrictEqual } from 'node:util';
 import { Counter, type Registry } from 'prom-client';
 import type { View } from '../raft-view/view.js';
-import { applianceGuest } from '../resources/appliance-image.js';
 import type { Log } from '../runtime/log.js';
 import { assemble, type Running } from '../runtime/teardown.js';
+import { threadsAreCheap } from '../runtime/threads.js';
 import { OUTCOMES, startAuthority } from './authority.js';
 import { startAuthorityThread } from './thread.js';
 import type { Appliance } from './zone.js';
@@ -46,11 +46,10 @@ export function startDnsServer(options: DnsOptions): Promise<Running> {
   const onError = (error: unknown): void => log.error({ err: error }, 'cannot answer a DNS packet');
 
   return assemble(async (teardown) => {
-    // Under an emulator a thread would add seconds to the start.
     const authority = teardown.add(
-      process.env[applianceGuest.env.emulated]
-        ? await startAuthority(settings, { onError })
-        : await startAuthorityThread(settings, HUNG_AFTER_MS * view.slowness, onError),
+      threadsAreCheap()
+        ? await startAuthorityThread(settings, HUNG_AFTER_MS * view.slowness, onError)
+        : await startAuthority(settings, { onError }),
     );
     teardown.defer(feedNames(view, authority.change));
     const timer = setInterval(() => {

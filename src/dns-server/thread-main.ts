@@ -1,8 +1,9 @@
 // What the DNS thread runs.
 import { type MessagePort, parentPort, receiveMessageOnPort, workerData } from 'node:worker_threads';
 import { messageOf } from '../resources/errors.js';
+import type { ThreadStart } from '../runtime/threads.js';
 import { type Authority, startAuthority } from './authority.js';
-import type { ThreadData, ThreadStart } from './thread.js';
+import type { ThreadData } from './thread.js';
 
 const CHECKS_UNTIL_HUNG = 8;
 

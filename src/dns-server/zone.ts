@@ -1,4 +1,4 @@
-import { applianceName } from '../resources/names.js';
+import { applianceName } from '../resources/addressing.js';
 import type { MicroVmNames } from './microvm-names.js';
 
 export const TTL_SECONDS = 5;

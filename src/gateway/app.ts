@@ -2,11 +2,12 @@ import type { IncomingMessage, ServerResponse } from 'node:http';
 import { Histogram, type Registry } from 'prom-client';
 import { z } from 'zod';
 import type { Outcome } from '../control/commands.js';
-import { authorize } from '../control/grants.js';
-import { WeftError } from '../resources/errors.js';
+import { authorize, type Identity } from '../control/grants.js';
+import { messageOf, WeftError } from '../resources/errors.js';
 import type { Log } from '../runtime/log.js';
 import { gauge } from '../runtime/metrics.js';
 import { CLUSTER_ISSUER } from '../runtime/pki.js';
+import type { Entrance } from '../serving/entrance.js';
 import { ApiCall } from './api-call.js';
 import type { AuditLog } from './audit-log.js';
 import type { BodyDeadlines } from './body-deadlines.js';
@@ -32,8 +33,7 @@ function headersOf({ revision, staleSeconds }: ApiCall): HeaderList {
 
 export function createApp(
   services: Services,
-  audit: AuditLog,
-  deadlines: BodyDeadlines,
+  { audit, deadlines, entrance }: { audit: AuditLog; deadlines: BodyDeadlines; entrance: Entrance },
   log: Log,
   metrics: Registry,
 ): (incoming: IncomingMessage, outgoing: ServerResponse) => void {
@@ -56,6 +56,15 @@ export function createApp(
     return failure(new WeftError('internal', 'something went wrong in the appliance; its log has the cause'));
   }
 
+  function turnOf({ user, apiKey }: Identity): Promise<void> | undefined {
+    try {
+      return entrance.turnOf({ name: user, project: apiKey?.project });
+    } catch (error) {
+      // The API's clients take a 503 to another DC, and a 429 for the last word.
+      throw new WeftError('unavailable', messageOf(error));
+    }
+  }
+
   /** Everything between the request and its route: who calls, from how new a view, and whether they may. */
   async function letIn(operation: Operation, call: ApiCall): Promise<void> {
     const { incoming } = call;
@@ -65,6 +74,8 @@ export function createApp(
     else if (operation.access === 'join-token') call.identity = await callers.joiningHost(call.name, call.token);
     else call.identity = await callers.renewingHost(call.name, call.token);
     view.requireSynced();
+    const turn = isHost ? undefined : turnOf(call.identity);
+    if (turn) await turn;
     const minRevision = Number(checkedHeader(incoming, 'Weft-Min-Revision') ?? 0);
     if (minRevision > view.revision && !(await view.reach(minRevision, CATCH_UP_MS))) {
       throw new WeftError('unavailable', `this appliance has not reached revision ${minRevision} yet`);

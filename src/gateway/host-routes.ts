@@ -2,6 +2,7 @@ import { z } from 'zod';
 import type { Outcome } from '../control/commands.js';
 import { drainOf } from '../control/drain.js';
 import { requireRecord } from '../control/records.js';
+import { hostCertificateName } from '../resources/addressing.js';
 import { invalidField } from '../resources/errors.js';
 import { hostActionNames, hostActions, hostKind } from '../resources/host.js';
 import { recordSchema } from '../resources/kind.js';
@@ -12,7 +13,6 @@ import {
   joinTokenRequestSchema,
   joinTokenSchema,
 } from '../resources/messages.js';
-import { hostCertificateName } from '../resources/names.js';
 import { parseDuration } from '../resources/quantity.js';
 import { isP256Key, issueCertificate, keyHashOf } from '../runtime/certificates.js';
 import { keyOfHostProof } from '../runtime/host-proof.js';

@@ -3,9 +3,9 @@ import { buildConnector, Pool } from 'undici';
 import { z } from 'zod';
 import type { Office } from '../raft-view/office.js';
 import type { View } from '../raft-view/view.js';
+import { applianceName, hostPort } from '../resources/addressing.js';
 import type { AgentConfig } from '../resources/config.js';
 import type { Cluster } from '../resources/messages.js';
-import { applianceName, hostPort } from '../resources/names.js';
 import type { MutualTls } from '../runtime/pki.js';
 import type { Running } from '../runtime/teardown.js';
 

@@ -1,5 +1,5 @@
 import { connect, type NatsConnection } from '@nats-io/transport-node';
-import { hostPort } from '../resources/names.js';
+import { hostPort } from '../resources/addressing.js';
 import type { Endpoint } from '../runtime/listen.js';
 import type { MutualTls } from '../runtime/pki.js';
 import type { Running } from '../runtime/teardown.js';

@@ -3,11 +3,11 @@
 import { lookup, Resolver } from 'node:dns/promises';
 import { isIPv4 } from 'node:net';
 import { Discovery } from '../client/discovery.js';
+import { DEFAULT_ZONE, isLoopback } from '../resources/addressing.js';
 import { defaultPorts, type NodeConfig } from '../resources/config.js';
 import { splitDnsServer } from '../resources/dns-servers.js';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { isReserved } from '../resources/ipv4.js';
-import { DEFAULT_ZONE, isLoopback } from '../resources/names.js';
 import type { Endpoint } from '../runtime/listen.js';
 import type { Log } from '../runtime/log.js';
 import type { Teardown } from '../runtime/teardown.js';

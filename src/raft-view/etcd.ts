@@ -8,7 +8,7 @@ import {
   type ITxnResponse,
   type IWatchResponse,
 } from 'etcd3';
-import { hostPort } from '../resources/names.js';
+import { hostPort } from '../resources/addressing.js';
 import type { Endpoint } from '../runtime/listen.js';
 import type { MutualTls } from '../runtime/pki.js';
 

@@ -1,5 +1,6 @@
 // cluster.yaml: the one file from which `weft cluster init` and `apply` write every other.
 import { z } from 'zod';
+import { DEFAULT_ZONE, isLoopback } from './addressing.js';
 import { bridgeSchema } from './bundle.js';
 import {
   clusterSettings,
@@ -14,7 +15,7 @@ import {
 import { gpuConfigSchema } from './gpu.js';
 import { isReserved, overlaps, rangeOf } from './ipv4.js';
 import { networkConfigSchema } from './isolation.js';
-import { DEFAULT_ZONE, isLoopback, nameSchema, zoneSchema } from './names.js';
+import { nameSchema, zoneSchema } from './names.js';
 import { formatSize, parseDuration, parseSize, size } from './quantity.js';
 
 const ipv4 = z

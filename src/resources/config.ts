@@ -1,11 +1,12 @@
 // The config files. Relative paths in them are read from the file's own folder.
 
 import { z } from 'zod';
+import { DEFAULT_ZONE, isLoopback } from './addressing.js';
 import { dnsServerSchema } from './dns-servers.js';
 import { gpuConfigSchema } from './gpu.js';
 import { portRangeSchema } from './host.js';
 import { confinementConfigSchema, networkConfigSchema } from './isolation.js';
-import { addressSchema, DEFAULT_ZONE, isLoopback, nameSchema, portSchema, zoneSchema } from './names.js';
+import { addressSchema, nameSchema, portSchema, zoneSchema } from './names.js';
 import { auditSchema, proxySchema } from './outbound.js';
 import { duration, size } from './quantity.js';
 

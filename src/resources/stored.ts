@@ -204,11 +204,9 @@ export function isRoutable({ status, internal: { replica, goal, claim } }: Store
 export const indexes = {
   microvms: {
     project: (vm) => vm.project,
-
     host: (vm) => vm.internal.claim?.host,
     rule: (vm) => vm.spec.rule && `${vm.project}/${vm.spec.rule}`,
     phase: (vm) => vm.status.phase,
-    named: (vm) => (hasDnsName(vm) ? vm.project : undefined),
     mounting: (vm) =>
       vm.spec.volumes?.length || vm.internal.claim?.instance?.launch.volumes.length ? vm.project : undefined,
     owner: (vm) => vm.internal.owner?.uid,

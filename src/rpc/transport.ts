@@ -2,7 +2,7 @@ import { X509Certificate } from 'node:crypto';
 import { isIP } from 'node:net';
 import { checkServerIdentity, type PeerCertificate } from 'node:tls';
 import { Client, credentials, Server, ServerCredentials, type ServerDuplexStream } from '@grpc/grpc-js';
-import { hostPort } from '../resources/names.js';
+import { hostPort } from '../resources/addressing.js';
 import { MiB } from '../resources/quantity.js';
 import { keyHashOf } from '../runtime/certificates.js';
 import { bindError, type Endpoint } from '../runtime/listen.js';

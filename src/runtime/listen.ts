@@ -1,7 +1,7 @@
 import { once } from 'node:events';
 import type { Server, Socket } from 'node:net';
+import { hostPort } from '../resources/addressing.js';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
-import { hostPort } from '../resources/names.js';
 import type { Running } from './teardown.js';
 
 export interface Endpoint {

@@ -1,7 +1,7 @@
 import type { LookupFunction } from 'node:net';
 import { createSecureContext, rootCertificates, type SecureContext } from 'node:tls';
 import { buildConnector } from 'undici';
-import { DEFAULT_ZONE } from '../resources/names.js';
+import { DEFAULT_ZONE } from '../resources/addressing.js';
 import type { Proxy as ProxyConfig } from '../resources/outbound.js';
 import { readRequired } from './files.js';
 import { certificatesIn } from './pem.js';

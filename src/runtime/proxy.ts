@@ -4,8 +4,8 @@ import { request as requestSecure } from 'node:https';
 import { BlockList, isIP, type Socket } from 'node:net';
 import { unescape as decode } from 'node:querystring';
 import type { SecureContext } from 'node:tls';
+import { hostPort, isLoopback } from '../resources/addressing.js';
 import { messageOf } from '../resources/errors.js';
-import { hostPort, isLoopback } from '../resources/names.js';
 import type { Proxy as ProxyConfig } from '../resources/outbound.js';
 
 /** `entry` is an address or a range. */

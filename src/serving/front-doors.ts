@@ -1,8 +1,8 @@
 // The routes by which functions are called. They pass by the API's router, and build no web Request or Response.
 
 import type { IncomingMessage, ServerResponse } from 'node:http';
-import { createServer } from 'node:http2';
-import type { TLSSocket } from 'node:tls';
+import { createServer, type ServerHttp2Session } from 'node:http2';
+import type { Duplex } from 'node:stream';
 import { Histogram } from 'prom-client';
 import type { AgentConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
@@ -32,7 +32,7 @@ export interface FrontDoorOptions extends EntranceOptions {
 export interface FrontDoors {
   /** False if the route is none of these. With `upgrade`, Node has let go of the socket. */
   takeCall(incoming: IncomingMessage, outgoing: ServerResponse, upgrade: boolean): boolean;
-  takeHttp2(socket: TLSSocket): void;
+  takeHttp2(socket: Duplex, from: string | undefined): void;
   /** For other doors onto the same replicas. */
   entrance: Entrance;
   bodies: Bodies;
@@ -80,21 +80,26 @@ export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
     settings: { maxConcurrentStreams: STREAMS_PER_SESSION, maxHeaderListSize },
     maxSessionMemory: 100,
   });
-  // Closing lets the open streams finish.
-  http2.on('session', (session) => session.setTimeout(IDLE_SESSION_MS, () => session.close()));
-  http2.on('stream', (stream, headers) =>
-    measure(
-      'grpc',
-      () => serveGrpc(stream, headers, entrance, warm),
-      (error) => refuseGrpc(stream, error),
-      () => stream.destroyed || stream.closed,
-    ),
-  );
+  function serveSession(session: ServerHttp2Session, from: string | undefined): void {
+    // Closing lets the open streams finish.
+    session.setTimeout(IDLE_SESSION_MS, () => session.close());
+    session.on('stream', (stream, headers) =>
+      measure(
+        'grpc',
+        () => serveGrpc(stream, { headers, from }, entrance, warm),
+        (error) => refuseGrpc(stream, error),
+        () => stream.destroyed || stream.closed,
+      ),
+    );
+  }
 
   return {
     entrance,
     bodies,
-    takeHttp2: (socket) => void http2.emit('connection', socket),
+    takeHttp2(socket, from) {
+      // The session is made at once. It knows its peer's address only if the socket is a real one.
+      http2.once('session', (session) => serveSession(session, from)).emit('connection', socket);
+    },
     takeCall(incoming, outgoing, upgrade) {
       const route = incoming.url?.startsWith('/fn/')
         ? 'fn'

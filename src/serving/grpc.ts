@@ -94,7 +94,7 @@ function relay(caller: ServerHttp2Stream, replica: ClientHttp2Stream, id: string
 
 export async function serveGrpc(
   caller: ServerHttp2Stream,
-  headers: IncomingHttpHeaders,
+  { headers, from }: { headers: IncomingHttpHeaders; from: string | undefined },
   entrance: Entrance,
   warm: WarmPath,
 ): Promise<void> {
@@ -126,7 +126,6 @@ export async function serveGrpc(
     each?.toString().toLowerCase(),
   );
   if (!id) throw new WeftError('bad_request', 'name the function in the metadata "function-id"');
-  const from = caller.session?.socket.remoteAddress;
   const arrival = {
     method: 'POST',
     path: headers[':path'],

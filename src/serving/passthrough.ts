@@ -8,7 +8,6 @@ import { forCaller } from './headers.js';
 import type { WarmPath } from './paths.js';
 
 const ROUTE = /^\/fn\/([^/?]+)\/([^/?]+)(.*)$/s;
-const KEEPALIVE_MS = 30_000;
 
 async function tunnel(exchange: Exchange, call: Invocation, warm: WarmPath): Promise<void> {
   const { incoming, outgoing, life } = exchange;
@@ -42,7 +41,6 @@ async function tunnel(exchange: Exchange, call: Invocation, warm: WarmPath): Pro
     close();
     throw error;
   }
-  caller.setKeepAlive(true, KEEPALIVE_MS).setNoDelay(true);
   replica.on('error', close).pipe(caller).pipe(replica);
   // What the replica said last must reach the caller, but a caller that then stays is not waited for.
   replica.on('close', () => caller.destroySoon());

@@ -1,6 +1,6 @@
 import { type Server, status } from '@grpc/grpc-js';
+import { applianceName } from '../resources/addressing.js';
 import { addressesOf } from '../resources/config.js';
-import { applianceName } from '../resources/names.js';
 import { callerOf } from '../rpc/transport.js';
 import { type RunOutput, WORKER_SILENCE_MS, workerService } from '../rpc/worker-contract.js';
 import { Notifier } from '../runtime/waiting.js';

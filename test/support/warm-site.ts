@@ -3,7 +3,7 @@ import { Registry } from 'prom-client';
 import { serveProxy } from '../../src/node-daemon/proxy.js';
 import { Replicas } from '../../src/node-daemon/replicas.js';
 import { View } from '../../src/raft-view/view.js';
-import { hostCertificateName } from '../../src/resources/names.js';
+import { hostCertificateName } from '../../src/resources/addressing.js';
 import { createAuthority, createKey, issueCertificate, keyHashOf } from '../../src/runtime/certificates.js';
 import { Notifier, pollUntil } from '../../src/runtime/waiting.js';
 import { WarmCalls } from '../../src/serving/warm-calls.js';

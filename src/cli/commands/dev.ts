@@ -1,9 +1,9 @@
 import { existsSync } from 'node:fs';
 import { type DevCluster, startDev } from '../../dev/dev.js';
 import { DEV_DNS_PORT, type DevSettings, defaultDevDir, devPaths } from '../../dev/layout.js';
+import { DEFAULT_ZONE, hostPort, serviceName } from '../../resources/addressing.js';
 import { defaultPorts } from '../../resources/config.js';
 import { WeftError } from '../../resources/errors.js';
-import { DEFAULT_ZONE, hostPort, serviceName } from '../../resources/names.js';
 import { ownConfigFile } from '../context.js';
 import { aborted, paint, plain, progressLines, stopSignal, tell } from '../terminal.js';
 import { devDirOf } from './dev-folder.js';

@@ -1,7 +1,8 @@
 import { type Command, Option } from 'commander';
 import { z } from 'zod';
+import { isLoopback } from '../../resources/addressing.js';
 import { issuerSchema } from '../../resources/config.js';
-import { addressSchema, isLoopback } from '../../resources/names.js';
+import { addressSchema } from '../../resources/names.js';
 import { duration } from '../../resources/quantity.js';
 import { lazily, nonEmpty, parsedBy, repeated, withExamples } from '../arguments.js';
 import { addBackupCommands } from './backups.js';
