@@ -91,6 +91,8 @@ class PoolLogs {
   /** `tail` is for these. Those that start later are shown from their first line. */
   readonly #atFirst: Set<string>;
   readonly #news = new Notifier();
+  /** Kept here, since the pool may be gone before its failure can be shown. */
+  #lastFailure: StoredPool['lastFailure'];
   #failureShown: string | undefined;
   #limitShown = false;
 
@@ -117,7 +119,7 @@ class PoolLogs {
         await this.#showFailure();
         const busy = await this.#startReaders();
         const more = query.replica ? this.#replicas().length > 0 : means.view.get('pools', this.pool);
-        if (!busy && !(query.follow && more)) return;
+        if (!busy && !(query.follow && more)) return await this.#showFailure();
         await this.#news.until(() => isStale, RETRY_MS, signal);
       }
     } finally {
@@ -131,7 +133,9 @@ class PoolLogs {
   }
 
   #failure(): StoredPool['lastFailure'] {
-    const failure = this.means.view.get('pools', this.pool)?.row.lastFailure;
+    const pool = this.means.view.get('pools', this.pool)?.row;
+    if (pool) this.#lastFailure = pool.lastFailure;
+    const failure = this.#lastFailure;
     return failure?.replica === (this.query.replica ?? failure?.replica) ? failure : undefined;
   }
 
