@@ -28,6 +28,7 @@ if (!isMainThread) {
   const took = [];
   socket.on('message', (answer) => {
     const id = answer.readUInt16BE(0);
+    if (answer.readUInt16BE(6) === 0) throw new Error('a DNS answer has no record');
     took[id] = performance.now() - sentAt[id];
   });
   socket.connect(port, address);

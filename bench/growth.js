@@ -1,6 +1,7 @@
 // What a cluster costs as it grows: `npm run bench:growth -- [HOSTS...] [--guests 100] [--seconds 3]`. One agent, with its
 // etcd and NATS, has one core. The hosts and the load have the other. See docs/performance.md.
 import { execFileSync } from 'node:child_process';
+import { randomInt } from 'node:crypto';
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { parseArgs } from 'node:util';
@@ -13,22 +14,27 @@ import { median } from './peers/contest.js';
 import { dnsperf, writeQueries } from './peers/dnsperf.js';
 import { allRunning } from './peers/placement.js';
 import { readsOf, weftStore, writeRate } from './peers/record-load.js';
-import { CORES, onStage, until } from './peers/stage.js';
+import { cpuMicrosOf, moveToLoadCore, onStage, until } from './peers/stage.js';
 import { startWeft } from './peers/weft.js';
+import { wrk } from './peers/wrk.js';
 import { growHosts } from './simulated-hosts.js';
 
 const { values, positionals } = parseArgs({
   allowPositionals: true,
-  options: { guests: { type: 'string', default: '100' }, seconds: { type: 'string', default: '3' } },
+  options: { guests: { type: 'string', default: '100' }, seconds: { type: 'string', default: '2' } },
 });
 const counts = positionals.length > 0 ? positionals.map(Number) : [100, 1000];
 const [guests, seconds] = [values.guests, values.seconds].map(Number);
 if (![...counts, guests, seconds].every((each) => Number.isInteger(each) && each > 0))
   throw new Error('the numbers of hosts, --guests and --seconds are whole numbers');
 
-/** Longer than the leader's round of all hosts. */
-const IDLE_MS = 6000;
+/** Longer than the leader's round of all hosts, and than its look at what has expired. */
+const IDLE_MS = 12_000;
 const LEASE_MS = 10_000;
+/** Long enough for a lease to lapse. */
+const STRAIN_SECONDS = 12;
+const SAMPLES = 3;
+const MOST_NAMES = 50_000;
 const APPLIED_AT_ONCE = 100;
 /** Leaves room for the microVMs that the measuring itself adds. */
 const HEADROOM = 1.25;
@@ -49,7 +55,8 @@ const ROWS = {
   otherMemory: { label: "etcd's and NATS's, MiB", growth: 12 },
   idleP99: { label: 'DNS p99 when idle, ms' },
   listingP99: { label: 'DNS p99 beside listings, times that', most: 10 },
-  unrenewed: { label: 'Longest without renewal of a lease beside listings, ms', most: LEASE_MS },
+  loadedP99: { label: 'DNS p99 beside a gateway at full load, times that', most: 10 },
+  unrenewed: { label: 'Longest without renewal of a lease meanwhile, ms', most: LEASE_MS },
   start: { label: 'From a start to leading, s', growth: 12 },
   reconnect: { label: 'Then all hosts connect at once, s' },
   dropped: { label: 'Sessions ended meanwhile', most: 0 },
@@ -62,7 +69,7 @@ const peakOf = (pid) => /VmHWM:\s*(\d+)/.exec(proc(pid, 'status'))[1] / 1024;
 
 /** What the agent, etcd and NATS take while `work` runs, in microseconds, and how long it runs. */
 async function cpuOf(dc, work) {
-  const micros = () => sum(dc.pids().flatMap((pid) => proc(pid, 'stat').split(' ').slice(13, 15).map(Number))) * 10_000;
+  const micros = () => sum(dc.pids().map((pid) => cpuMicrosOf(pid)));
   const [before, startedAt] = [micros(), performance.now()];
   const result = await work();
   return { result, micros: micros() - before, ms: performance.now() - startedAt };
@@ -113,30 +120,39 @@ async function measureLoads(stage, weft, call, hosts, named) {
   const idle = await cpuOf(dc, () => dnsP99While(dns, queryFor(0), () => pause(IDLE_MS)));
   const idleWrites = (await dc.metric('weft_view_revision')) - revision;
 
-  for (const host of hosts) host.longestUnrenewedMs = 0;
-  const listingP99 = await dnsP99While(dns, queryFor(0), () => listFor(call, seconds * 1000));
-  const unrenewed = Math.max(...hosts.map(({ longestUnrenewedMs }) => longestUnrenewedMs));
+  for (const host of hosts) host.takeLongestUnrenewedMs();
+  const listingP99 = await dnsP99While(dns, queryFor(0), () => listFor(call, STRAIN_SECONDS * 1000));
+  const headers = { authorization: `Bearer ${weft.token}` };
+  const fullLoad = { seconds: STRAIN_SECONDS, connections: 256, headers };
+  const loadedP99 = await dnsP99While(dns, queryFor(0), () =>
+    wrk(stage, `${dc.origin}/api/v1/projects/acme/microvms/vm-0`, fullLoad),
+  );
+  const unrenewed = Math.max(...hosts.map((host) => host.takeLongestUnrenewedMs()));
 
-  /** With the hosts' heartbeats taken off. The first second warms up. */
+  /** With the hosts' heartbeats taken off. The first run warms up. */
   const costOf = async (load) => {
-    await load(1);
-    const { result, micros, ms } = await cpuOf(dc, () => load(seconds));
-    return (micros - (idle.micros * ms) / idle.ms) / (result.requests ?? result.rate * seconds);
+    await load(seconds);
+    const costs = [];
+    while (costs.length < SAMPLES) {
+      const { result, micros, ms } = await cpuOf(dc, () => load(seconds));
+      costs.push((micros - (idle.micros * ms) / idle.ms) / (result.requests ?? result.rate * seconds));
+    }
+    return median(costs);
   };
-  const some = Array.from({ length: 2000 }, (_, n) => queryFor(Math.floor((n * named) / 2000)));
+  const length = Math.min(named, MOST_NAMES);
+  const some = Array.from({ length }, () => queryFor(randomInt(named)));
   const file = writeQueries(stage, 'names', some);
   return {
     idleWrites,
     idleCpu: idle.micros / idle.ms / 10,
     idleP99: idle.result,
     listingP99: listingP99 / idle.result,
+    loadedP99: loadedP99 / idle.result,
     unrenewed,
     read: await costOf((time) => readsOf(stage, weftStore(weft), time)),
     write: await costOf((time) => writeRate(stage, weft, time)),
     dns: await costOf((time) => dnsperf(stage, dns, { file, seconds: time, rcode: 'NOERROR' })),
-    place: await costOf((time) =>
-      createOneByOne(call, Math.ceil((counts[0] * guests * (HEADROOM - 1) * time) / (seconds + 2))),
-    ),
+    place: await costOf(() => createOneByOne(call, Math.floor((counts[0] * guests * (HEADROOM - 1)) / (SAMPLES + 2)))),
   };
 }
 
@@ -190,7 +206,6 @@ async function measureSizes(stage) {
     const peaks = dc.pids().map(peakOf);
     console.error(`${count} hosts run ${microvms} microVMs, in ${store.toFixed(0)} MiB of records`);
     const restart = await measureRestart(stage, weft, hosts);
-    console.error(`after a restart: ${JSON.stringify(restart)}`);
     const loads = await measureLoads(stage, weft, call, hosts, named);
     const [agentMemory, ...others] = dc.pids().map((pid, index) => Math.max(peakOf(pid), peaks[index]));
     columns.push({ microvms, store, agentMemory, otherMemory: sum(others), ...restart, ...loads });
@@ -224,7 +239,7 @@ function rowOf({ label, growth, most }, figures) {
   return `| ${[label, ...shown, growth ? ratio.toFixed(2) : '', targets.join('; ')].join(' | ')} |`;
 }
 
-execFileSync('taskset', ['--all-tasks', '--pid', '--cpu-list', CORES.load, String(process.pid)]);
+moveToLoadCore();
 const help = helpRatio();
 console.log(
   `"weft --help" takes ${help.toFixed(2)} times as long as "node -e 0"; ${verdict('at most 3', help <= 3)}\n`,

@@ -15,9 +15,8 @@ class SimulatedHost {
   served = false;
   /** How many sessions the leader has ended. */
   dropped = 0;
-  /** The longest that a lease has gone without renewal, counted from the send of the heartbeat before. */
-  longestUnrenewedMs = 0;
-  #grantedAt;
+  #longestUnrenewedMs = 0;
+  #grantedAt = 0;
   #close;
 
   constructor(name, address, tls, sizes) {
@@ -37,9 +36,9 @@ class SimulatedHost {
     };
   }
 
-  /** Keeps a session open until `disconnect`. */
-  connect() {
-    const rpc = dialRpc({ address: this.address, port: 7444 }, this.tls, { name: 'weft-a.weft.internal' });
+  /** Keeps a session with that DC open until `disconnect`. */
+  connect(dc = { name: 'a', address: this.address }) {
+    const rpc = dialRpc({ address: dc.address, port: 7444 }, this.tls, { name: `weft-${dc.name}.weft.internal` });
     const { path, requestSerialize, responseDeserialize } = sessionMethod;
     const call = rpc.makeBidiStreamRequest(path, requestSerialize, responseDeserialize);
     const report = (held) => {
@@ -60,7 +59,7 @@ class SimulatedHost {
     };
     call.on('data', ({ desired, grant }) => {
       if (!open) return;
-      if (grant) this.#noteGrant(grant.sentAtMs);
+      if (grant) this.#noteGrant(grant);
       if (!desired) return;
       const isNews = desired.assignments.length !== this.desired.assignments.length || this.served;
       this.desired = desired;
@@ -71,7 +70,7 @@ class SimulatedHost {
       if (!open) return;
       this.disconnect();
       this.dropped++;
-      const again = setTimeout(() => this.connect(), 50 + 100 * Math.random());
+      const again = setTimeout(() => this.connect(dc), 50 + 100 * Math.random());
       this.#close = () => clearTimeout(again);
     });
     report(this.desired);
@@ -80,18 +79,25 @@ class SimulatedHost {
   disconnect() {
     this.#close?.();
     this.#close = undefined;
-    this.#grantedAt = undefined;
     this.served = false;
   }
 
-  #noteGrant(sentAtMs) {
-    this.longestUnrenewedMs = Math.max(this.longestUnrenewedMs, now() - (this.#grantedAt ?? sentAtMs));
+  /** Since this was last asked: the longest that a lease went without renewal, from the send of the heartbeat before. */
+  takeLongestUnrenewedMs() {
+    const longest = Math.max(this.#longestUnrenewedMs, now() - this.#grantedAt);
+    this.#longestUnrenewedMs = 0;
+    return longest;
+  }
+
+  #noteGrant({ sentAtMs, instances }) {
+    if (instances.length === 0 && this.desired.assignments.some(({ instance }) => instance?.leaseMs)) return;
+    this.#longestUnrenewedMs = Math.max(this.#longestUnrenewedMs, now() - this.#grantedAt);
     this.#grantedAt = sentAtMs;
   }
 }
 
 /** Adds to `hosts` until they are `count`. `client` is an admin's, and `sizesOf(n)` gives the nth's `vcpu` and any `gpus`. */
-export async function growHosts(teardown, { address, ca, client }, hosts, count, sizesOf) {
+export async function growHosts(teardown, { name: dc = 'a', address, ca, client }, hosts, count, sizesOf) {
   const join = async (number) => {
     const name = `host-${number}`;
     await client.hosts.put(name, { spec: { az: 'a' } });
@@ -106,7 +112,7 @@ export async function growHosts(teardown, { address, ca, client }, hosts, count,
       .finally(() => door.close());
     const host = new SimulatedHost(name, address, { ca, key, cert }, sizesOf(number));
     teardown.defer(() => host.disconnect());
-    host.connect();
+    host.connect({ name: dc, address });
     hosts.push(host);
   };
   let next = hosts.length;

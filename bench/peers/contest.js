@@ -6,15 +6,17 @@ export function median(values) {
 }
 
 /**
- * A contest is `{ work, entrants, target }`. Each entrant is `(seconds) => { rate, p99Ms? }`, and throws on a wrong answer.
+ * A contest is `{ work, entrants, target, check }`. Each entrant is `(seconds) => { rate, p99Ms? }`, and throws on a wrong answer.
  * The first is the one that is judged. `target` is `{ entrant, ratio, p99? }`, where `p99` asks for one that is no worse.
+ * `check` throws if what the runs have left behind is wrong.
  */
-export async function hold({ work, entrants, target }, { rounds, seconds }) {
+export async function hold({ work, entrants, target, check }, { rounds, seconds }) {
   const names = Object.keys(entrants);
   const runs = new Map(names.map((name) => [name, []]));
   for (const name of names) await entrants[name](seconds);
   for (let round = 0; round < rounds; round++)
     for (const name of round % 2 ? names.toReversed() : names) runs.get(name).push(await entrants[name](seconds));
+  await check?.();
 
   const own = runs.get(names[0]);
   const p99Of = (results) => median(results.map(({ p99Ms }) => p99Ms));

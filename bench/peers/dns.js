@@ -120,14 +120,14 @@ async function checkAnswer({ address }, query, rcode) {
     {
       header: [header.rcode, header.aa, header.tc],
       questions,
-      answers: answers.map(({ ttl, weight, port }) => [ttl, weight, port]),
+      answers: answers.map(({ ttl, weight, port, target }) => [ttl, weight, port, target.split('.')[0].toLowerCase()]),
       glue: additionals.flatMap((record) => record.address ?? []),
       soa: authorities.some(({ type }) => type === Packet.TYPE.SOA),
     },
     {
       header: [Packet.RCODE[rcode], 1, 0],
       questions: Packet.parse(query).questions,
-      answers: exists ? [[5, 33, 7443]] : [],
+      answers: exists ? [[5, 33, 7443, 'weft-a']] : [],
       glue: exists ? [address] : [],
       soa: !exists,
     },

@@ -78,6 +78,6 @@ export async function* contests(stage) {
     work: 'Placing microVMs end to end, on 1,000 hosts',
     entrants: { Weft: place, "Weft's own writes": (seconds) => writeRate(stage, weft, seconds) },
     target: { entrant: "Weft's own writes", ratio: 0.5 },
+    check: () => checkClaims(weft, hosts, answered),
   };
-  await checkClaims(weft, hosts, answered);
 }

@@ -48,13 +48,14 @@ async function startTraefik(stage, { at, pem, provider }) {
     },
     tls: { stores: { default: { defaultCertificate: { certFile: pem, keyFile: pem } } } },
   };
-  stage.start('traefik', [
-    await fromConda('traefik'),
-    '--global.checkNewVersion=false',
-    '--global.sendAnonymousUsage=false',
-    `--entryPoints.gateway.address=${at}`,
-    `--providers.file.filename=${stage.write('traefik-routes.yaml', JSON.stringify(routes))}`,
-  ]);
+  // In a file, because one in /etc would override flags.
+  const settings = {
+    global: { checkNewVersion: false, sendAnonymousUsage: false },
+    entryPoints: { gateway: { address: at } },
+    providers: { file: { filename: stage.write('traefik-routes.yaml', JSON.stringify(routes)) } },
+  };
+  const file = stage.write('traefik-settings.yaml', JSON.stringify(settings));
+  stage.start('traefik', [await fromConda('traefik'), `--configFile=${file}`]);
 }
 
 function startNginxProxy(stage, { at, pem, provider }) {
@@ -102,12 +103,13 @@ async function startFunction(stage, { client, ca, dcs: [{ origin }] }) {
   return `${origin}/fn/acme/chat${CHAT_PATH}`;
 }
 
-async function checkMetering([dc]) {
+async function checkMetering([dc], answered) {
   const calls = await dc.metric('weft_model_calls_total{model="acme/small",outcome="ok"}');
   const tokens = await dc.metric('weft_model_tokens_total{model="acme/small",type="completion"}');
   // A call that wrk left at its end may have been answered too.
   const left = (await dc.metric('weft_model_calls_total{model="acme/small",outcome="aborted"}')) || 0;
   const metered = tokens / USAGE.completion_tokens;
+  assert.ok(calls >= answered, `${answered} calls were answered, and ${calls} metered`);
   assert.ok(metered >= calls && metered <= calls + left, `${tokens} tokens were metered for ${calls} calls`);
 }
 
@@ -116,12 +118,14 @@ export async function* contests(stage, wants) {
   const { ca, token, issuer, keys, dcs } = weft;
   const forged = token.replace(/.{8}$/, 'AAAAAAAA');
   const entrants = {};
+  let answered = 0;
   const enter = async (name, url, checksToken) => {
     await until(name, () => checkAnswer(url, { ca, token }), 60_000);
     if (checksToken) assert.equal((await ask(url, { ca, token: forged })).status, 401, `${name} took a forged token`);
     entrants[name] = async (seconds) => {
       const result = await chatLoad(stage, url, token, { seconds, connections: CONNECTIONS });
       await checkAnswer(url, { ca, token });
+      if (name === 'Weft') answered += result.requests;
       return result;
     };
   };
@@ -136,6 +140,5 @@ export async function* contests(stage, wants) {
     await enter(name, `https://${at}${CHAT_PATH}`, checksToken);
   }
   if (wants('function')) await enter('Weft, to a warm function', await startFunction(stage, weft), true);
-  yield { work: 'Calls to an external model', entrants, target: { entrant: 'HAProxy', ratio: 0.8 } };
-  await checkMetering(dcs);
+  yield { work: 'Calls to an external model', entrants, target: { entrant: 'HAProxy', ratio: 0.8 }, check: () => checkMetering(dcs, answered) };
 }

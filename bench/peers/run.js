@@ -1,12 +1,12 @@
 // Weft beside its peers: `npm run bench -- [GROUP...] [--rounds 5] [--seconds 4] [--only NAME,...]`. See docs/performance.md.
-import { execFileSync } from 'node:child_process';
-import { availableParallelism, cpus } from 'node:os';
+import { cpus } from 'node:os';
 import { parseArgs } from 'node:util';
 import { HEADING, hold, rowOf } from './contest.js';
-import { CORES, onStage } from './stage.js';
+import { versions } from './programs.js';
+import { moveToLoadCore, onStage } from './stage.js';
 
 /** Each is a file here whose `contests(stage, wants)` starts the servers for which `wants(name)` holds, and yields its contests. */
-const GROUPS = ['dns', 'api', 'proxy', 'placement'];
+const GROUPS = ['dns', 'api', 'proxy', 'placement', 'cores'];
 
 const { values, positionals } = parseArgs({
   allowPositionals: true,
@@ -21,10 +21,9 @@ const unknown = positionals.find((group) => !GROUPS.includes(group));
 if (unknown) throw new Error(`there is no group ${unknown}; the groups are: ${GROUPS.join(', ')}`);
 if (!Object.values(timing).every((each) => Number.isInteger(each) && each > 0))
   throw new Error('--rounds and --seconds take whole numbers');
-if (availableParallelism() < 2) throw new Error('this needs two cores');
 const wants = (name) => values.only?.toLowerCase().split(',').includes(name.toLowerCase()) ?? true;
 
-execFileSync('taskset', ['--all-tasks', '--pid', '--cpu-list', CORES.load, String(process.pid)]);
+moveToLoadCore();
 console.log(
   `${cpus()[0].model}, Node ${process.version}; medians of ${timing.rounds} rounds of ${timing.seconds} s\n\n${HEADING}`,
 );
@@ -38,3 +37,4 @@ for (const group of positionals.length > 0 ? positionals : GROUPS) {
     }
   });
 }
+console.log(`\n${[...versions].map((pair) => pair.join(' ')).join(', ')}`);

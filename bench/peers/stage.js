@@ -1,9 +1,10 @@
 // The folder, the cores and the processes of one benchmark.
-import { spawn } from 'node:child_process';
+import { execFileSync, spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { closeSync, mkdirSync, mkdtempSync, openSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
-import { tmpdir } from 'node:os';
+import { availableParallelism, tmpdir } from 'node:os';
 import { dirname, join } from 'node:path';
+import { userFolder } from '../../dist/runtime/files.js';
 import { Teardown } from '../../dist/runtime/teardown.js';
 import { pause } from '../../dist/runtime/waiting.js';
 
@@ -23,6 +24,17 @@ export async function until(what, check, timeoutMs = 180_000) {
     }
     if (performance.now() > deadline) throw new Error(`gave up waiting for ${what}`, { cause });
   }
+}
+
+export function moveToLoadCore() {
+  if (availableParallelism() < 2) throw new Error('this needs two cores');
+  execFileSync('taskset', ['--all-tasks', '--pid', '--cpu-list', CORES.load, String(process.pid)]);
+}
+
+/** The CPU time of a process, or of one of its threads, in microseconds. */
+export function cpuMicrosOf(pid, thread) {
+  const fields = readFileSync(`/proc/${pid}${thread ? `/task/${thread}` : ''}/stat`, 'utf8').split(') ')[1].split(' ');
+  return (Number(fields[11]) + Number(fields[12])) * 10_000;
 }
 
 export class Stage extends Teardown {
@@ -53,7 +65,8 @@ export class Stage extends Teardown {
     const output = openSync(log, 'a');
     const child = spawn('taskset', ['--cpu-list', core, ...command], {
       cwd: this.dir,
-      env: { ...process.env, ...env },
+      // A peer takes settings, and the addresses of other servers, from its environment.
+      env: { PATH: process.env.PATH, HOME: this.dir, XDG_CACHE_HOME: dirname(userFolder('CACHE')), ...env },
       stdio: ['ignore', output, output],
     });
     closeSync(output);
