@@ -8,7 +8,7 @@ function gateOf(slowness = 1) {
   const [started, refused] = [[], []];
   const call = async (owner, at) => {
     try {
-      if (!gate.take()) await gate.wait(owner);
+      await gate.wait(owner);
       started.push(`${owner} ${at}`);
     } catch (error) {
       refused.push(`${owner} ${error.status}`);
@@ -23,19 +23,19 @@ describe('the start of calls', () => {
     const { gate, started, send } = gateOf();
     const all = Promise.all([send('loud', 1000), send('quiet', 1)]);
     await nextTurn();
-    expect(started).toHaveLength(64);
-    expect(started[33]).toBe('quiet 0');
+    expect(started).toHaveLength(32);
+    expect(started[1]).toBe('quiet 0');
     await all;
     expect(started.filter((each) => each !== 'quiet 0')).toEqual(Array.from({ length: 1000 }, (_, at) => `loud ${at}`));
-    expect([gate.waiting, gate.take()]).toEqual([0, true]);
+    expect(gate.waiting).toBe(0);
   });
 
   it.each([
     ['a burst', 5000, 0, 1, false],
-    ['a short line, however slow the appliance is', 150, 60_000, 1, false],
+    ['a short line, however slow the appliance is', 120, 60_000, 1, false],
     ['a long line in an appliance that is known to be slow', 1000, 2000, 5, false],
     ['a long line that does not move', 1000, 600, 1, true],
-    ['a line that is full', 32 + 8192, 0, 1, true],
+    ['a line that is full', 8192, 0, 1, true],
   ])('after %s', async (_, calls, laterMs, slowness, refuses) => {
     const { clock, started, refused, send } = gateOf(slowness);
     const first = send('loud', calls);

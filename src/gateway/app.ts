@@ -56,7 +56,7 @@ export function createApp(
     return failure(new WeftError('internal', 'something went wrong in the appliance; its log has the cause'));
   }
 
-  function turnOf({ user, apiKey }: Identity): Promise<void> | undefined {
+  function turnOf({ user, apiKey }: Identity): Promise<void> {
     try {
       return entrance.turnOf({ name: user, project: apiKey?.project });
     } catch (error) {
@@ -74,8 +74,7 @@ export function createApp(
     else if (operation.access === 'join-token') call.identity = await callers.joiningHost(call.name, call.token);
     else call.identity = await callers.renewingHost(call.name, call.token);
     view.requireSynced();
-    const turn = isHost ? undefined : turnOf(call.identity);
-    if (turn) await turn;
+    if (!isHost) await turnOf(call.identity);
     const minRevision = Number(checkedHeader(incoming, 'Weft-Min-Revision') ?? 0);
     if (minRevision > view.revision && !(await view.reach(minRevision, CATCH_UP_MS))) {
       throw new WeftError('unavailable', `this appliance has not reached revision ${minRevision} yet`);

@@ -32,6 +32,7 @@ export class RemoteLinks {
   readonly #links = new Map<string, { pool: Pool; connect: buildConnector.connector }>();
   /** The errors of connections that had been answered on before. */
   readonly #afterUse = new WeakSet<Error>();
+  #turn: Promise<void> | undefined;
 
   constructor(
     private readonly outbound: Outbound,
@@ -42,7 +43,9 @@ export class RemoteLinks {
     const { pool, connect } = this.#links.get(endpoint.id) ?? this.#open(endpoint);
     const sentAt = performance.now();
     try {
-      return await exchange(pool, request);
+      const answer = await exchange(pool, request);
+      if ('bytes' in answer) await this.#endOfTurn();
+      return answer;
     } catch (error) {
       const wasStale =
         error instanceof Unanswered &&
@@ -70,6 +73,17 @@ export class RemoteLinks {
 
   async stop(): Promise<void> {
     await Promise.all([...this.#links.values()].map(({ pool }) => pool.destroy()));
+  }
+
+  /** The answers of one turn of the event loop go on together, for the reason that calls start together. */
+  #endOfTurn(): Promise<void> {
+    this.#turn ??= new Promise((resolve) =>
+      setImmediate(() => {
+        this.#turn = undefined;
+        resolve();
+      }),
+    );
+    return this.#turn;
   }
 
   #open({ id, origin, ca }: Endpoint): { pool: Pool; connect: buildConnector.connector } {

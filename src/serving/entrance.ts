@@ -92,10 +92,10 @@ export class Entrance {
     options.signal.addEventListener('abort', () => clearInterval(timer));
   }
 
-  /** What to wait for, if the caller's request cannot start at once. Throws `too_many_requests`. */
-  turnOf({ name, project }: Pick<Caller, 'name' | 'project'>): Promise<void> | undefined {
+  /** Settles when the caller's request may start. Throws `too_many_requests`. */
+  turnOf({ name, project }: Pick<Caller, 'name' | 'project'>): Promise<void> {
     // All the keys of a project share a line, or more keys would buy more turns.
-    return this.#starts.take() ? undefined : this.#starts.wait(project ? `api-key/${project}` : name);
+    return this.#starts.wait(project ? `api-key/${project}` : name);
   }
 
   /** It also waits for the caller's turn. */
@@ -103,8 +103,7 @@ export class Entrance {
     const { view, identify } = this.options;
     const caller = await identify(headers.authorization);
     view.requireSynced();
-    const turn = this.turnOf(caller);
-    if (turn) await turn;
+    await this.turnOf(caller);
     const wanted = headers['weft-min-revision'];
     if (wanted === undefined) return caller;
     if (!revisionSchema.safeParse(wanted).success)
