@@ -2,10 +2,17 @@
 import { createSocket } from 'node:dgram';
 import { once } from 'node:events';
 import { isMainThread, parentPort, Worker, workerData } from 'node:worker_threads';
+import { Packet } from 'dns2';
 import { pause } from '../dist/runtime/waiting.js';
 
 const EVERY_MS = 4;
 const LAST_ANSWER_MS = 300;
+
+export function srvQuery(name) {
+  const packet = new Packet();
+  packet.questions.push({ name, type: Packet.TYPE.SRV, class: Packet.CLASS.IN });
+  return packet.toBuffer();
+}
 
 /** The p99 of the answers to `query` while `work` runs, in milliseconds. One that never comes counts until the end. */
 export async function dnsP99While({ address, port }, query, work) {

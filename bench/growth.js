@@ -3,13 +3,11 @@
 import { execFileSync } from 'node:child_process';
 import { randomInt } from 'node:crypto';
 import { readFileSync } from 'node:fs';
-import { join } from 'node:path';
 import { parseArgs } from 'node:util';
-import { Packet } from 'dns2';
 import { Pool } from 'undici';
 import { packageFile } from '../dist/runtime/files.js';
 import { pause } from '../dist/runtime/waiting.js';
-import { dnsP99While } from './dns-probe.js';
+import { dnsP99While, srvQuery } from './dns-probe.js';
 import { median } from './peers/contest.js';
 import { dnsperf, writeQueries } from './peers/dnsperf.js';
 import { allRunning } from './peers/placement.js';
@@ -75,12 +73,7 @@ async function cpuOf(dc, work) {
   return { result, micros: micros() - before, ms: performance.now() - startedAt };
 }
 
-function queryFor(number) {
-  const packet = new Packet();
-  const name = `_80._tcp.vm-${number}.acme.vm.weft.internal`;
-  packet.questions.push({ name, type: Packet.TYPE.SRV, class: Packet.CLASS.IN });
-  return packet.toBuffer();
-}
+const queryFor = (number) => srvQuery(`_80._tcp.vm-${number}.acme.vm.weft.internal`);
 
 /** Every tenth has a lease. It goes through no client, which would have the answers kept for its idempotency keys. */
 async function addMicroVms(call, from, to) {
@@ -157,7 +150,7 @@ async function measureLoads(stage, weft, call, hosts, named) {
 }
 
 /** As after a change of leader: the new one has heard from no host, and all call at once. */
-async function measureRestart(stage, { dcs: [dc] }, hosts) {
+async function measureRestart({ dcs: [dc] }, hosts) {
   for (const host of hosts) host.disconnect();
   await dc.restart();
   const startedAt = performance.now();
@@ -170,7 +163,7 @@ async function measureRestart(stage, { dcs: [dc] }, hosts) {
   await until('the hosts to be served', () => hosts.every(({ served }) => served));
   const servedAt = performance.now();
   await pause(2000);
-  const log = readFileSync(join(stage.dir, `weft-${dc.address}-${dc.name}.log`), 'utf8');
+  const log = dc.log();
   return {
     start: (ledAt - startedAt) / 1000,
     reconnect: (servedAt - ledAt) / 1000,
@@ -205,7 +198,7 @@ async function measureSizes(stage) {
     const store = (await dc.metric('weft_store_bytes')) / MiB;
     const peaks = dc.pids().map(peakOf);
     console.error(`${count} hosts run ${microvms} microVMs, in ${store.toFixed(0)} MiB of records`);
-    const restart = await measureRestart(stage, weft, hosts);
+    const restart = await measureRestart(weft, hosts);
     const loads = await measureLoads(stage, weft, call, hosts, named);
     const [agentMemory, ...others] = dc.pids().map((pid, index) => Math.max(peakOf(pid), peaks[index]));
     columns.push({ microvms, store, agentMemory, otherMemory: sum(others), ...restart, ...loads });

@@ -1,4 +1,4 @@
-// Hosts that join with a token and speak the real gRPC. They run nothing, and report every guest as running.
+// Hosts that join with a token and speak the real gRPC. They run nothing, and report every guest as running, or as booting.
 import { Transport } from '../dist/client/transport.js';
 import { sessionMethod } from '../dist/rpc/contract.js';
 import { dialRpc } from '../dist/rpc/transport.js';
@@ -18,6 +18,9 @@ class SimulatedHost {
   #longestUnrenewedMs = 0;
   #grantedAt = 0;
   #close;
+  #report;
+  /** While set, only these instances are past their boot. */
+  #booted;
 
   constructor(name, address, tls, sizes) {
     this.name = name;
@@ -45,10 +48,11 @@ class SimulatedHost {
       const guests = this.desired.assignments.map(({ uid, instance }) => ({
         uid,
         instance: instance?.id,
-        state: { phase: 'running' },
+        state: { phase: this.#booted?.has(instance?.id) === false ? 'booting' : 'running' },
       }));
       call.write({ sentAtMs: now(), report: { guests }, inventory: this.inventory, held });
     };
+    this.#report = report;
     const heartbeat = setInterval(() => call.write({ sentAtMs: now() }), HEARTBEAT_MS);
     let open = true;
     this.#close = () => {
@@ -74,6 +78,17 @@ class SimulatedHost {
       this.#close = () => clearTimeout(again);
     });
     report(this.desired);
+  }
+
+  /** New guests boot until `finishBoots`. */
+  holdBoots() {
+    this.#booted = new Set(this.desired.assignments.map(({ instance }) => instance?.id));
+  }
+
+  finishBoots() {
+    const isNews = this.#booted.size !== this.desired.assignments.length;
+    this.#booted = undefined;
+    if (isNews) this.#report();
   }
 
   disconnect() {

@@ -8,7 +8,8 @@ import { wrk } from './wrk.js';
 
 const LOADS = {
   Reads: (stage, weft, seconds) => readsOf(stage, weftStore(weft), seconds),
-  'Calls to a model': (stage, { dcs: [dc], token }, seconds) => chatLoad(stage, dc.origin + CHAT_PATH, token, { seconds }),
+  'Calls to a model': (stage, { dcs: [dc], token }, seconds) =>
+    chatLoad(stage, dc.origin + CHAT_PATH, token, { seconds }),
   'New connections': (stage, { dcs: [dc] }, seconds) =>
     wrk(stage, `${dc.origin}/healthz`, { seconds, headers: { Connection: 'close' } }),
 };

@@ -187,6 +187,6 @@ export async function* contests(stage, wants) {
         return result;
       };
     }
-    if (loads.size > 0) yield { work, entrants, target: { entrant: 'CoreDNS', ratio } };
+    if (loads.size > 0) yield { work, entrants, warmUpSeconds: 3, target: { entrant: 'CoreDNS', ratio } };
   }
 }

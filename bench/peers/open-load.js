@@ -10,9 +10,9 @@ export async function dial(origin, ca) {
   return socket.on('error', () => {});
 }
 
-export function requestOf(path, token, body) {
+export function requestOf(method, path, token, body) {
   const head = [
-    `${body === undefined ? 'GET' : 'POST'} ${path} HTTP/1.1`,
+    `${method} ${path} HTTP/1.1`,
     'host: weft',
     `authorization: Bearer ${token}`,
     ...(body === undefined ? [] : ['content-type: application/json', `content-length: ${Buffer.byteLength(body)}`]),
@@ -20,13 +20,14 @@ export function requestOf(path, token, body) {
   return Buffer.from(`${head.join('\r\n')}\r\n\r\n${body ?? ''}`);
 }
 
-/** Kept connections that send one request, whose answers must state their length. */
+/** Kept connections that send what `requestOf(n)` gives. The answers must state their length. */
 export class OpenLoad {
   #idle = [];
   #all = [];
+  #sent = 0;
 
-  constructor(request) {
-    this.request = request;
+  constructor(requestOf) {
+    this.requestOf = requestOf;
   }
 
   async open(origin, ca, connections) {
@@ -57,7 +58,7 @@ export class OpenLoad {
           if (!result.byStatus.has(status)) result.byStatus.set(status, []);
           result.byStatus.get(status).push(performance.now() - sentAt);
         };
-        connection.socket.write(this.request);
+        connection.socket.write(this.requestOf(this.#sent++));
       }
     }
     for (const deadline = performance.now() + 30_000; open > 0; await pause(10))

@@ -1,5 +1,5 @@
 // New microVMs, one to a request, on 1,000 hosts. The answer comes when the claim is committed. Meanwhile the hosts get
-// their desired state and report, so each microVM is written twice.
+// their desired state, and report their guests as booting. If they run at once, each microVM is written a second time.
 import { growHosts } from '../simulated-hosts.js';
 import { writeRate } from './record-load.js';
 import { until } from './stage.js';
@@ -68,15 +68,22 @@ export async function* contests(stage) {
   await growHosts(stage, { ...weft, address: dc.address }, hosts, HOSTS, sizesOf);
   await until('the hosts', async () => (await dc.metric('weft_hosts{phase="Ready"}')) === HOSTS);
   let answered = 0;
-  const place = async (seconds) => {
+  const place = async (seconds, slowBoots) => {
+    if (slowBoots) for (const host of hosts) host.holdBoots();
     const result = await createMicroVms(stage, weft, seconds);
+    if (slowBoots) for (const host of hosts) host.finishBoots();
     answered += result.requests;
     await allRunning(weft);
     return result;
   };
   yield {
     work: 'Placing microVMs end to end, on 1,000 hosts',
-    entrants: { Weft: place, "Weft's own writes": (seconds) => writeRate(stage, weft, seconds) },
+    entrants: {
+      Weft: (seconds) => place(seconds, true),
+      "Weft's own writes": (seconds) => writeRate(stage, weft, seconds),
+      'Weft, with guests that run at once': (seconds) => place(seconds, false),
+    },
+    warmUpSeconds: 20,
     target: { entrant: "Weft's own writes", ratio: 0.5 },
     check: () => checkClaims(weft, hosts, answered),
   };

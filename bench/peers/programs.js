@@ -6,14 +6,24 @@ import { userFolder } from '../../dist/runtime/files.js';
 import { runProgram } from '../../dist/runtime/processes.js';
 import { program, provide } from '../../dist/toolchain/tools.js';
 
-const VERSION_FLAGS = { coredns: '-version', knotd: '-V', haproxy: '-v', nginx: '-v', nomad: 'version', consul: 'version', traefik: 'version' };
+const VERSION_FLAGS = {
+  coredns: '-version',
+  knotd: '-V',
+  haproxy: '-v',
+  nginx: '-v',
+  nomad: 'version',
+  consul: 'version',
+  traefik: 'version',
+};
 
 /** Of the peers that have been asked for. */
 export const versions = new Map();
 
 function noted(name, path) {
   if (VERSION_FLAGS[name] && !versions.has(name)) {
-    const { stdout, stderr } = spawnSync(path, [VERSION_FLAGS[name]], { env: { PATH: process.env.PATH, CHECKPOINT_DISABLE: '1' } });
+    const { stdout, stderr } = spawnSync(path, [VERSION_FLAGS[name]], {
+      env: { PATH: process.env.PATH, CHECKPOINT_DISABLE: '1' },
+    });
     versions.set(name, /\d+\.\d+\.\d+/.exec(`${stdout}${stderr}`)?.[0]);
   }
   return path;

@@ -140,5 +140,10 @@ export async function* contests(stage, wants) {
     await enter(name, `https://${at}${CHAT_PATH}`, checksToken);
   }
   if (wants('function')) await enter('Weft, to a warm function', await startFunction(stage, weft), true);
-  yield { work: 'Calls to an external model', entrants, target: { entrant: 'HAProxy', ratio: 0.8 }, check: () => checkMetering(dcs, answered) };
+  yield {
+    work: 'Calls to an external model',
+    entrants,
+    target: { entrant: 'HAProxy', ratio: 0.8 },
+    check: () => checkMetering(dcs, answered),
+  };
 }

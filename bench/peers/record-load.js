@@ -46,24 +46,24 @@ export async function readsOf(stage, store, seconds) {
   return result;
 }
 
-export async function writesTo(stage, store, seconds) {
+export async function writesTo(stage, store, seconds, clients = CLIENTS) {
   const run = crypto.randomUUID().slice(0, 8);
   const { origin, headers, path, body } = store;
   const result = await wrk(stage, origin, {
     seconds,
-    connections: CLIENTS,
+    connections: clients,
     headers,
     script: WRITES,
     args: [path, body, run],
   });
   // wrk drops its first request, and those that were under way at the end may or may not have landed.
-  const written = Array.from({ length: Math.min(RECORDS, result.requests - CLIENTS) }, (_, n) => (n + 2) % RECORDS);
+  const written = Array.from({ length: Math.min(RECORDS, result.requests - clients) }, (_, n) => (n + 2) % RECORDS);
   const values = await withCalls(store, (call) => Promise.all(written.map((record) => call('GET', record))));
   const old = values.map(store.read).filter((value) => {
     const [itsRun, sent] = value.split('-');
     return itsRun !== run || Number(sent) <= result.requests - RECORDS;
   });
-  if (old.length > CLIENTS) throw new Error(`${old.length} records of ${origin} lack their last write`);
+  if (old.length > clients) throw new Error(`${old.length} records of ${origin} lack their last write`);
   return result;
 }
 

@@ -1,4 +1,4 @@
-// Weft beside its peers: `npm run bench -- [GROUP...] [--rounds 5] [--seconds 4] [--only NAME,...]`. See docs/performance.md.
+// Weft beside its peers: `npm run bench -- [GROUP...] [--rounds 5] [--seconds 3] [--only NAME,...]`. See docs/performance.md.
 import { cpus } from 'node:os';
 import { parseArgs } from 'node:util';
 import { HEADING, hold, rowOf } from './contest.js';
@@ -12,7 +12,7 @@ const { values, positionals } = parseArgs({
   allowPositionals: true,
   options: {
     rounds: { type: 'string', default: '5' },
-    seconds: { type: 'string', default: '4' },
+    seconds: { type: 'string', default: '3' },
     only: { type: 'string' },
   },
 });

@@ -15,10 +15,11 @@ const STOP_MS = 15_000;
 /** Waits until `check` gives something truthy, and gives that. It may throw meanwhile. */
 export async function until(what, check, timeoutMs = 180_000) {
   const deadline = performance.now() + timeoutMs;
-  for (let cause; ; await pause(100)) {
+  for (let cause; ; await pause(250)) {
     try {
       const result = await check();
       if (result) return result;
+      cause = undefined;
     } catch (error) {
       cause = error;
     }
@@ -33,7 +34,9 @@ export function moveToLoadCore() {
 
 /** The CPU time of a process, or of one of its threads, in microseconds. */
 export function cpuMicrosOf(pid, thread) {
-  const fields = readFileSync(`/proc/${pid}${thread ? `/task/${thread}` : ''}/stat`, 'utf8').split(') ')[1].split(' ');
+  const fields = readFileSync(`/proc/${pid}${thread ? `/task/${thread}` : ''}/stat`, 'utf8')
+    .split(') ')[1]
+    .split(' ');
   return (Number(fields[11]) + Number(fields[12])) * 10_000;
 }
 

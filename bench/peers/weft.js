@@ -61,6 +61,7 @@ export async function startWeft(stage, { dcs: count = 1, settings, core } = {}) 
         await dc.agent.stop();
         dc.agent = start();
       },
+      log: () => readFileSync(join(stage.dir, `${folder}-${name}.log`), 'utf8'),
       pids: () => [
         dc.agent.pid,
         ...['etcd', 'nats'].map((each) => Number(readFileSync(join(dir, `${each}.pid`), 'utf8'))),

@@ -53,17 +53,12 @@ function describeState(metrics: Registry, view: View, office: Office, peers: Pee
     'As this agent sees them',
     () => peers.describe().members.filter(({ healthy }) => healthy).length,
   );
-  census(metrics, 'weft_microvms', 'MicroVMs by phase', 'phase', () =>
-    view.all('microvms').map(({ row }) => row.status.phase),
-  );
-  census(metrics, 'weft_functions', 'Functions by phase', 'phase', () =>
-    view.all('functions').map(({ row }) => row.status.phase),
-  );
-  census(metrics, 'weft_tasks', 'Tasks by phase', 'phase', () => view.all('tasks').map(({ row }) => row.status.phase));
-  census(metrics, 'weft_models', 'Models by phase', 'phase', () =>
-    view.all('models').map(({ row }) => row.status.phase),
-  );
-  census(metrics, 'weft_hosts', 'Hosts by phase', 'phase', () => view.all('hosts').map(({ row }) => row.status.phase));
+  census(metrics, 'weft_microvms', 'MicroVMs by phase', 'phase', () => view.counts('microvms', 'phase'));
+  const kinds = { functions: 'Functions', tasks: 'Tasks', models: 'Models', hosts: 'Hosts' };
+  for (const table of ['functions', 'tasks', 'models', 'hosts'] as const)
+    census(metrics, `weft_${table}`, `${kinds[table]} by phase`, 'phase', () =>
+      view.all(table).map(({ row }) => [row.status.phase, 1]),
+    );
 }
 
 /** Starts one appliance. It returns once all its ports are open, which may be long before there is a quorum. */

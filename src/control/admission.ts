@@ -7,7 +7,7 @@ import { formatSize } from '../resources/quantity.js';
 import { recordId } from '../resources/stored.js';
 import type { Keyring } from '../runtime/secrets.js';
 import { applyBatch, authorizeRecords } from './apply.js';
-import { type Answer, type Outcome, policyOf, type WriteRequest, withRevision } from './commands.js';
+import { type Answer, type Outcome, type policiesOf, type WriteRequest, withRevision } from './commands.js';
 import { rollBack } from './functions.js';
 import { authorize } from './grants.js';
 import { actOnHost } from './host-actions.js';
@@ -29,13 +29,14 @@ export interface Admission {
   locks: Locks;
   keyring: Keyring;
   config: AgentConfig;
+  policyOf: ReturnType<typeof policiesOf>;
   quotaBytes: number;
   view: View;
 }
 
 function run(draft: Draft, { command, identity, pins }: WriteRequest, admission: Admission): Outcome {
-  const { locks, config, keyring } = admission;
-  const policy = policyOf(config, keyring, identity, pins);
+  const { locks, config } = admission;
+  const policy = admission.policyOf(identity, pins);
   switch (command.op) {
     case 'put':
       return putRecord(draft, command.plural, command, policy);

@@ -87,20 +87,13 @@ export interface Policy {
   pins: Pins;
 }
 
-export function policyOf(
+/** Gives the policy for each write. */
+export function policiesOf(
   { moveLease, reserveAfter, limits }: AgentConfig,
   keyring: Keyring,
-  identity: Identity,
-  pins: Pins = {},
-): Policy {
-  return {
-    identity,
-    keyring,
-    pins,
-    limits,
-    moveLeaseMs: parseDuration(moveLease),
-    reserveAfterMs: parseDuration(reserveAfter),
-  };
+): (identity: Identity, pins?: Pins) => Policy {
+  const [moveLeaseMs, reserveAfterMs] = [parseDuration(moveLease), parseDuration(reserveAfter)];
+  return (identity, pins = {}) => ({ identity, keyring, pins, limits, moveLeaseMs, reserveAfterMs });
 }
 
 export interface Outcome {

@@ -8,7 +8,7 @@ import { parseDuration, parseSize } from '../resources/quantity.js';
 import { type Loop, startLoop } from '../runtime/waiting.js';
 import { admit } from './admission.js';
 import { listAppliances } from './appliances.js';
-import type { Answer, WriteRequest } from './commands.js';
+import { type Answer, policiesOf, type WriteRequest } from './commands.js';
 import { showOnFunction } from './functions.js';
 import { HostSession, type SessionCall } from './host-session.js';
 import { expireReplies } from './idempotency.js';
@@ -44,7 +44,9 @@ export class Leader {
     const { signal } = term;
     const locks = new Locks();
 
-    const admission = { term, locks, keyring: pki.keyring, view, config, quotaBytes: parseSize(config.etcd.quota) };
+    const { keyring } = pki;
+    const policyOf = policiesOf(config, keyring);
+    const admission = { term, locks, keyring, view, config, policyOf, quotaBytes: parseSize(config.etcd.quota) };
     this.write = (request, giveUp) => admit(admission, request, giveUp);
     this.#moves = new Moves(view, term, parseDuration(config.moveLease));
 

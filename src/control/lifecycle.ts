@@ -30,8 +30,18 @@ export function withStatus(state: State, vm: Vm, condition: Condition): Vm {
   const address = host?.status.address;
   const endpoints =
     address && claim?.ports.length ? claim.ports.map((port) => [port.guest, hostPort(address, port.host)]) : undefined;
+  // Named one by one: adding members to a copy of objects of many shapes is slow.
+  const { phase, reason, ready, exitCode, console, restarts, appliedConfigRevision, progress, resumed } = condition;
   const status = {
-    ...condition,
+    phase,
+    ready,
+    reason,
+    exitCode,
+    console,
+    restarts,
+    appliedConfigRevision,
+    progress,
+    resumed,
     owner: owner && `${owner.kind}/${owner.name}`,
     host: claim?.host,
     az: host?.spec.az,

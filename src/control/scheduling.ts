@@ -179,8 +179,9 @@ export function claimOn(state: State, vm: Vm, { host, gpus }: Spot): Claim {
     secrets = [],
     ports: wanted = [],
   } = vm.spec;
-  const others = wanted.length > 0 ? claimsOn(state, host, vm).filter((other) => other !== held) : [];
-  const taken = new Set(others.flatMap((other) => other.ports.map((port) => port.host)));
+  const taken = new Set<number>();
+  for (const other of wanted.length > 0 ? claimsOn(state, host, vm) : [])
+    if (other !== held) for (const port of other.ports) taken.add(port.host);
   const range = state.get('hosts', host)?.row.status.publishedPorts ?? { from: 1, to: 0 };
   const ports = assignPorts(wanted, held?.ports ?? [], taken, range, Number.parseInt(uid.slice(0, 8), 16));
   // A scratch disk never shrinks.

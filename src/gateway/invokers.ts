@@ -1,14 +1,15 @@
-import { authorizeCall, mayCall } from '../control/grants.js';
-import type { Caller } from '../serving/entrance.js';
+import { authorizeCall, type Identity, mayCall } from '../control/grants.js';
+import type { Caller, EntranceOptions } from '../serving/entrance.js';
 import { Callers } from './callers.js';
 import type { Services } from './operation.js';
 
 /** Tokens and grants, as the request path asks for them. */
-export function invokersOf(services: Services): (authorization: string | undefined) => Promise<Caller> {
+export function invokersOf(services: Services): EntranceOptions['identify'] {
   const { view, tokens } = services;
   const callers = new Callers(services);
-  return async (authorization) => {
-    const identity = await tokens.verify(callers.bearerToken({ headers: { authorization } }));
+  const made = new WeakMap<Identity, Caller>();
+
+  function callerOf(identity: Identity): Caller {
     return {
       name: identity.user,
       subject: identity.subject,
@@ -24,5 +25,16 @@ export function invokersOf(services: Services): (authorization: string | undefin
       mayUseModel: (project, name) => mayCall(view, identity, { plural: 'models', project, name }),
       authorizeModel: (project, name) => authorizeCall(view, identity, { plural: 'models', project, name }),
     };
+  }
+
+  return (headers) => {
+    const token = callers.bearerToken({ headers });
+    const identity = tokens.known(token);
+    if (!identity) return tokens.verify(token).then(callerOf);
+    const known = made.get(identity);
+    if (known) return known;
+    const caller = callerOf(identity);
+    made.set(identity, caller);
+    return caller;
   };
 }

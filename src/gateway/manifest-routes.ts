@@ -1,6 +1,6 @@
 import { setImmediate as nextTurn } from 'node:timers/promises';
 import { applyBatch, authorizeRecords, batchesOf } from '../control/apply.js';
-import { type Pins, policyOf } from '../control/commands.js';
+import { type Pins, policiesOf } from '../control/commands.js';
 import { capacityOf } from '../control/quotas.js';
 import { requireRecord } from '../control/records.js';
 import { Draft } from '../raft-view/draft.js';
@@ -76,7 +76,7 @@ async function rehearse(
   const results: Applied['results'] = [];
   for (const batch of batches) {
     results.push(
-      ...applyBatch(draft, batch, together, policyOf(services.config, services.pki.keyring, identity, pins), refuse)
+      ...applyBatch(draft, batch, together, policiesOf(services.config, services.pki.keyring)(identity, pins), refuse)
         .results,
     );
     await nextTurn();

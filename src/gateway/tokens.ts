@@ -26,6 +26,8 @@ const ASYMMETRIC = [
   'Ed25519',
 ];
 const CLOCK_SKEW_SECONDS = 30;
+/** A token is filed under the end of its signature: to hash all of it takes far longer than to compare it. */
+const KEY_LENGTH = 32;
 const MOST_CACHED_BYTES = 16 * 2 ** 20;
 
 /** A subject that is a DNS label is its own user name. Others, such as dex's, get one made from a hash. */
@@ -45,7 +47,7 @@ interface Verified {
 export class TokenVerifier {
   readonly #adminKey: KeyObject;
   readonly #apiKeys: KeyVerifier;
-  readonly #passed = new Map<string, Verified>();
+  readonly #passed = new Map<string, Verified & { token: string }>();
   #passedBytes = 0;
 
   constructor(
@@ -60,8 +62,9 @@ export class TokenVerifier {
 
   /** Who a JWT stands for, if it has passed before, has not expired, and its issuer's keys are unchanged and young enough. */
   known(token: string): Identity | undefined {
-    const passed = this.#passed.get(token);
-    const holds = passed && passed.expiresAtMs > Date.now() && (!passed.keys || passed.keys === this.jwks.current);
+    const passed = this.#passed.get(token.slice(-KEY_LENGTH));
+    const holds =
+      passed?.token === token && passed.expiresAtMs > Date.now() && (!passed.keys || passed.keys === this.jwks.current);
     return holds ? passed.identity : undefined;
   }
 
@@ -79,7 +82,7 @@ export class TokenVerifier {
       this.#passed.clear();
       this.#passedBytes = 0;
     }
-    this.#passed.set(token, verified);
+    this.#passed.set(token.slice(-KEY_LENGTH), { ...verified, token });
     return verified.identity;
   }
 

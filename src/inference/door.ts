@@ -88,7 +88,7 @@ class ModelDoor {
       return exchange.send(200, JSON.stringify(await this.#list(caller, target.listed, via, life.signal)));
     const tags = tagsOf(incoming.headers);
     const { route } = target;
-    const owner = (): Promise<string> => entrance.lookUp(() => this.#catalogue.someProjectOf(caller));
+    const owner = async (): Promise<string> => entrance.lookUp(() => this.#catalogue.someProjectOf(caller));
     await bodies.with(owner, exchange.body, life, async (body, moveTo) => {
       const asked = askedIn(body, route, bodies.limits.nesting);
       const resolve = (): StoredModel => this.#catalogue.resolve(caller, asked.name);
@@ -157,8 +157,7 @@ export function openModelDoor(options: ModelDoorOptions): FrontDoors['takeCall']
   const door = new ModelDoor(options);
   return (incoming, outgoing, upgrade) => {
     if (!incoming.url?.startsWith('/v1/')) return false;
-    const exchange = new Exchange(incoming, outgoing, options.entrance);
-    outgoing.on('finish', () => incoming.complete || options.deadlines.start(incoming));
+    const exchange = new Exchange(incoming, outgoing, options.entrance, options.deadlines);
     door.serve(exchange, upgrade).catch((error) => door.refuse(exchange, error));
     return true;
   };

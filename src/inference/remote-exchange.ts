@@ -46,6 +46,10 @@ function mayBeWhole({ status, headers }: Held): boolean {
   return valueIn(headers, 'content-type')?.startsWith('application/json') ?? false;
 }
 
+function joined(chunks: readonly Buffer[]): Buffer {
+  return chunks.length === 1 && chunks[0] ? chunks[0] : Buffer.concat(chunks);
+}
+
 class RemoteExchange implements Dispatcher.DispatchHandler {
   #abort: ((error: Error) => void) | undefined;
   #failure: Error | undefined;
@@ -100,7 +104,7 @@ class RemoteExchange implements Dispatcher.DispatchHandler {
   onComplete(): void {
     if (this.#over) return;
     const held = this.#held;
-    if (held?.bytes) this.resolve({ status: held.status, headers: held.headers, bytes: Buffer.concat(held.chunks) });
+    if (held?.bytes) this.resolve({ status: held.status, headers: held.headers, bytes: joined(held.chunks) });
     else this.#flow();
     this.#finish();
     this.#body?.push(null);

@@ -197,7 +197,7 @@ export function startNodeDaemon(
       () => expiryOf(tls.cert) / 1000,
     );
     census(metrics, 'weft_node_guests', 'Guests by phase', 'phase', () =>
-      guests.holdings().map(({ state }) => state?.phase ?? 'stopped'),
+      guests.holdings().map(({ state }) => [state?.phase ?? 'stopped', 1]),
     );
     teardown.add(await serveMetrics(metrics, { address, port: ports.metrics }));
     return {};

@@ -15,12 +15,12 @@ export function assignPorts(
 ): PortMap {
   const count = range.to - range.from + 1;
   const kept = new Map(held.filter(({ guest }) => wanted.includes(guest)).map(({ guest, host }) => [guest, host]));
-  const used = new Set([...taken, ...kept.values()]);
+  const used = new Set(kept.values());
   let step = 0;
   const nextFree = (): number => {
     while (step < count) {
       const port = range.from + ((seed + step++) % count);
-      if (!used.has(port)) return port;
+      if (!taken.has(port) && !used.has(port)) return port;
     }
     throw new RangeError('the range of published ports is full');
   };

@@ -55,7 +55,9 @@ export class Draft implements State {
   put<T extends Table>(table: T, id: string, row: Tables[T]): void {
     const json = JSON.stringify(row);
     const entry: Entry = { id, row: JSON.parse(json), revision: UNCOMMITTED, bytes: Buffer.byteLength(json) };
-    const same = isDeepStrictEqual(entry.row, this.base.get(table, id)?.row);
+    const old = this.base.get(table, id);
+    // The order of its members does not change the size of a row.
+    const same = old?.bytes === entry.bytes && isDeepStrictEqual(entry.row, old.row);
     this.#note({ table, id, entry, json }, same);
   }
 
@@ -85,6 +87,9 @@ export class Draft implements State {
   }
 
   #overlay<Row>(table: Table, below: Entry<Row>[], own: Entry<Row>[]): Entry<Row>[] {
-    return [...below.filter(({ id }) => !this.writes.has(`${table}/${id}`)), ...own];
+    if (below.length === 0) return own;
+    const written = new Set<string>();
+    for (const write of this.writes.values()) if (write.table === table) written.add(write.id);
+    return written.size === 0 ? below : below.filter(({ id }) => !written.has(id)).concat(own);
   }
 }

@@ -14,6 +14,8 @@ const CALL_TIMEOUT_MS = 2000;
 const CONFIRM_EVERY_MS = 400;
 /** How far back a starting view begins, so that watches can resume across a restart. */
 const REPLAY_REVISIONS = 1000;
+/** etcd sends a new watch up to 1,000 revisions in one message, which takes long if they are large. */
+const BACKLOG_MS = 30_000;
 
 const clusterSchema = z.object({ format: z.int(), revisionBase: z.int() });
 
@@ -23,6 +25,8 @@ export class Replica {
   readonly done: Promise<void>;
   #raftTerm = '';
   #watch = new AbortController();
+  /** Until then, a watch that has brought nothing yet is left to it. */
+  #patientUntil = 0;
 
   constructor(
     readonly etcd: Etcd,
@@ -57,9 +61,10 @@ export class Replica {
     const before = this.view.revision;
     if (before === 0 || !(await this.view.reach(this.publicRevision(header.revision), timeoutMs, this.signal))) {
       // The member answers but the watch is silent: open it again.
-      if (before > 0 && this.view.revision === before) this.#watch.abort();
+      if (before > 0 && this.view.revision === before && performance.now() > this.#patientUntil) this.#watch.abort();
       throw new WeftError('unavailable', "this appliance's view is behind the cluster");
     }
+    this.#patientUntil = 0;
     this.#raftTerm = header.raft_term;
     this.view.confirm(askedAt);
   }
@@ -78,6 +83,7 @@ export class Replica {
         mustLoad = false;
         if (this.signal.aborted) return;
         this.#watch = new AbortController();
+        this.#patientUntil = performance.now() + BACKLOG_MS;
         void this.#probe();
         const from = this.view.revision - this.view.foundedAt + 1;
         mustLoad = (await this.etcd.watch(from, (events) => this.#apply(events), this.#watch.signal)) === 'compacted';
@@ -142,6 +148,7 @@ export class Replica {
 
   // etcd never splits one revision's events over two messages.
   #apply(events: IWatchResponse['events']): void {
+    if (events.length > 0) this.#patientUntil = 0;
     const commits = new Map<number, RowUpdate[]>();
     for (const { type, kv } of events) {
       const revision = this.publicRevision(kv.mod_revision);

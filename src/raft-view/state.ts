@@ -21,10 +21,45 @@ export interface State {
 
 type Indexer = (row: never) => string | undefined;
 
-/** The value that `row` is filed under in each index of its table. */
-function indexValues(table: string, row: unknown): [index: string, value: string | undefined][] {
+/** The rows that an index files under one value. */
+interface Group {
+  entries: Map<string, Entry>;
+  bytes: number;
+}
+
+class Index {
+  readonly groups = new Map<string, Group>();
+
+  constructor(private readonly read: Indexer) {}
+
+  replace(id: string, before: Entry | undefined, after: Entry | undefined): void {
+    const from = before && this.read(before.row as never);
+    const to = after && this.read(after.row as never);
+    const left = from === undefined ? undefined : this.groups.get(from);
+    if (before && left && from !== undefined) {
+      left.bytes -= before.bytes;
+      left.entries.delete(id);
+      if (left.entries.size === 0 && to !== from) this.groups.delete(from);
+    }
+    if (!after || to === undefined) return;
+    const group = this.groups.get(to) ?? { entries: new Map(), bytes: 0 };
+    if (group.entries.size === 0) this.groups.set(to, group);
+    group.entries.set(id, after);
+    group.bytes += after.bytes;
+  }
+}
+
+interface TableRows {
+  entries: Map<string, Entry>;
+  indexes: Map<string, Index>;
+  /** Made when it is first listed. */
+  sorted?: SortedIds;
+}
+
+function emptyTable(table: string): TableRows {
   const byTable: Record<string, Record<string, Indexer> | undefined> = indexes;
-  return Object.entries(byTable[table] ?? {}).map(([index, read]) => [index, read(row as never)]);
+  const named = Object.entries(byTable[table] ?? {});
+  return { entries: new Map(), indexes: new Map(named.map(([name, read]) => [name, new Index(read)])) };
 }
 
 /**
@@ -39,29 +74,27 @@ export function typed<T extends Table>(entries: Entry[]): Entry<Tables[T]>[] {
 export class Rows implements State {
   /** The size of all rows. */
   bytes = 0;
-  readonly #tables = new Map<string, Map<string, Entry>>();
-  readonly #indexed = new Map<string, Map<string, Entry>>();
-  readonly #indexedBytes = new Map<string, number>();
-  readonly #sortedIds = new Map<string, SortedIds>();
+  readonly #tables = new Map<string, TableRows>();
 
   get<T extends Table>(table: T, id: string): Entry<Tables[T]> | undefined {
-    const entry = this.#tables.get(table)?.get(id);
+    const entry = this.#tables.get(table)?.entries.get(id);
     return entry && typed<T>([entry])[0];
   }
 
   all<T extends Table>(table: T): Entry<Tables[T]>[] {
-    return typed<T>([...(this.#tables.get(table)?.values() ?? [])]);
+    return typed<T>([...(this.#tables.get(table)?.entries.values() ?? [])]);
   }
 
   find<T extends Table>(table: T, index: IndexOf<T>, value: string): Entry<Tables[T]>[] {
-    return typed<T>([...(this.#indexed.get(`${table}/${index}/${value}`)?.values() ?? [])]);
+    return typed<T>([...(this.#groupsOf(table, index)?.get(value)?.entries.values() ?? [])]);
   }
 
   /** The entries whose ids start with `prefix` and sort after `after`, in order. */
   *ordered<T extends Table>(table: T, prefix: string, after: string): Generator<Entry<Tables[T]>> {
-    const sorted = this.#sortedIds.get(table) ?? new SortedIds(this.#tables.get(table)?.keys() ?? []);
-    this.#sortedIds.set(table, sorted);
-    const ids = sorted.read();
+    const rows = this.#tables.get(table);
+    if (!rows) return;
+    rows.sorted ??= new SortedIds(rows.entries.keys());
+    const ids = rows.sorted.read();
     let low = positionAfter(ids, prefix + after);
     for (let id = ids[low]; id?.startsWith(prefix); id = ids[++low]) {
       const entry = this.get(table, id);
@@ -71,34 +104,31 @@ export class Rows implements State {
 
   /** Stores `entry`, or removes the row if there is none. Returns the entry that was there. */
   set(table: string, id: string, entry: Entry | undefined): Entry | undefined {
-    const previous = this.#tables.get(table)?.get(id);
+    let rows = this.#tables.get(table);
+    if (!rows) {
+      rows = emptyTable(table);
+      this.#tables.set(table, rows);
+    }
+    const previous = rows.entries.get(id);
     this.bytes += (entry?.bytes ?? 0) - (previous?.bytes ?? 0);
-    if (!previous !== !entry) this.#sortedIds.get(table)?.flip(id);
-    file(this.#tables, table, id, entry);
-    if (previous) this.#index(table, previous, -1);
-    if (entry) this.#index(table, entry, 1);
+    if (!previous !== !entry) rows.sorted?.flip(id);
+    if (entry) rows.entries.set(id, entry);
+    else rows.entries.delete(id);
+    for (const index of rows.indexes.values()) index.replace(id, previous, entry);
     return previous;
   }
 
   /** The size of the rows that `find` would give. */
   bytesOf<T extends Table>(table: T, index: IndexOf<T>, value: string): number {
-    return this.#indexedBytes.get(`${table}/${index}/${value}`) ?? 0;
+    return this.#groupsOf(table, index)?.get(value)?.bytes ?? 0;
   }
 
-  #index(table: string, entry: Entry, sign: 1 | -1): void {
-    for (const [index, value] of indexValues(table, entry.row)) {
-      if (value === undefined) continue;
-      const group = `${table}/${index}/${value}`;
-      file(this.#indexed, group, entry.id, sign > 0 ? entry : undefined);
-      if (this.#indexed.has(group))
-        this.#indexedBytes.set(group, (this.#indexedBytes.get(group) ?? 0) + sign * entry.bytes);
-      else this.#indexedBytes.delete(group);
-    }
+  /** How many rows an index files under each value. */
+  counts<T extends Table>(table: T, index: IndexOf<T>): [value: string, count: number][] {
+    return [...(this.#groupsOf(table, index) ?? [])].map(([value, { entries }]) => [value, entries.size]);
   }
-}
 
-function file(groups: Map<string, Map<string, Entry>>, name: string, id: string, entry: Entry | undefined): void {
-  const group = groups.get(name) ?? new Map<string, Entry>();
-  if (entry) groups.set(name, group.set(id, entry));
-  else if (group.delete(id) && group.size === 0) groups.delete(name);
+  #groupsOf(table: string, index: string): Map<string, Group> | undefined {
+    return this.#tables.get(table)?.indexes.get(index)?.groups;
+  }
 }

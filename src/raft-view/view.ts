@@ -69,6 +69,10 @@ export class View implements State {
     return this.#rows.bytesOf(table, index, value);
   }
 
+  counts<T extends Table>(table: T, index: IndexOf<T>): [value: string, count: number][] {
+    return this.#rows.counts(table, index);
+  }
+
   ordered<T extends Table>(table: T, prefix = '', after = ''): Iterable<Entry<Tables[T]>> {
     return this.#rows.ordered(table, prefix, after);
   }

@@ -10,7 +10,11 @@ import type { MutualTls } from '../runtime/pki.js';
 import { checkPort } from '../runtime/port-check.js';
 import type { Running } from '../runtime/teardown.js';
 
-const channelOptions = { 'grpc.max_receive_message_length': 256 * MiB, 'grpc.enable_http_proxy': 0 };
+const channelOptions = {
+  'grpc.max_receive_message_length': 256 * MiB,
+  'grpc.enable_http_proxy': 0,
+  'grpc.enable_channelz': 0,
+};
 
 /** grpc-js's own credentials hold one certificate for good. */
 class RenewableCredentials extends ServerCredentials {

@@ -14,13 +14,17 @@ export function gauge(registry: Registry, name: string, help: string, read: () =
   const metric: Gauge = new Gauge({ name, help, registers: [registry], collect: () => metric.set(read()) });
 }
 
-/** A gauge that counts the values of one label. */
-export function census(registry: Registry, name: string, help: string, label: string, read: () => string[]): void {
+/** A gauge with a count for each value of one label. A value may be given more than once. */
+export function census(
+  registry: Registry,
+  name: string,
+  help: string,
+  label: string,
+  read: () => [string, number][],
+): void {
   const collect = (): void => {
-    const counts = new Map<string, number>();
-    for (const value of read()) counts.set(value, (counts.get(value) ?? 0) + 1);
     metric.reset();
-    for (const [value, count] of counts) metric.set({ [label]: value }, count);
+    for (const [value, count] of read()) metric.inc({ [label]: value }, count);
   };
   const metric: Gauge = new Gauge({ name, help, labelNames: [label], registers: [registry], collect });
 }

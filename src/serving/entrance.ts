@@ -63,7 +63,7 @@ export class RateLimited extends WeftError {
 
 export interface EntranceOptions {
   view: View;
-  identify(authorization: string | undefined): Promise<Caller>;
+  identify(headers: IncomingHttpHeaders): Caller | Promise<Caller>;
   catchUp(timeoutMs: number): Promise<unknown>;
   metrics: Registry;
   signal: AbortSignal;
@@ -101,7 +101,8 @@ export class Entrance {
   /** It also waits for the caller's turn. */
   async identify(headers: IncomingHttpHeaders): Promise<Caller> {
     const { view, identify } = this.options;
-    const caller = await identify(headers.authorization);
+    const found = identify(headers);
+    const caller = found instanceof Promise ? await found : found;
     view.requireSynced();
     await this.turnOf(caller);
     const wanted = headers['weft-min-revision'];
@@ -133,14 +134,13 @@ export class Entrance {
   }
 
   /** What `find` misses may have been deployed, or granted, a moment ago through another DC. */
-  async lookUp<Found>(find: () => Found): Promise<Found> {
+  lookUp<Found>(find: () => Found): Found | Promise<Found> {
     const { view, catchUp } = this.options;
     try {
       return find();
     } catch (refusal) {
       if (!view.fresh) throw refusal;
-      await catchUp(CATCH_UP_MS).catch(() => {});
-      return find();
+      return catchUp(CATCH_UP_MS).then(find, find);
     }
   }
 

@@ -7,6 +7,11 @@ import { forCaller, SANDBOX } from './headers.js';
 import { Life } from './life.js';
 import type { Answer, Flowing, WholeAnswer } from './paths.js';
 
+/** Limits how long the rest of a body may take to arrive. */
+export interface Deadlines {
+  start(incoming: IncomingMessage): void;
+}
+
 /** One HTTP call, from its arrival to the end of its answer. */
 export class Exchange {
   /** Aborted when the caller leaves early, or loses the right to the call. */
@@ -19,11 +24,14 @@ export class Exchange {
     readonly incoming: IncomingMessage,
     readonly outgoing: ServerResponse,
     readonly entrance: Entrance,
+    deadlines: Deadlines,
   ) {
     const { socket } = incoming;
     const close = (): void => {
       socket.off('close', close);
       entrance.leave(this.life);
+      // A body may flow for as long as its call runs, but no longer.
+      if (outgoing.writableFinished && !incoming.complete) deadlines.start(incoming);
       if (!outgoing.writableFinished || !incoming.complete)
         this.life.abort(new WeftError('cancelled', 'the caller has left'));
     };

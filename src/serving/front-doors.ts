@@ -11,7 +11,7 @@ import type { Log } from '../runtime/log.js';
 import { Bodies } from './bodies.js';
 import { Delivery } from './delivery.js';
 import { Entrance, type EntranceOptions } from './entrance.js';
-import { Exchange } from './exchange.js';
+import { type Deadlines, Exchange } from './exchange.js';
 import { refuseGrpc, serveGrpc } from './grpc.js';
 import { NVCF_ERRORED, serveNvcf } from './nvcf.js';
 import { passThrough } from './passthrough.js';
@@ -24,8 +24,7 @@ export interface FrontDoorOptions extends EntranceOptions {
   config: AgentConfig;
   warm: WarmPath;
   stored: StoredPath;
-  /** Limits how long the rest of a body may take to arrive. */
-  deadlines: { start(incoming: IncomingMessage): void };
+  deadlines: Deadlines;
   log: Log;
 }
 
@@ -107,10 +106,8 @@ export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
           ? 'nvcf'
           : undefined;
       if (!route) return false;
-      const exchange = new Exchange(incoming, outgoing, entrance);
+      const exchange = new Exchange(incoming, outgoing, entrance, deadlines);
       const { life } = exchange;
-      // A body may flow for as long as its call runs, but no longer.
-      outgoing.on('finish', () => incoming.complete || deadlines.start(incoming));
       const work = async (): Promise<void> => {
         if (route === 'fn') return passThrough(exchange, delivery, warm, upgrade);
         if (upgrade) throw new WeftError('bad_request', 'this route takes no upgrade');
