@@ -5,6 +5,9 @@ const common = { testTimeout: 120_000, hookTimeout: 180_000, expect: { poll: { t
 // These run `weft dev` and emulated guests, which need the cores to themselves. The others mostly wait.
 const heavy = ['cli', 'dev', 'functions', 'guests', 'three-dcs'].map((name) => `test/${name}.test.ts`);
 
+// These replace modules. The others share theirs, since loading them anew takes seconds for each file.
+const mocking = ['catalogue', 'pools', 'stored-path'].map((name) => `test/${name}.test.ts`);
+
 // Three agents with short elections and certificates that last seconds.
 const alone = ['test/lab/membership.test.ts'];
 
@@ -16,7 +19,8 @@ export default defineConfig({
   test: {
     globalSetup: 'test/support/fetch-programs.ts',
     projects: [
-      project('main-light', 1, 3, { include: ['test/*.test.ts'], exclude: heavy }),
+      project('main-light', 1, 3, { include: ['test/*.test.ts'], exclude: [...heavy, ...mocking], isolate: false }),
+      project('main-mocking', 1, 3, { include: mocking }),
       project('main-heavy', 2, 1, { include: heavy }),
       project('lab', 3, 2, { include: ['test/lab/*.test.ts'], exclude: alone, testTimeout: 600_000 }),
       project('lab-alone', 4, 1, { include: alone, testTimeout: 600_000 }),

@@ -15,7 +15,7 @@ import { readsOf, weftStore, writeRate } from './peers/record-load.js';
 import { cpuMicrosOf, moveToLoadCore, onStage, until } from './peers/stage.js';
 import { startWeft } from './peers/weft.js';
 import { wrk } from './peers/wrk.js';
-import { growHosts } from './simulated-hosts.js';
+import { connectAll, growHosts } from './simulated-hosts.js';
 
 const { values, positionals } = parseArgs({
   allowPositionals: true,
@@ -57,7 +57,8 @@ const ROWS = {
   unrenewed: { label: 'Longest without renewal of a lease meanwhile, ms', most: LEASE_MS },
   start: { label: 'From a start to leading, s', growth: 12 },
   reconnect: { label: 'Then all hosts connect at once, s' },
-  dropped: { label: 'Sessions ended meanwhile', most: 0 },
+  dropped: { label: 'Calls that hosts gave up meanwhile' },
+  disturbed: { label: 'Commits meanwhile', most: 0 },
   unseated: { label: 'Terms of office ended meanwhile', most: 0 },
 };
 
@@ -156,10 +157,8 @@ async function measureRestart({ dcs: [dc] }, hosts) {
   const startedAt = performance.now();
   await until('the agent to lead', async () => (await dc.metric('weft_leader')) === 1);
   const ledAt = performance.now();
-  for (const host of hosts) {
-    host.dropped = 0;
-    host.connect();
-  }
+  const revision = await dc.metric('weft_view_revision');
+  await connectAll(hosts);
   await until('the hosts to be served', () => hosts.every(({ served }) => served));
   const servedAt = performance.now();
   await pause(2000);
@@ -168,6 +167,7 @@ async function measureRestart({ dcs: [dc] }, hosts) {
     start: (ledAt - startedAt) / 1000,
     reconnect: (servedAt - ledAt) / 1000,
     dropped: sum(hosts.map(({ dropped }) => dropped)),
+    disturbed: (await dc.metric('weft_view_revision')) - revision,
     unseated: log.slice(log.lastIndexOf('"listening"')).split('left office').length - 1,
   };
 }

@@ -12,7 +12,7 @@ import { weftStore, writeRate, writesTo } from './peers/record-load.js';
 import { CORES, moveToLoadCore, onStage, until } from './peers/stage.js';
 import { startWeft } from './peers/weft.js';
 import { wrk } from './peers/wrk.js';
-import { growHosts } from './simulated-hosts.js';
+import { connectAll, growHosts } from './simulated-hosts.js';
 
 const REQUEST_TIME_S = 5;
 const FLOOD = { seconds: 8, connections: 4000, leastServed: 0.5 };
@@ -115,8 +115,8 @@ async function reconnect(stage) {
   for (const host of hosts) {
     host.disconnect();
     host.takeLongestUnrenewedMs();
-    host.connect(dc);
   }
+  await connectAll(hosts, dc);
   await until('the hosts to be served', () => hosts.every(({ served }) => served));
   console.log(`${HOSTS} hosts reconnect at once, in ${((performance.now() - began) / 1000).toFixed(1)} s.`);
   await pause(3000);

@@ -1,10 +1,13 @@
 // Hosts that join with a token and speak the real gRPC. They run nothing, and report every guest as running, or as booting.
+import { setImmediate } from 'node:timers/promises';
 import { Transport } from '../dist/client/transport.js';
 import { sessionMethod } from '../dist/rpc/contract.js';
 import { dialRpc } from '../dist/rpc/transport.js';
 import { createKey, publicKeyOf } from '../dist/runtime/certificates.js';
 
 const HEARTBEAT_MS = 1000;
+/** After this a real host gives up, and calls again. */
+const SILENCE_MS = 3000;
 const JOINING_AT_ONCE = 16;
 const now = () => Math.round(performance.now());
 
@@ -13,7 +16,7 @@ class SimulatedHost {
   desired = { revision: 0, assignments: [] };
   /** Whether the open session has brought one. */
   served = false;
-  /** How many sessions the leader has ended. */
+  /** How many of its sessions have ended, or were given up. */
   dropped = 0;
   #longestUnrenewedMs = 0;
   #grantedAt = 0;
@@ -55,27 +58,30 @@ class SimulatedHost {
     this.#report = report;
     const heartbeat = setInterval(() => call.write({ sentAtMs: now() }), HEARTBEAT_MS);
     let open = true;
+    const again = () => {
+      if (!open) return;
+      this.disconnect();
+      this.dropped++;
+      const timer = setTimeout(() => this.connect(dc), 50 + 100 * Math.random());
+      this.#close = () => clearTimeout(timer);
+    };
+    const silence = setTimeout(again, SILENCE_MS);
     this.#close = () => {
       open = false;
       clearInterval(heartbeat);
+      clearTimeout(silence);
       call.cancel();
       rpc.close();
     };
-    call.on('data', ({ desired, grant }) => {
+    call.on('error', again).on('data', ({ desired, grant }) => {
       if (!open) return;
+      silence.refresh();
       if (grant) this.#noteGrant(grant);
       if (!desired) return;
       const isNews = desired.assignments.length !== this.desired.assignments.length || this.served;
       this.desired = desired;
       this.served = true;
       if (isNews) report();
-    });
-    call.on('error', () => {
-      if (!open) return;
-      this.disconnect();
-      this.dropped++;
-      const again = setTimeout(() => this.connect(dc), 50 + 100 * Math.random());
-      this.#close = () => clearTimeout(again);
     });
     report(this.desired);
   }
@@ -108,6 +114,15 @@ class SimulatedHost {
     if (instances.length === 0 && this.desired.assignments.some(({ instance }) => instance?.leaseMs)) return;
     this.#longestUnrenewedMs = Math.max(this.#longestUnrenewedMs, now() - this.#grantedAt);
     this.#grantedAt = sentAtMs;
+  }
+}
+
+/** As fast as this one process can, while it goes on with the heartbeats of those that are in. */
+export async function connectAll(hosts, dc) {
+  for (const host of hosts) {
+    host.dropped = 0;
+    host.connect(dc);
+    await setImmediate();
   }
 }
 

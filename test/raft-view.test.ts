@@ -135,6 +135,24 @@ describe('the view', () => {
     expect(opened).toBeGreaterThan(1);
   });
 
+  it('gives a new watch time to bring its backlog', async () => {
+    const { appliance, follow, put } = await startStore();
+    await put(keyOf('replies', 'old'), {});
+    const connection = appliance.connectEtcd();
+    const watch = connection.watch.bind(connection);
+    const opened = [];
+    connection.watch = async (...options) => {
+      await new Promise((resolve) => opened.push({ resolve, signal: options[2] }));
+      return watch(...options);
+    };
+    const replica = follow(connection);
+    await expect.poll(() => opened).toHaveLength(1);
+    await expect(replica.catchUp(500)).rejects.toThrow('behind the cluster');
+    expect(opened[0].signal.aborted).toBe(false);
+    opened[0].resolve();
+    await expect.poll(() => replica.view.get('replies', 'old')).toBeDefined();
+  });
+
   it('gives revisions a base from the clock', async () => {
     const before = Date.now() * 1000;
     expect((await startStore()).view.revision).toBeGreaterThan(before);

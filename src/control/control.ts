@@ -8,6 +8,7 @@ import type { Running } from '../runtime/teardown.js';
 import { refuse, type SessionCall } from './host-session.js';
 import { Leader } from './leader.js';
 import type { LeaderOptions } from './leader-options.js';
+import { Lobby } from './lobby.js';
 import { isRestoring, RESTORING } from './restore.js';
 import { supplyHandlers } from './supplies.js';
 
@@ -34,9 +35,9 @@ export async function startControl(options: ControlOptions): Promise<Control> {
   });
   const inOffice = (): Leader | undefined => (latest?.term.signal.aborted ? undefined : latest);
 
-  const session = (call: SessionCall): void => {
-    const caller = callerOf(call);
+  const begin = (call: SessionCall): void => {
     const leader = inOffice();
+    const caller = leader && callerOf(call);
     if (!leader) {
       const hint = new Metadata();
       const dc = leaderElsewhere();
@@ -54,6 +55,8 @@ export async function startControl(options: ControlOptions): Promise<Control> {
       );
     }
   };
+  const lobby = new Lobby(begin);
+  const session = (call: SessionCall): void => (inOffice() ? lobby.enter(call) : begin(call));
   const endpoint = { address, port: config.ports.node };
   const tls = {
     ...pki.tls,

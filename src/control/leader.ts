@@ -8,6 +8,7 @@ import { parseDuration, parseSize } from '../resources/quantity.js';
 import { type Loop, startLoop } from '../runtime/waiting.js';
 import { admit } from './admission.js';
 import { listAppliances } from './appliances.js';
+import { Attention } from './attention.js';
 import { type Answer, policiesOf, type WriteRequest } from './commands.js';
 import { showOnFunction } from './functions.js';
 import { HostSession, type SessionCall } from './host-session.js';
@@ -32,6 +33,7 @@ export class Leader {
   readonly write: (request: WriteRequest, signal?: AbortSignal) => Promise<Answer>;
   readonly #sessions = new Map<string, HostSession>();
   readonly #heartbeats = new Tenures();
+  readonly #attention = new Attention();
   readonly #moves: Moves;
   readonly #pools: PoolController;
   readonly #pending: Loop;
@@ -54,8 +56,8 @@ export class Leader {
     const every = (everyMs: number, pass: () => Promise<void>): Loop =>
       startLoop(() => (isRestoring(view) ? undefined : pass()), { everyMs, signal, onError });
     this.#pending = every(5000, () => this.#placePending());
-    every(250, () => this.#markSilentHosts());
-    every(200, () => this.#moves.pass());
+    every(250, async () => (this.#attention.isFull() ? this.#markSilentHosts() : undefined));
+    every(200, async () => (this.#attention.isFull() ? this.#moves.pass() : undefined));
     every(500, () => term.reconcile(listAppliances));
     every(250, () => locks.expire(view, term));
     every(10_000, () => expireReplies(view, term));
@@ -84,6 +86,7 @@ export class Leader {
     const onLoads = (loads: ReplicaLoad[]): void => this.#pools.hear(host, loads);
     const grant = (): Promise<string[]> => this.#moves.grant(host, keyHash);
     onHeard();
+    this.#attention.noteArrival(host);
     call.write({ appliances: this.options.config.dcs.flatMap(addressesOf) });
     this.#sessions.get(host)?.close(status.ABORTED, 'the host opened a newer session');
     this.#sessions.set(

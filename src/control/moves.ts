@@ -40,7 +40,7 @@ export class Moves {
     const leased = (state: State): string[] => {
       if (state.get('hosts', host)?.row.internal.keyHash !== keyHash || isSettling(state)) return [];
       const ids = [];
-      for (const { row } of state.find('microvms', 'host', host)) {
+      for (const { row } of state.find('microvms', 'leasedOn', host)) {
         const instance = row.internal.claim?.instance;
         if (instance?.leaseMs && !instance.stop) ids.push(instance.id);
       }

@@ -211,6 +211,7 @@ export const indexes = {
       vm.spec.volumes?.length || vm.internal.claim?.instance?.launch.volumes.length ? vm.project : undefined,
     owner: (vm) => vm.internal.owner?.uid,
     pool: (vm) => vm.internal.replica?.pool,
+    leasedOn: ({ internal: { claim } }) => (claim?.instance?.leaseMs ? claim.host : undefined),
     leased: (vm) => (vm.internal.claim?.instance?.leaseMs ? 'yes' : undefined),
   },
   functions: functionIndexes,

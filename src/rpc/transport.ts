@@ -1,10 +1,9 @@
-import { X509Certificate } from 'node:crypto';
 import { isIP } from 'node:net';
 import { checkServerIdentity, type PeerCertificate } from 'node:tls';
 import { Client, credentials, Server, ServerCredentials, type ServerDuplexStream } from '@grpc/grpc-js';
 import { hostPort } from '../resources/addressing.js';
 import { MiB } from '../resources/quantity.js';
-import { keyHashOf } from '../runtime/certificates.js';
+import { keyHashOfDer } from '../runtime/certificates.js';
 import { bindError, type Endpoint } from '../runtime/listen.js';
 import type { MutualTls } from '../runtime/pki.js';
 import { checkPort } from '../runtime/port-check.js';
@@ -64,15 +63,11 @@ export async function serveRpc(
   };
 }
 
-function keyHashOfPeer({ raw }: PeerCertificate): string {
-  return keyHashOf(new X509Certificate(raw).toString());
-}
-
 export function checkPeer(
   certificate: PeerCertificate,
   { name, keyHash }: { name: string; keyHash: string | undefined },
 ): Error | undefined {
-  return keyHash && keyHashOfPeer(certificate) !== keyHash
+  return keyHash && keyHashOfDer(certificate.raw) !== keyHash
     ? new Error('its key is not the one that joined')
     : checkServerIdentity(name, certificate);
 }
@@ -101,5 +96,5 @@ export function callerOf(
   call: Pick<ServerDuplexStream<unknown, unknown>, 'getAuthContext'>,
 ): { name: string; keyHash: string } | undefined {
   const certificate = call.getAuthContext()?.sslPeerCertificate;
-  return certificate && { name: String(certificate.subject.CN), keyHash: keyHashOfPeer(certificate) };
+  return certificate && { name: String(certificate.subject.CN), keyHash: keyHashOfDer(certificate.raw) };
 }

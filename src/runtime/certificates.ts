@@ -37,6 +37,11 @@ export function keyHashOf(pem: string): string {
   return sha256(publicKeyOf(pem));
 }
 
+/** The same, for a certificate in DER. Each parse of a key takes a millisecond, so it makes only one. */
+export function keyHashOfDer(certificate: Buffer): string {
+  return sha256(new X509Certificate(certificate).publicKey.export({ type: 'spki', format: 'pem' }).toString());
+}
+
 export function isP256Key(pem: string): boolean {
   try {
     return createPublicKey(pem).asymmetricKeyDetails?.namedCurve === 'prime256v1';
