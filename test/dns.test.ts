@@ -495,7 +495,9 @@ describe.each([
     });
   });
 
-  it.skipIf(emulated)('answers while the agent is busy, but not while it hangs', async () => {
+  if (emulated) return;
+
+  it('answers while the agent is busy, but not while it hangs', async () => {
     const { dig } = await programs();
     const question = [`@${address}`, '-p', '7053', '+short', '+tries=1', '+timeout=1', 'db.acme.vm.weft.internal'];
     const askBlocking = () => spawnSync(dig, question, { encoding: 'utf8' }).stdout.trim();

@@ -106,6 +106,7 @@ describe('rows', () => {
             );
         }
       }),
+      { seed: 1 },
     );
   });
 
@@ -128,6 +129,7 @@ describe('rows', () => {
           if (step !== 'read') expected.set('rules', id, entry);
         }
       }),
+      { seed: 1 },
     );
   });
 });

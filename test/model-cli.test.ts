@@ -187,7 +187,7 @@ describe.concurrent('the CLI', () => {
     writeFileSync(join(user.home, 'client.yaml'), JSON.stringify(config));
   });
 
-  it('chats through the 503s of a start, with a key for that model', async () => {
+  it('chats through the 503s of a start, with a key for that model', async ({ expect }) => {
     const { stderr } = await user.weft('model', 'deploy', 'slow', ...OWN_SERVER, '--hold', '0s', '--', '--slow');
     expect(stderr).toContain(`${appliance.origin}/v1 and the model acme/slow`);
     const { spec, status } = await user.json('api-key', 'create', 'bot', '--model', 'slow');

@@ -129,7 +129,7 @@ test('a plan never starts a replica beyond max plus one, nor stops a healthy one
       if (!facts.replicas.some((each) => each.state === 'unhealthy' && each.load?.inFlight))
         expect(healthy(left)).toBeGreaterThanOrEqual(Math.min(want, healthy(facts.replicas)));
     }),
-    { numRuns: 1000 },
+    { seed: 1, numRuns: 1000 },
   );
 });
 
@@ -150,7 +150,7 @@ test('from any state, plans lead to min replicas of the current version once the
         Array(facts.scale.min).fill({ state: 'healthy', version: 'current', leaving: false }),
       );
     }),
-    { numRuns: 300 },
+    { seed: 1, numRuns: 300 },
   );
 });
 

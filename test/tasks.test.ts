@@ -9,7 +9,7 @@ import { pack } from 'tar-stream';
 import { beforeAll, describe, expect, it, onTestFinished, vi } from 'vitest';
 import { unpackTo } from '../src/cli/tar-files.js';
 import { adoptionSteps } from '../src/control/adoption.js';
-import { policyOf } from '../src/control/commands.js';
+import { policiesOf } from '../src/control/commands.js';
 import { applyReport, keep } from '../src/control/lifecycle.js';
 import { putRecord } from '../src/control/records.js';
 import { advanceTasks } from '../src/control/task-controller.js';
@@ -367,7 +367,7 @@ describe('tasks, on scripted hosts', () => {
         for (const { table, id, entry } of draft.writes.values()) set(table, id, entry?.row);
         return draft.writes.size;
       };
-      const policy = policyOf(appliance.config, appliance.pki.keyring, { user: 'root', admin: true });
+      const policy = policiesOf(appliance.config, appliance.pki.keyring)({ user: 'root', admin: true });
       const put = (name) =>
         commit((draft) =>
           putRecord(

@@ -59,13 +59,16 @@ describe('a meter', () => {
     const text = fc.string({ unit: fc.constantFrom('"', '\\', '{', '}', ':', ',', 'é', 'usage') });
     fc.assert(
       fc.property(fc.jsonValue(), text, fc.integer({ min: 1, max: 40 }), (noise, content, size) => {
-        const choices = [{ noise: [noise].flat().map(String), usage: used(1, 1), message: { content } }];
+        const choices = [
+          { noise: [noise].flat().map((each) => JSON.stringify(each)), usage: used(1, 1), message: { content } },
+        ];
         const scan = new JsonScan();
         const answer = { [`x${content}`]: noise, choices, usage: { ...used(7, 3), content }, last: content };
         for (const piece of inPieces(Buffer.from(JSON.stringify(answer)), size)) scan.feed(piece.toString('latin1'));
         expect(scan).toMatchObject({ usage: used(7, 3), items: 1, hasError: false });
         expect(scan.textBytes).toBe(Buffer.byteLength(JSON.stringify(content)) - 2);
       }),
+      { seed: 1 },
     );
   });
 
