@@ -8,7 +8,7 @@ function blindTimes(arrivalsAt, isAsked = () => true) {
   const blind = [];
   for (; now < 60_000; now += 250) {
     for (const host of arrivalsAt(now)) attention.noteArrival(host);
-    if (isAsked(now) && !attention.isFull()) blind.push(now);
+    if (isAsked(now) && !attention.mayJudge()) blind.push(now);
   }
   return [blind[0], blind.at(-1)];
 }
@@ -26,4 +26,15 @@ it('judges no host while a crowd of them arrives, nor just after a stall', () =>
 
 it('is not kept from judging by a host that reconnects without end', () => {
   expect(blindTimes(() => ['a', 'a', 'a', 'a'])).toEqual([0, 0]);
+});
+
+it('judges once a minute while hosts never stop arriving', () => {
+  let now = 0;
+  const attention = new Attention(() => now);
+  const judged = [];
+  for (; now < 130_000; now += 500) {
+    for (let n = 0; n < 10; n++) attention.noteArrival(`host-${now}-${n}`);
+    if (attention.mayJudge()) judged.push(now);
+  }
+  expect(judged).toEqual([60_000, 60_500, 120_500, 121_000]);
 });

@@ -59,6 +59,21 @@ describe('group commit', () => {
     expect(new Set(results.map(({ revision }) => revision)).size).toBe(20);
   });
 
+  it("lets others pass an owner whose writes take many batches, and keeps that owner's in order", async () => {
+    const term = await (await startStore()).takeEpoch();
+    const large = (n) => (draft) => {
+      for (let row = 0; row < 256; row++) write(`large-${n}-${row}`, {})(draft);
+    };
+    const floods = [
+      ...Array.from({ length: 10 }, () => term.submit(increment, undefined, 'same record')),
+      ...Array.from({ length: 10 }, (_, n) => term.submit(large(n), undefined, 'large')),
+    ];
+    const others = await Promise.all([term.submit(write('quiet', {}), undefined, 'quiet'), term.submit(() => {})]);
+    const results = await Promise.all(floods);
+    expect(others.map(({ revision }) => revision)).toEqual([results[0].revision, results[0].revision]);
+    expect(results.slice(0, 10).map(({ value }) => value)).toEqual([1, 2, 3, 4, 5, 6, 7, 8, 9, 10]);
+  });
+
   it('drops what a refused write had drafted, and commits its neighbours', async () => {
     const { takeEpoch, view } = await startStore();
     const term = await takeEpoch();

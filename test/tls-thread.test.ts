@@ -1,3 +1,4 @@
+import { spawnSync } from 'node:child_process';
 import { createHash, randomBytes } from 'node:crypto';
 import { once } from 'node:events';
 import { connect as connectPlainly } from 'node:net';
@@ -125,6 +126,21 @@ describe.each([
     await listeners.stop();
     expect(String(await buffer(client))).toBe('the last answer');
     await closed(server);
+  });
+
+  it('shakes no hands while the agent hangs, and does again afterwards', async () => {
+    const { address } = await start();
+    // Tries until a handshake stays unanswered. This thread is blocked meanwhile.
+    const script = `(function again() {
+      const socket = require('tls').connect({ host: '${address}', port: ${port}, rejectUnauthorized: false });
+      const timer = setTimeout(() => process.exit(7), 1000);
+      socket.on('secureConnect', () => (clearTimeout(timer), socket.destroy(), setTimeout(again, 300)));
+    })()`;
+    expect(spawnSync(process.execPath, ['-e', script], { timeout: 20_000 }).status).toBe(7);
+    await once(
+      connect({ host: address, port, rejectUnauthorized: false }).on('error', () => {}),
+      'secureConnect',
+    );
   });
 
   it('drops a caller who never shakes hands', async () => {

@@ -7,7 +7,7 @@ import { formatSize } from '../resources/quantity.js';
 import { recordId } from '../resources/stored.js';
 import type { Keyring } from '../runtime/secrets.js';
 import { applyBatch, authorizeRecords } from './apply.js';
-import { type Answer, type Outcome, type policiesOf, type WriteRequest, withRevision } from './commands.js';
+import { type Answer, type Outcome, ownerOf, type policiesOf, type WriteRequest, withRevision } from './commands.js';
 import { rollBack } from './functions.js';
 import { authorize } from './grants.js';
 import { actOnHost } from './host-actions.js';
@@ -158,6 +158,7 @@ export async function admit(
         return once(draft, request, admission.keyring, () => refusing(draft, decide));
       }),
     signal,
+    ownerOf(request),
   );
   return { ...withRevision(value, revision), revision };
 }

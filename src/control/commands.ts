@@ -77,6 +77,11 @@ export interface WriteRequest {
   idempotency?: { key: string; keptMs: number } | undefined;
 }
 
+/** Whose share of the writes it takes: its project's, or outside projects its user's. */
+export function ownerOf({ need, identity }: WriteRequest): string {
+  return need.project ?? `user/${identity.user}`;
+}
+
 /** Who is writing, and the settings that end up in records. */
 export interface Policy {
   identity: Identity;

@@ -56,7 +56,9 @@ export async function startControl(options: ControlOptions): Promise<Control> {
     }
   };
   const lobby = new Lobby(begin);
-  const session = (call: SessionCall): void => (inOffice() ? lobby.enter(call) : begin(call));
+  const hasLeases = (call: SessionCall): boolean =>
+    view.bytesOf('microvms', 'leasedOn', String(call.getAuthContext()?.sslPeerCertificate?.subject.CN)) > 0;
+  const session = (call: SessionCall): void => (inOffice() ? lobby.enter(call, hasLeases(call)) : begin(call));
   const endpoint = { address, port: config.ports.node };
   const tls = {
     ...pki.tls,

@@ -18,6 +18,10 @@ import { isRestoring, originOf } from './restore.js';
 import { latestRestore } from './settling.js';
 import { recordRemnant, straysOn } from './strays.js';
 
+/** A host gets its whole list each time, and answers with its whole report. So the longer that is, the longer the pause. */
+const REST_PER_ASSIGNMENT_MS = 2;
+const LONGEST_REST_MS = 250;
+
 export type SessionCall = ServerDuplexStream<NodeMessage, LeaderMessage>;
 
 export function refuse(call: SessionCall, code: status, details: string, metadata = new Metadata()): void {
@@ -48,6 +52,8 @@ export class HostSession {
   };
   #weights: string[] | undefined;
   #sentAssignments = '';
+  /** Set for a while after desired state was sent. */
+  #rest: { hasNews: boolean } | undefined;
   /** Undefined from a host of the release before. */
   #held: HeldState | undefined;
   /** Until it is `served`, the host gets no desired state and no lease, and does not become Ready. */
@@ -80,6 +86,10 @@ export class HostSession {
     if (view.get('hosts', host)?.row.internal.keyHash !== keyHash)
       this.close(status.PERMISSION_DENIED, "the host's certificate was revoked");
     if (!this.open || this.#standing !== 'served') return;
+    if (this.#rest) {
+      this.#rest.hasNews = true;
+      return;
+    }
     const assignments = assignmentsOf(view, host);
     // An older host does not say which disks it has. If it reports no guest either, this could only delete them.
     if (!this.#held && !this.#sentAssignments && assignments.length + this.#reports.size === 0) return;
@@ -93,6 +103,16 @@ export class HostSession {
     if (sent === this.#sentAssignments) return;
     this.#sentAssignments = sent;
     this.call.write({ desired: { revision: view.revision, assignments, snapshots } });
+    this.#restFor(Math.min(LONGEST_REST_MS, assignments.length * REST_PER_ASSIGNMENT_MS));
+  }
+
+  #restFor(ms: number): void {
+    const rest = { hasNews: false };
+    this.#rest = rest;
+    setTimeout(() => {
+      this.#rest = undefined;
+      if (rest.hasNews) this.sendDesired();
+    }, ms).unref();
   }
 
   #hear({ inventory, report, held, sentAtMs, loads = [] }: NodeMessage): void {

@@ -56,8 +56,8 @@ export class Leader {
     const every = (everyMs: number, pass: () => Promise<void>): Loop =>
       startLoop(() => (isRestoring(view) ? undefined : pass()), { everyMs, signal, onError });
     this.#pending = every(5000, () => this.#placePending());
-    every(250, async () => (this.#attention.isFull() ? this.#markSilentHosts() : undefined));
-    every(200, async () => (this.#attention.isFull() ? this.#moves.pass() : undefined));
+    every(250, async () => (this.#attention.mayJudge() ? this.#markSilentHosts() : undefined));
+    every(200, () => this.#moves.pass(this.#attention.mayJudge()));
     every(500, () => term.reconcile(listAppliances));
     every(250, () => locks.expire(view, term));
     every(10_000, () => expireReplies(view, term));

@@ -59,14 +59,14 @@ export class Moves {
     return value;
   }
 
-  /** Moves what has outlived its lease, and empties hosts that are draining or removed. */
-  async pass(): Promise<void> {
+  /** Moves what has outlived its lease, and empties hosts that are draining or removed. Without `mayJudge`, no silence counts. */
+  async pass(mayJudge: boolean): Promise<void> {
     const { view, term } = this;
-    if (isSettling(view)) return this.#settle();
+    if (isSettling(view)) return mayJudge ? this.#settle() : undefined;
     if (performance.now() >= this.#lookAt) this.#lookAtLeases();
     const removed = view.all('removedHosts').map(({ id }) => id);
     const stranded = removed.flatMap((host) => view.find('microvms', 'host', host));
-    const due = new Set([...this.#lapsed, ...stranded.map(({ id }) => id)]);
+    const due = new Set([...(mayJudge ? this.#lapsed : []), ...stranded.map(({ id }) => id)]);
     await Promise.all([
       ...[...due].map((id) => term.reconcile((draft) => this.#takeOff(draft, id))),
       ...removed.map((host) => term.reconcile((draft) => forgetHost(draft, host))),

@@ -1,5 +1,6 @@
 // What is claimed on each host.
 
+import { isDeepStrictEqual } from 'node:util';
 import { byFullness, Fleet } from '../placement/fleet.js';
 import { hostInfoOf, type Request } from '../placement/model.js';
 import { charge, copyOf, emptySite, hold, type Site } from '../placement/room.js';
@@ -56,6 +57,8 @@ class Occupancy implements Follower {
     if (!stale) return;
     if (change.table === 'hosts') stale.add(change.id);
     const [before, after] = claimsOf(change);
+    // Most changes are to a status.
+    if (before && isDeepStrictEqual(before, after)) return;
     if (before) {
       stale.add(before.host);
       if (after) stale.add(after.host);

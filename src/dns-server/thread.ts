@@ -2,15 +2,10 @@
 import { startThread } from '../runtime/threads.js';
 import type { Authority, AuthoritySettings } from './authority.js';
 
-const PULSE_EVERY_MS = 100;
-
 export interface ThreadData {
   settings: AuthoritySettings;
-  hungAfterMs: number;
   /** One shared counter, of the changes that were sent. */
   sent: Int32Array;
-  /** One shared counter, which moves for as long as the agent's own thread does. */
-  pulse: Int32Array;
 }
 
 /** `settings.counts` must be shared memory. The server falls silent while this thread has hung for `hungAfterMs`. */
@@ -20,20 +15,14 @@ export async function startAuthorityThread(
   onError: (error: unknown) => void,
 ): Promise<Authority> {
   const sent = new Int32Array(new SharedArrayBuffer(4));
-  const pulse = new Int32Array(new SharedArrayBuffer(4));
-  const workerData: ThreadData = { settings, hungAfterMs, sent, pulse };
-  const worker = await startThread('dns', workerData, onError);
-  const timer = setInterval(() => {
-    Atomics.add(pulse, 0, 1);
-    Atomics.notify(pulse, 0);
-  }, PULSE_EVERY_MS);
+  const workerData: ThreadData = { settings, sent };
+  const worker = await startThread('dns', workerData, hungAfterMs, onError);
   return {
     change(change) {
       worker.postMessage(change);
       Atomics.add(sent, 0, 1);
     },
     async stop() {
-      clearInterval(timer);
       await worker.terminate();
     },
   };

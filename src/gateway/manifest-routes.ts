@@ -4,7 +4,7 @@ import { type Pins, policiesOf } from '../control/commands.js';
 import { capacityOf } from '../control/quotas.js';
 import { requireRecord } from '../control/records.js';
 import { Draft } from '../raft-view/draft.js';
-import { invalidField } from '../resources/errors.js';
+import { invalidField, type Problem, WeftError } from '../resources/errors.js';
 import { kinds, pluralOf } from '../resources/kinds.js';
 import {
   type Applied,
@@ -94,15 +94,17 @@ async function apply(call: Call): Promise<Reply> {
   }
   const results: Applied['results'] = [];
   for (const [part, batch] of batches.entries()) {
-    const outcome = await call.write({ op: 'apply', records: batch, together, parts: batches.length }, { part, pins });
-    if (outcome.status !== 200) {
-      const problem = problemSchema.parse(outcome.body);
-      const detail =
-        part > 0
-          ? `${problem.detail} (the cluster changed meanwhile; ${results.length} records were applied before this)`
-          : problem.detail;
-      return { status: outcome.status, body: { ...problem, detail } };
-    }
+    const withProgress = (problem: Problem): Problem =>
+      part > 0
+        ? { ...problem, detail: `${problem.detail} (${results.length} records were applied before this part)` }
+        : problem;
+    const outcome = await call
+      .write({ op: 'apply', records: batch, together, parts: batches.length }, { part, pins })
+      .catch((error) => {
+        throw part > 0 && error instanceof WeftError ? new WeftError(withProgress(error.toProblem())) : error;
+      });
+    if (outcome.status !== 200)
+      return { status: outcome.status, body: withProgress(problemSchema.parse(outcome.body)) };
     results.push(...appliedSchema.parse(outcome.body).results);
   }
   return { status: 200, body: { results: [...results, ...leftAlone(records)] } };

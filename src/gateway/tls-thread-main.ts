@@ -2,7 +2,8 @@
 import type { TLSSocket } from 'node:tls';
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads';
 import { messageOf } from '../resources/errors.js';
-import type { ThreadStart } from '../runtime/threads.js';
+import { hangWithAgent } from '../runtime/pulse.js';
+import type { Pulsed, ThreadStart } from '../runtime/threads.js';
 import type { SocketFacts } from './relayed-socket.js';
 import { detached, type FrameKind, FrameWriter, readFrames, WINDOW_BYTES } from './socket-frames.js';
 import { listenTls, type TlsSettings } from './tls-listeners.js';
@@ -10,6 +11,7 @@ import type { ToTlsThread } from './tls-thread.js';
 
 /** The agent takes what it has written for sent, so a close waits this long for the rest of it. */
 const LINGER_MS = 1000;
+/** Written only for its callback, which comes when all before it has been sent. */
 const NOTHING = Buffer.alloc(0);
 
 class Relay {
@@ -66,7 +68,7 @@ class Relay {
   }
 }
 
-async function serve(agent: MessagePort, settings: TlsSettings): Promise<void> {
+async function serve(agent: MessagePort, settings: TlsSettings & Pulsed): Promise<void> {
   const relay = new Relay(new FrameWriter(agent));
   let start: ThreadStart = {};
   try {
@@ -76,6 +78,7 @@ async function serve(agent: MessagePort, settings: TlsSettings): Promise<void> {
       else if (message === 'stop') setImmediate(() => listeners.stop().finally(() => process.exit()));
       else listeners.renew(message);
     });
+    hangWithAgent(settings.pulse);
   } catch (error) {
     start = { failure: messageOf(error) };
   }

@@ -6,6 +6,9 @@ import { RelayedSocket } from './relayed-socket.js';
 import { FrameWriter, readFrames } from './socket-frames.js';
 import type { TlsListeners, TlsSettings } from './tls-listeners.js';
 
+/** Until then, what arrives piles up between the threads. */
+const HUNG_AFTER_MS = 1000;
+
 export type ToTlsThread = ArrayBuffer | Credential | 'stop';
 
 export async function listenTlsOnThread(
@@ -23,7 +26,7 @@ export async function listenTlsOnThread(
     take(socket.on('close', () => sockets.delete(id)));
   }
 
-  const worker = await startThread('tls', settings, (batch: ArrayBuffer) => {
+  const worker = await startThread('tls', settings, HUNG_AFTER_MS, (batch: ArrayBuffer) => {
     if (stopping) return;
     readFrames(batch, (kind, id, payload) =>
       kind === 'open' ? open(id, payload) : sockets.get(id)?.hear(kind, payload),

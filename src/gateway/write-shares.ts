@@ -1,7 +1,8 @@
+import { ownerOf } from '../control/commands.js';
 import { quote, WeftError } from '../resources/errors.js';
 import type { WritePath } from './write-path.js';
 
-/** Enough to fill a batch's time. The leader's queue is in order of arrival, so this is the most that a flood puts ahead of others. */
+/** Enough to fill a batch's time. It is the most that a flood through one gateway puts in the leader's queue. */
 const UNDER_WAY = 128;
 const LONGEST_WAIT_MS = 1500;
 
@@ -28,14 +29,14 @@ function nextFreeIn({ waiting }: Share, owner: string, waitMs: number): Promise<
 /** Lets each project have only so many writes under way. Outside projects, that holds for each user. */
 export function withShares(write: WritePath, slowness: number): WritePath {
   const shares = new Map<string, Share>();
-  return async (request) => {
-    const owner = request.need.project ?? `user/${request.identity.user}`;
+  return async (request, signal) => {
+    const owner = ownerOf(request);
     const share = shares.get(owner) ?? { underWay: 0, waiting: new Set() };
     shares.set(owner, share);
     if (share.underWay < UNDER_WAY) share.underWay++;
     else await nextFreeIn(share, owner, LONGEST_WAIT_MS * slowness);
     try {
-      return await write(request);
+      return await write(request, signal);
     } finally {
       const [next] = share.waiting;
       if (next) {

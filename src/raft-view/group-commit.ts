@@ -10,6 +10,8 @@ export const etcdLimits = { operations: 1024, requestBytes: 8 * MiB };
 
 const BATCH_BYTES = MiB;
 const BATCH_JOBS = 512;
+/** What an owner has written when the rest of the batch is left to others. */
+const OWNER_WRITES = etcdLimits.operations / 2;
 const MOST_WAITING = 20_000;
 const COMMIT_TIMEOUT_MS = 4000;
 const GATHER_MS = 3;
@@ -45,11 +47,21 @@ interface Job {
   decide(draft: Draft): (revision: number) => void;
   fail(error: unknown): void;
   signal: AbortSignal | undefined;
+  owner: string | undefined;
+}
+
+function bytesOf({ writes }: Draft): number {
+  let bytes = 0;
+  for (const { id, entry } of writes.values()) bytes += id.length + (entry?.bytes ?? 0) + 64;
+  return bytes;
 }
 
 /**
  * The one writer, for one term of office. It admits writes in order, against the view plus the batch so far, and sends
  * each batch as one transaction that compares on the epoch key. The first doubt ends the term.
+ *
+ * A write that must wait for the next batch holds up only its owner's later ones. Otherwise a hundred writes to one
+ * record would put a hundred commits ahead of everyone else, and of the hosts' leases.
  */
 export class GroupCommit {
   readonly #ended = new AbortController();
@@ -66,8 +78,8 @@ export class GroupCommit {
     private readonly onBatch: (jobs: number, seconds: number) => void,
   ) {}
 
-  /** An error from `work` is an answer too, and waits for the guard like any other. */
-  submit<Value>(work: Work<Value>, signal?: AbortSignal): Promise<Committed<Value>> {
+  /** An error from `work` is an answer too, and waits for the guard like any other. The leader's own has no `owner`. */
+  submit<Value>(work: Work<Value>, signal?: AbortSignal, owner?: string): Promise<Committed<Value>> {
     if (this.signal.aborted) return Promise.reject(new NotApplied('this appliance no longer leads'));
     if (this.#waiting.length >= MOST_WAITING) return Promise.reject(new NotApplied('too many writes are waiting'));
     return new Promise((resolve, fail) => {
@@ -80,7 +92,7 @@ export class GroupCommit {
           return () => fail(error);
         }
       };
-      this.#waiting.push({ decide, fail, signal });
+      this.#waiting.push({ decide, fail, signal, owner });
       if (!this.#busy) void this.#drain();
     });
   }
@@ -127,38 +139,45 @@ export class GroupCommit {
   #buildBatch(): { batch: Draft; answers: ((revision: number) => void)[] } {
     const batch = new Draft(this.replica.view);
     const answers = [];
+    const writesBy = new Map<Job['owner'], number>();
+    const heldUp = new Set<Job['owner']>();
+    const left: Job[] = [];
     let batchBytes = 0;
-    let taken = 0;
     for (const job of this.#waiting) {
-      if (answers.length >= BATCH_JOBS) break;
+      const { owner } = job;
+      if (answers.length + heldUp.size >= BATCH_JOBS || heldUp.has(owner)) {
+        left.push(job);
+        continue;
+      }
       if (job.signal?.aborted) {
         job.fail(new NotApplied('the write waited too long'));
-        taken++;
         continue;
       }
       const draft = new Draft(batch);
       const answer = job.decide(draft);
-      const bytes = [...draft.writes.values()].reduce(
-        (sum, { id, entry }) => sum + id.length + (entry?.bytes ?? 0) + 64,
-        0,
-      );
+      const bytes = bytesOf(draft);
       if (draft.writes.size > etcdLimits.operations || bytes > etcdLimits.requestBytes - BATCH_BYTES) {
         job.fail(new WeftError('too_large', 'the change is too large for one transaction'));
-        taken++;
         continue;
       }
       const overflows =
         batch.writes.size + draft.writes.size > etcdLimits.operations || batchBytes + bytes > BATCH_BYTES;
       // etcd refuses a transaction that names one key twice, and each change must have a revision of its own.
       const collides = [...draft.writes.keys()].some((key) => batch.writes.has(key));
-      if (batch.writes.size > 0 && (overflows || collides)) break;
+      if (batch.writes.size > 0 && draft.writes.size > 0 && (overflows || collides)) {
+        heldUp.add(owner);
+        left.push(job);
+        continue;
+      }
       batch.absorb(draft);
       batchBytes += bytes;
       answers.push(answer);
       this.#inFlight.push(job);
-      taken++;
+      const written = (writesBy.get(owner) ?? 0) + draft.writes.size;
+      writesBy.set(owner, written);
+      if (owner !== undefined && written >= OWNER_WRITES) heldUp.add(owner);
     }
-    this.#waiting = this.#waiting.slice(taken);
+    this.#waiting = left;
     return { batch, answers };
   }
 

@@ -3,6 +3,7 @@ import { Worker } from 'node:worker_threads';
 import { applianceGuest } from '../resources/appliance-image.js';
 import { WeftError } from '../resources/errors.js';
 import { packageFile } from './files.js';
+import { type Pulse, startPulse } from './pulse.js';
 
 /** What each thread runs. The appliance's bundle keeps a file at each of these paths. */
 export const THREAD_FILES = {
@@ -23,14 +24,22 @@ export function threadsAreCheap(): boolean {
   return !process.env[applianceGuest.env.emulated];
 }
 
+/** What a thread finds in its `workerData`, beside its own settings. */
+export interface Pulsed {
+  pulse: Pulse;
+}
+
 /** Nothing listens for its errors: if the thread dies, so must the agent, to be started again. */
 export async function startThread<Message>(
   name: keyof typeof THREAD_FILES,
-  workerData: object,
+  data: object,
+  hungAfterMs: number,
   onMessage: (message: Message) => void,
 ): Promise<Worker> {
   const resourceLimits = { maxYoungGenerationSizeMb: YOUNG_HEAP_MIB };
-  const worker = new Worker(packageFile(THREAD_FILES[name]), { workerData, resourceLimits });
+  const { pulse, stop } = startPulse(hungAfterMs);
+  const worker = new Worker(packageFile(THREAD_FILES[name]), { workerData: { ...data, pulse }, resourceLimits });
+  worker.once('exit', stop);
   worker.once('message', () => worker.on('message', onMessage));
   const [start]: ThreadStart[] = await once(worker, 'message');
   if (!start?.failure) return worker;
