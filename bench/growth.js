@@ -1,4 +1,4 @@
-// What a cluster costs as it grows: `npm run bench:growth -- [HOSTS...] [--guests 100] [--seconds 3]`. One agent, with its
+// What a cluster costs as it grows: `npm run bench:growth -- [HOSTS...] [--guests 100] [--seconds 2]`. One agent, with its
 // etcd and NATS, has one core. The hosts and the load have the other. See docs/performance.md.
 import { execFileSync } from 'node:child_process';
 import { randomInt } from 'node:crypto';
@@ -111,7 +111,8 @@ async function measureLoads(stage, weft, call, hosts, named) {
   const [dc] = weft.dcs;
   const dns = { address: dc.address, port: 7053 };
   const revision = await dc.metric('weft_view_revision');
-  const idle = await cpuOf(dc, () => dnsP99While(dns, queryFor(0), () => pause(IDLE_MS)));
+  const idleP99 = await dnsP99While(dns, queryFor(0), () => pause(IDLE_MS));
+  const idle = await cpuOf(dc, () => pause(IDLE_MS));
   const idleWrites = (await dc.metric('weft_view_revision')) - revision;
 
   for (const host of hosts) host.takeLongestUnrenewedMs();
@@ -139,9 +140,9 @@ async function measureLoads(stage, weft, call, hosts, named) {
   return {
     idleWrites,
     idleCpu: idle.micros / idle.ms / 10,
-    idleP99: idle.result,
-    listingP99: listingP99 / idle.result,
-    loadedP99: loadedP99 / idle.result,
+    idleP99,
+    listingP99: listingP99 / idleP99,
+    loadedP99: loadedP99 / idleP99,
     unrenewed,
     read: await costOf((time) => readsOf(stage, weftStore(weft), time)),
     write: await costOf((time) => writeRate(stage, weft, time)),

@@ -1,5 +1,6 @@
-// What a second core gives the gateway. The load needs a core too, so this counts the time of the agent's own thread,
+// What a second core gives the gateway. The load needs a core too, so this counts the time of the agent's busiest thread,
 // which is what limits a gateway that has cores to spare.
+import { readdirSync } from 'node:fs';
 import { addModel, CHAT_PATH, chatLoad, checkAnswer, startProvider } from './chat.js';
 import { readsOf, weftStore } from './record-load.js';
 import { CORES, cpuMicrosOf, until } from './stage.js';
@@ -27,11 +28,13 @@ export async function* contests(stage) {
   for (const [what, load] of Object.entries(LOADS)) {
     const entrantOf = (weft) => async (seconds) => {
       const { pid } = weft.dcs[0].agent;
-      const before = cpuMicrosOf(pid, pid);
+      const threads = readdirSync(`/proc/${pid}/task`);
+      const before = threads.map((thread) => cpuMicrosOf(pid, thread));
       const { requests } = await load(stage, weft, seconds);
-      return { rate: (requests / (cpuMicrosOf(pid, pid) - before)) * 1e6 };
+      const micros = Math.max(...threads.map((thread, at) => cpuMicrosOf(pid, thread) - before[at]));
+      return { rate: (requests / micros) * 1e6 };
     };
     const entrants = Object.fromEntries(Object.entries(agents).map(([name, weft]) => [name, entrantOf(weft)]));
-    yield { work: `${what}, in a second of the agent's own thread`, entrants };
+    yield { work: `${what}, in a second of the busiest thread`, entrants };
   }
 }

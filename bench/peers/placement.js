@@ -7,18 +7,19 @@ import { startWeft } from './weft.js';
 import { wrk } from './wrk.js';
 
 const HOSTS = 1000;
-const VCPU = 128;
+/** Room for all that the rounds create, of which none is deleted. */
+const VCPU = 256;
 const GPU = 'nvidia-h200';
 const CARDS = Array.from({ length: 8 }, (_, n) => ({ type: GPU, address: `0000:1${n}:00.0`, numaNode: n >> 2 }));
 const sizesOf = (number) => ({ vcpu: VCPU, gpus: number % 5 === 0 ? CARDS : [] });
 
-/** Every hundredth asks for a GPU. */
+/** Every two-hundredth asks for a GPU. */
 const CREATES = `
 local run, sent
 function init(args) run, sent = args[1], 0 end
 function request()
   sent = sent + 1
-  local flavor = sent % 100 == 0 and "gpu" or "tiny"
+  local flavor = sent % 200 == 0 and "gpu" or "tiny"
   local body = '{"spec":{"image":"busybox","flavor":"' .. flavor .. '","ports":[80]}}'
   return wrk.format("PUT", "/api/v1/projects/acme/microvms/" .. run .. "-" .. sent, nil, body)
 end`;
