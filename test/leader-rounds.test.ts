@@ -80,7 +80,7 @@ describe('a lease', () => {
       if (now === 300) putVm('second', 'delete', LEASE_MS);
       if (now === 700) expect(await moves.grant('h', 'key')).toEqual(['first', 'second']);
       if (now === 2000) putVm('never-granted', 'delete', LEASE_MS);
-      await moves.pass();
+      await moves.pass(true);
       for (const name of now > 2000 ? ['first', 'second', 'never-granted'] : [])
         if (!statusOf(name)) goneAt[name] ??= now;
     }
@@ -95,15 +95,15 @@ describe('a lease', () => {
     const { view, term, putVm, statusOf } = cluster();
     const moves = new Moves(view, term, LEASE_MS);
     for (const name of ['deleted', 'renewed']) putVm(name, 'stop', LEASE_MS);
-    for (now of [0, 5000]) await moves.pass();
+    for (now of [0, 5000]) await moves.pass(true);
     const find = vi.spyOn(view, 'find');
     now += 200;
     putVm('deleted', 'delete', LEASE_MS);
-    await moves.pass();
+    await moves.pass(true);
     expect(statusOf('deleted')).toBeUndefined();
     await moves.grant('h', 'key');
     putVm('renewed', 'delete', LEASE_MS);
-    await moves.pass();
+    await moves.pass(true);
     expect(statusOf('renewed')).toBeDefined();
     expect(find).not.toHaveBeenCalledWith('microvms', 'leased', 'yes');
   });

@@ -356,7 +356,8 @@ describe('tasks, on scripted hosts', () => {
   describe('on a copy of the state', () => {
     async function copy(count, spec = {}) {
       const rows = new Rows();
-      const set = (table, id, row) => rows.set(table, id, row && { id, row, revision: 1, bytes: 1 });
+      const set = (table, id, row) =>
+        rows.set(table, id, row && { id, row, revision: 1, bytes: Buffer.byteLength(JSON.stringify(row)) });
       const host = await client.hosts.get('admit');
       set('hosts', 'admit', { ...host, status: { ...host.status, phase: 'Ready' }, internal: {} });
       set('flavors', 'tiny', { ...(await client.flavors.get('tiny')), internal: {} });

@@ -32,6 +32,9 @@ export class PrivateApt {
       `Dir::State::status "${dir}/status";`,
       `Dir::State::extended_states "${dir}/extended_states";`,
       `Dir::Cache "${dir}/cache";`,
+      // Container images turn these off, and every call would then read all the lists again.
+      'Dir::Cache::pkgcache "pkgcache.bin";',
+      'Dir::Cache::srcpkgcache "srcpkgcache.bin";',
       `Dir::Log "${dir}";`,
       `APT::Sandbox::User "${process.getuid?.() === 0 ? userInfo().username : '_apt'}";`,
       'Debug::NoLocking "true";',
