@@ -149,11 +149,11 @@ async function startEmulatedHost(scope, appliance, joinToken) {
       done 2>/dev/null
       echo cgroups $(ls /sys/fs/cgroup/weft 2>/dev/null | grep -c weft-)
     }
-    while sleep 3; do state=$(confined); [ "$state" = "$before" ] || echo "$state"; before=$state; done &
+    while sleep 5; do state=$(confined); [ "$state" = "$before" ] || echo "$state"; before=$state; done &
     cd /sys/bus/pci
     echo uio_pci_generic > devices/${FUNCTIONS[1]}/driver_override; echo ${FUNCTIONS[1]} > drivers_probe
     driver() { basename "$(readlink devices/$1/driver || echo none)"; }
-    while sleep 1; do now="drivers $(driver ${FUNCTIONS[0]}) $(driver ${FUNCTIONS[1]})"; [ "$now" = "$last" ] || echo "$now"; last=$now; done &
+    while sleep 5; do now="drivers $(driver ${FUNCTIONS[0]}) $(driver ${FUNCTIONS[1]})"; [ "$now" = "$last" ] || echo "$now"; last=$now; done &
     exec node /weft/bin/weft.js node run --config /node.yaml --dir /var/weft`;
   const env = {
     PATH: `${path}:/bin`,
@@ -247,21 +247,20 @@ describe('VFIO', () => {
     const run = (name) =>
       microvms.put(name, { spec: { image: 'busybox', flavor: 'edu', command: ['sh', '-c', READ_REGISTER] } });
     const statusOf = async (name) => (await microvms.get(name)).status;
-    const readsRegisters = async (name) => {
-      await expect.poll(async () => (await statusOf(name)).phase, SLOW).toBe('Failed');
-      expect(await statusOf(name)).toMatchObject({
-        exitCode: 42,
-        console: [...Array(2).fill('register 0x010000ED'), 'reaches 7443'],
-      });
-    };
     expect((await run('first')).status).toMatchObject({ phase: 'Starting', gpus: [FUNCTIONS[0]] });
     expect((await run('second')).status).toMatchObject({
       phase: 'Pending',
       reason: '0 of 1 hosts fit: 1 with no free edu',
     });
-    await readsRegisters('first');
-    await expect.poll(async () => (await statusOf('second')).gpus).toEqual([FUNCTIONS[0]]);
-    await readsRegisters('second');
+    // A boot under two layers of emulation takes minutes, so the first is ended once its QEMU has the device.
+    await expect.poll(hostConsole, SLOW).toMatch(/^confined .* vfio/m);
+    await microvms.delete('first', { force: true });
+    await expect.poll(async () => (await statusOf('second')).gpus, SLOW).toEqual([FUNCTIONS[0]]);
+    await expect.poll(async () => (await statusOf('second')).phase, SLOW).toBe('Failed');
+    expect(await statusOf('second')).toMatchObject({
+      exitCode: 42,
+      console: [...Array(2).fill('register 0x010000ED'), 'reaches 7443'],
+    });
 
     const drivers = () => hostConsole().match(/^drivers .*/gm);
     await expect.poll(() => drivers().at(-1)).toBe('drivers none uio_pci_generic');
