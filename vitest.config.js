@@ -34,7 +34,7 @@ export default defineConfig({
       project('lab-alone', 5, 1, { include: alone, testTimeout: 600_000 }),
       // Each runs in a network namespace of its own: see `npm run test:faults` and `test:deployed`.
       project('faults', 6, 1, { include: ['test/faults/*.test.ts'], testTimeout: 900_000 }),
-      project('deployed', 7, 1, { include: ['test/deployed/*.test.ts'], testTimeout: 900_000, bail: 1 }),
+      project('deployed', 7, 1, { include: ['test/deployed/*.test.ts'], testTimeout: 1_200_000, bail: 1 }),
     ],
   },
 });

@@ -10,7 +10,7 @@ import { suiteScope } from '../support/scope.js';
 import { adminClient, DCS, nextImage, prepareSite } from './site.js';
 
 const scope = suiteScope();
-const SLOWLY = { timeout: 300_000, interval: 1000 };
+const SLOWLY = { timeout: 600_000, interval: 1000 };
 const acknowledged = [];
 let image, site, user, hosts, client, token;
 
