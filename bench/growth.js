@@ -37,6 +37,8 @@ const APPLIED_AT_ONCE = 100;
 /** Leaves room for the microVMs that the measuring itself adds. */
 const HEADROOM = 1.25;
 const CLIENTS = 32;
+/** One process plays all hosts. With more at once, and this many guests, it misses its own heartbeats on a slow machine. */
+const CONNECTING_AT_ONCE = 50;
 const MiB = 2 ** 20;
 
 /** `growth` bounds the last size's figure over the first's, and `most` every figure. */
@@ -56,7 +58,7 @@ const ROWS = {
   loadedP99: { label: 'DNS p99 beside a gateway at full load, times that', most: 10 },
   unrenewed: { label: 'Longest without renewal of a lease meanwhile, ms', most: LEASE_MS },
   start: { label: 'From a start to leading, s', growth: 12 },
-  reconnect: { label: 'Then all hosts connect at once, s' },
+  reconnect: { label: 'Then until all hosts are back, s' },
   dropped: { label: 'Calls that hosts gave up meanwhile' },
   disturbed: { label: 'Commits meanwhile', most: 0 },
   unseated: { label: 'Terms of office ended meanwhile', most: 0 },
@@ -151,7 +153,7 @@ async function measureLoads(stage, weft, call, hosts, named) {
   };
 }
 
-/** As after a change of leader: the new one has heard from no host, and all call at once. */
+/** As after a change of leader: the new one has heard from no host. */
 async function measureRestart({ dcs: [dc] }, hosts) {
   for (const host of hosts) host.disconnect();
   await dc.restart();
@@ -159,7 +161,7 @@ async function measureRestart({ dcs: [dc] }, hosts) {
   await until('the agent to lead', async () => (await dc.metric('weft_leader')) === 1);
   const ledAt = performance.now();
   const revision = await dc.metric('weft_view_revision');
-  await connectAll(hosts);
+  await connectAll(hosts, { atOnce: CONNECTING_AT_ONCE });
   await until('the hosts to be served', () => hosts.every(({ served }) => served));
   const servedAt = performance.now();
   await pause(2000);
@@ -171,6 +173,20 @@ async function measureRestart({ dcs: [dc] }, hosts) {
     disturbed: (await dc.metric('weft_view_revision')) - revision,
     unseated: log.slice(log.lastIndexOf('"listening"')).split('left office').length - 1,
   };
+}
+
+/** As when a DC is lost: the microVMs of a third of the hosts are marked, or moved. */
+async function measureLoss({ dcs: [dc] }, hosts) {
+  const lost = hosts.filter((_, index) => index % 3 === 0);
+  const staying = sum(lost.map(({ desired }) => desired.assignments.filter((each) => !each.instance.leaseMs).length));
+  const endedTerms = () => dc.log().split('left office').length;
+  const [before, startedAt] = [endedTerms(), performance.now()];
+  for (const host of lost) host.disconnect();
+  await until('the loss to show', async () => (await dc.metric('weft_microvms{phase="Unknown"}')) >= staying);
+  const took = ((performance.now() - startedAt) / 1000).toFixed(0);
+  console.log(
+    `${lost.length} hosts fall silent, and ${staying} microVMs are Unknown after ${took} s; ${verdict('the leader stays', endedTerms() === before)}\n`,
+  );
 }
 
 async function measureSizes(stage) {
@@ -204,7 +220,8 @@ async function measureSizes(stage) {
     const [agentMemory, ...others] = dc.pids().map((pid, index) => Math.max(peakOf(pid), peaks[index]));
     columns.push({ microvms, store, agentMemory, otherMemory: sum(others), ...restart, ...loads });
   }
-  return columns;
+  printTable(columns);
+  await measureLoss(weft, hosts);
 }
 
 /** The variable makes Node read certificates at its start, which would flatter the ratio. */
@@ -233,18 +250,22 @@ function rowOf({ label, growth, most }, figures) {
   return `| ${[label, ...shown, growth ? ratio.toFixed(2) : '', targets.join('; ')].join(' | ')} |`;
 }
 
+function printTable(columns) {
+  console.log(`| | ${counts.map((count) => `${count} hosts`).join(' | ')} | Last ÷ first | Target |`);
+  console.log(`|${'---|'.repeat(counts.length + 3)}`);
+  for (const [key, row] of Object.entries(ROWS))
+    console.log(
+      rowOf(
+        row,
+        columns.map((column) => column[key]),
+      ),
+    );
+  console.log();
+}
+
 moveToLoadCore();
 const help = helpRatio();
 console.log(
   `"weft --help" takes ${help.toFixed(2)} times as long as "node -e 0"; ${verdict('at most 3', help <= 3)}\n`,
 );
-const columns = await onStage(measureSizes);
-console.log(`| | ${counts.map((count) => `${count} hosts`).join(' | ')} | Last ÷ first | Target |`);
-console.log(`|${'---|'.repeat(counts.length + 3)}`);
-for (const [key, row] of Object.entries(ROWS))
-  console.log(
-    rowOf(
-      row,
-      columns.map((column) => column[key]),
-    ),
-  );
+await onStage(measureSizes);

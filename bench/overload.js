@@ -116,7 +116,7 @@ async function reconnect(stage) {
     host.disconnect();
     host.takeLongestUnrenewedMs();
   }
-  await connectAll(hosts, dc);
+  await connectAll(hosts, { dc });
   await until('the hosts to be served', () => hosts.every(({ served }) => served));
   console.log(`${HOSTS} hosts reconnect at once, in ${((performance.now() - began) / 1000).toFixed(1)} s.`);
   await pause(3000);

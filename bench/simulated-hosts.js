@@ -4,6 +4,7 @@ import { Transport } from '../dist/client/transport.js';
 import { sessionMethod } from '../dist/rpc/contract.js';
 import { dialRpc } from '../dist/rpc/transport.js';
 import { createKey, publicKeyOf } from '../dist/runtime/certificates.js';
+import { pause } from '../dist/runtime/waiting.js';
 
 const HEARTBEAT_MS = 1000;
 /** After this a real host gives up, and calls again. */
@@ -117,9 +118,10 @@ class SimulatedHost {
   }
 }
 
-/** As fast as this one process can, while it goes on with the heartbeats of those that are in. */
-export async function connectAll(hosts, dc) {
-  for (const host of hosts) {
+/** As fast as this one process can, while it goes on with the heartbeats of those that are in. At most `atOnce` wait to be served. */
+export async function connectAll(hosts, { dc, atOnce = hosts.length } = {}) {
+  for (const [index, host] of hosts.entries()) {
+    while (index - hosts.filter(({ served }) => served).length >= atOnce) await pause(20);
     host.dropped = 0;
     host.connect(dc);
     await setImmediate();

@@ -4,6 +4,7 @@ import { describe, expect, it, onTestFinished, vi } from 'vitest';
 import { HostSession } from '../src/control/host-session.js';
 import { reassignedBy } from '../src/control/lifecycle.js';
 import { Moves, marginFor } from '../src/control/moves.js';
+import { markUnknown } from '../src/control/silence.js';
 import { controlUsage } from '../src/control/usage.js';
 import { Draft } from '../src/raft-view/draft.js';
 import { View } from '../src/raft-view/view.js';
@@ -20,7 +21,7 @@ function cluster() {
       table,
       id,
       row: entry?.row,
-      bytes: 1,
+      bytes: entry?.bytes ?? 0,
     }));
     if (updates.length > 0) view.apply(view.revision + 1, updates);
     return { value };
@@ -33,7 +34,8 @@ function cluster() {
     const status = view.get('microvms', name)?.row.status ?? { phase: 'Starting' };
     commit((draft) => draft.put('microvms', name, { name, spec: {}, status, internal: { goal, claim } }));
   };
-  const term = { reconcile: async (work) => void commit(work), submit: async (work) => commit(work) };
+  const { signal } = new AbortController();
+  const term = { signal, reconcile: async (work) => void commit(work), submit: async (work) => commit(work) };
   return { view, term, putVm, statusOf: (name) => view.get('microvms', name)?.row.status };
 }
 
@@ -106,6 +108,47 @@ describe('a lease', () => {
     await moves.pass(true);
     expect(statusOf('renewed')).toBeDefined();
     expect(find).not.toHaveBeenCalledWith('microvms', 'leased', 'yes');
+  });
+});
+
+describe('the loss of many microVMs at once', () => {
+  const names = Array.from({ length: 300 }, (_, number) => `vm-${number}`);
+
+  it('is recorded over several passes, the host first, and past those that stay as they are', async () => {
+    const { view, term, putVm, statusOf } = cluster();
+    for (const name of names) putVm(`leaving-${name}`, 'delete');
+    for (const name of names) putVm(name, 'run');
+    const counts = [];
+    for (let pass = 0; pass < 3; pass++) {
+      await term.reconcile((draft) => markUnknown(draft, ['h']));
+      expect(view.get('hosts', 'h').row.status.phase).toBe('Unknown');
+      counts.push(names.filter((name) => statusOf(name).phase === 'Unknown').length);
+    }
+    expect(counts[0]).toBe(0);
+    expect(counts[1]).toBeLessThan(300);
+    expect(counts[2]).toBe(300);
+  });
+
+  it('lets the event loop turn between moves, and spares a lease that is renewed meanwhile', async () => {
+    let now = 0;
+    const clock = vi.spyOn(performance, 'now').mockImplementation(() => now);
+    onTestFinished(() => clock.mockRestore());
+    const { view, term, putVm } = cluster();
+    for (const name of names) putVm(name, 'delete', LEASE_MS);
+    const moves = new Moves(view, term, LEASE_MS);
+    await moves.pass(true);
+    now = 2 * LEASE_MS;
+    const pass = moves.pass(true);
+    await new Promise(setImmediate);
+    expect(view.all('microvms').length).toBeGreaterThan(200);
+    const granted = await moves.grant('h', 'key');
+    await pass;
+    expect(
+      view
+        .all('microvms')
+        .map(({ id }) => id)
+        .sort(),
+    ).toEqual(granted.sort());
   });
 });
 

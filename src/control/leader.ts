@@ -15,7 +15,7 @@ import { HostSession, type SessionCall } from './host-session.js';
 import { expireReplies } from './idempotency.js';
 import { collectBlobs } from './images.js';
 import type { LeaderOptions } from './leader-options.js';
-import { advance, reassignedBy } from './lifecycle.js';
+import { reassignedBy } from './lifecycle.js';
 import { Locks } from './locks.js';
 import { showOnModels } from './model-status.js';
 import { Moves } from './moves.js';
@@ -23,6 +23,7 @@ import { PoolController } from './pool-controller.js';
 import { snapshotKeepers } from './pool-versions.js';
 import { controlRemotes } from './remote-models.js';
 import { isRestoring, RESTORING } from './restore.js';
+import { markUnknown } from './silence.js';
 import { placeWaiting } from './starting.js';
 import { controlTasks } from './task-controller.js';
 import { Tenures } from './tenures.js';
@@ -120,13 +121,6 @@ export class Leader {
     if (freed || relaxed || hosts.length > 0 || remnants.length > 0) this.#pending.wake();
   }
 
-  #advance(id: string): Promise<void> {
-    return this.term.reconcile((draft) => {
-      const vm = draft.get('microvms', id)?.row;
-      if (vm) draft.put('microvms', id, advance(draft, vm));
-    });
-  }
-
   async #placePending(): Promise<void> {
     let more = false;
     await this.term.reconcile((draft) => {
@@ -139,21 +133,14 @@ export class Leader {
     const { view, config, log } = this.options;
     const timeoutMs = parseDuration(config.hostTimeout);
     const isSilent = (host: string): boolean => this.#heartbeats.hasLapsed(host, timeoutMs);
-    const mark = async (name: string): Promise<void> => {
-      this.#sessions.get(name)?.close(status.UNAVAILABLE, 'the host was silent for too long');
-      this.#sessions.delete(name);
-      await this.term.reconcile((draft) => {
-        const host = draft.get('hosts', name)?.row;
-        if (host?.status.phase !== 'Ready' || !isSilent(name)) return;
-        draft.put('hosts', name, { ...host, status: { ...host.status, phase: 'Unknown' } });
-      });
-      const unmarked = view.find('microvms', 'host', name).filter(({ row }) => row.status.phase !== 'Unknown');
-      await Promise.all(unmarked.map(({ id }) => this.#advance(id)));
-    };
     const hosts = view.all('hosts');
     this.#heartbeats.keepOnly(new Set(hosts.map(({ id }) => id)));
     const silent = hosts.filter(({ id, row }) => row.status.phase !== 'Pending' && isSilent(id));
-    for (const { id, row } of silent) if (row.status.phase === 'Ready') log.warn({ host: id }, 'host is silent');
-    await Promise.all(silent.map(({ id }) => mark(id)));
+    for (const { id, row } of silent) {
+      if (row.status.phase === 'Ready') log.warn({ host: id }, 'host is silent');
+      this.#sessions.get(id)?.close(status.UNAVAILABLE, 'the host was silent for too long');
+      this.#sessions.delete(id);
+    }
+    await this.term.reconcile((draft) => markUnknown(draft, silent.map(({ id }) => id).filter(isSilent)));
   }
 }

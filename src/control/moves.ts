@@ -12,6 +12,8 @@ import { Tenures } from './tenures.js';
 const GATHER_MS = 25;
 /** Well below the shortest lease, so that a new one is seen long before it can lapse. */
 const LOOK_EVERY_MS = 1000;
+const MOVES_AT_ONCE = 64;
+const BETWEEN_TURNS_MS = 50;
 
 /** Covers the watchdog's own delay in killing, and a host's clock that runs slower than the leader's. */
 export function marginFor(leaseMs: number): number {
@@ -68,10 +70,25 @@ export class Moves {
     const stranded = removed.flatMap((host) => view.find('microvms', 'host', host));
     const due = new Set([...(mayJudge ? this.#lapsed : []), ...stranded.map(({ id }) => id)]);
     await Promise.all([
-      ...[...due].map((id) => term.reconcile((draft) => this.#takeOff(draft, id))),
+      this.#takeOffInTurns([...due]),
       ...removed.map((host) => term.reconcile((draft) => forgetHost(draft, host))),
       ...view.find('hosts', 'draining', 'yes').map(({ id }) => term.reconcile((draft) => drainNext(draft, id))),
     ]);
+  }
+
+  /** Each is a placement, and a lost DC brings thousands. One that fails holds up no other. */
+  async #takeOffInTurns(ids: readonly string[]): Promise<void> {
+    const { term } = this;
+    const all: Promise<void>[] = [];
+    for (let first = 0; first < ids.length && !term.signal.aborted; first += MOVES_AT_ONCE) {
+      const turn = ids
+        .slice(first, first + MOVES_AT_ONCE)
+        .map((id) => term.reconcile((draft) => this.#takeOff(draft, id)));
+      all.push(...turn);
+      await Promise.allSettled(turn);
+      if (all.length < ids.length) await pause(BETWEEN_TURNS_MS);
+    }
+    await Promise.all(all);
   }
 
   #lookAtLeases(): void {
