@@ -219,7 +219,8 @@ moveToLoadCore();
 for (const part of positionals.length > 0 ? positionals : Object.keys(PARTS))
   await onStage(async (stage) => {
     if (part === 'reconnect') return reconnect(stage);
-    const settings = part === 'stall' ? { limits: { requestTime: `${REQUEST_TIME_S}s` } } : {};
+    // A flood's first connection must not time out while its last are being opened.
+    const settings = { limits: { requestTime: part === 'stall' ? `${REQUEST_TIME_S}s` : '5m' } };
     // With both cores the gateway has its TLS thread, whose bounds and leaks are to show too.
     const core = part === 'stall' || part === 'soak' ? `${CORES.server},${CORES.load}` : CORES.server;
     const [provider, weft] = await Promise.all([startProvider(stage), startWeft(stage, { settings, core })]);
