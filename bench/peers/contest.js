@@ -39,7 +39,7 @@ export function rowOf({ work, name, rate, p99Ms, ratios, goal, met }) {
     ratios ? '' : work,
     name,
     Math.round(rate).toLocaleString('en'),
-    Number.isNaN(p99Ms) ? '' : p99Ms.toPrecision(p99Ms < 100 ? 2 : 4),
+    Number.isNaN(p99Ms) ? '' : Number(p99Ms.toPrecision(2)),
     ratios ? `${median(ratios).toFixed(2)} (${range})` : '',
     goal ? `${goal.ratio}${goal.p99 ? ', p99 no worse' : ''}: ${met ? 'met' : '**missed**'}` : '',
   ];
