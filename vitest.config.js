@@ -5,14 +5,11 @@ const common = { testTimeout: 120_000, hookTimeout: 180_000, expect: { poll: { t
 // These run `weft dev` and emulated guests, and need a core each. The others mostly wait.
 const heavy = ['cli', 'dev', 'functions', 'guests'].map((name) => `test/${name}.test.ts`);
 
-// This runs three times as much, and holds elections.
-const heaviest = ['test/three-dcs.test.ts'];
-
 // These replace modules. The others share theirs, since loading them anew takes seconds for each file.
 const mocking = ['catalogue', 'pools', 'stored-path'].map((name) => `test/${name}.test.ts`);
 
-// Three agents with short elections and certificates that last seconds.
-const alone = ['test/lab/membership.test.ts'];
+// Three agents that hold elections need both cores. They are part of the lab.
+const alone = ['test/lab/membership.test.ts', 'test/three-dcs.test.ts'];
 
 function project(name, groupOrder, maxWorkers, settings) {
   return { test: { ...common, name, maxWorkers, sequence: { groupOrder }, ...settings } };
@@ -24,17 +21,16 @@ export default defineConfig({
     projects: [
       project('main-light', 1, 3, {
         include: ['test/*.test.ts'],
-        exclude: [...heavy, ...heaviest, ...mocking],
+        exclude: [...heavy, ...alone, ...mocking],
         isolate: false,
       }),
       project('main-mocking', 1, 3, { include: mocking }),
       project('main-heavy', 2, 2, { include: heavy }),
-      project('main-heaviest', 3, 1, { include: heaviest }),
-      project('lab', 4, 2, { include: ['test/lab/*.test.ts'], exclude: alone, testTimeout: 600_000 }),
-      project('lab-alone', 5, 1, { include: alone, testTimeout: 600_000 }),
+      project('lab', 3, 2, { include: ['test/lab/*.test.ts'], exclude: alone, testTimeout: 600_000 }),
+      project('lab-alone', 4, 1, { include: alone, testTimeout: 600_000 }),
       // Each runs in a network namespace of its own: see `npm run test:faults` and `test:deployed`.
-      project('faults', 6, 1, { include: ['test/faults/*.test.ts'], testTimeout: 900_000 }),
-      project('deployed', 7, 1, { include: ['test/deployed/*.test.ts'], testTimeout: 1_200_000, bail: 1 }),
+      project('faults', 5, 1, { include: ['test/faults/*.test.ts'], testTimeout: 900_000 }),
+      project('deployed', 6, 1, { include: ['test/deployed/*.test.ts'], testTimeout: 1_200_000, bail: 1 }),
     ],
   },
 });
