@@ -38,6 +38,8 @@ if (!isMainThread) {
     if (answer.readUInt16BE(6) === 0) throw new Error('a DNS answer has no record');
     took[id] = performance.now() - sentAt[id];
   });
+  // A refusal is an answer that never comes. To throw here would hide why the server has gone.
+  socket.on('error', () => {});
   socket.connect(port, address);
   await once(socket, 'connect');
   const timer = setInterval(() => {
