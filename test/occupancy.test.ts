@@ -3,6 +3,9 @@ import { describe, expect, it } from 'vitest';
 import { fleetOf } from '../src/control/occupancy.js';
 import { claimOn, openScheduler } from '../src/control/scheduling.js';
 import { tallyOf } from '../src/control/tallies.js';
+import { Fleet } from '../src/placement/fleet.js';
+import { copyOf } from '../src/placement/room.js';
+import { Scheduler } from '../src/placement/scheduler.js';
 import { Draft } from '../src/raft-view/draft.js';
 import { Rows } from '../src/raft-view/state.js';
 import { View } from '../src/raft-view/view.js';
@@ -148,6 +151,16 @@ describe('what is kept up with the view', () => {
         const sites = fleetOf(state, own).all.sites;
         const expected = fleetOf(scratch, own).all.sites;
         expect(sites).toEqual(expected);
+        const demand = {
+          vcpu: 1 + (a % 3),
+          ramBytes: b,
+          scratchBytes: 5,
+          ports: 0,
+          gpu: b % 3,
+          gpuType: b % 3 ? H200 : undefined,
+        };
+        const twice = (scheduler) => [1, 2].map((id) => scheduler.place({ members: [{ id, demand }], peers: [] }));
+        expect(twice(openScheduler(state, own))).toEqual(twice(new Scheduler(new Fleet(expected.map(copyOf)))));
         for (const project of PROJECTS) expect(tallyOf(state, project)).toEqual(tallyOf(scratch, project));
         expect(earlier?.sites).toEqual(earlier?.expected);
         earlier = { sites, expected };

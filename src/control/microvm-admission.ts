@@ -132,7 +132,8 @@ export function actOn(draft: Draft, vm: Vm, action: MicroVmAction): Vm {
 export function writeMicroVm(draft: Draft, vm: Vm, policy: Policy): void {
   const old = draft.get('microvms', recordId(vm))?.row;
   const next = new Draft(draft);
-  next.put('microvms', recordId(vm), vm);
+  // A new one is stored with its decision.
+  if (old) next.put('microvms', recordId(vm), vm);
   if (needsPlacing(vm, old)) {
     placeWritten(next, [[vm]], policy.reserveAfterMs, (vms, reasons) => {
       throw unplaceable(vms, reasons);

@@ -63,8 +63,9 @@ class Occupancy implements Follower {
       stale.add(before.host);
       if (after) stale.add(after.host);
     } else if (after) {
-      const site = this.#remove(after.host);
-      if (!site) return;
+      const lent = this.#remove(after.host);
+      if (!lent) return;
+      const site = copyOf(lent);
       chargeClaim(site, after);
       this.#insert(site);
     }
@@ -84,7 +85,7 @@ class Occupancy implements Follower {
     }
     // That one was not counted as the state has it.
     this.#stale = new Set(ownHost ? [ownHost] : []);
-    return new Fleet(this.#fullestFirst.map(copyOf), 'as given');
+    return Fleet.borrowing([...this.#fullestFirst]);
   }
 
   #remove(name: string): Site | undefined {

@@ -1,6 +1,6 @@
 import type { Level } from '../resources/rule.js';
-import type { Amounts, Demand, HostInfo, Spot } from './model.js';
-import { Pool } from './pool.js';
+import type { Amounts, Demand, HostInfo, Request, Spot } from './model.js';
+import { bestOf, Pool } from './pool.js';
 import { charge, copyOf, emptySite, pickCards, type Site } from './room.js';
 
 /** A rack belongs to its AZ. The hosts of an AZ that name no rack count as one rack. */
@@ -23,11 +23,40 @@ export class Fleet {
   readonly #domains = new Map<Level, Map<string, Pool>>();
   #all: Pool | undefined;
   #byName: Map<string, Site> | undefined;
+  #sites: readonly Site[];
+  /** While its sites are still the lender's: its own copy of one, by the original. */
+  #copies: Map<Site, Site> | undefined;
 
   constructor(
-    private readonly sites: readonly Site[],
+    sites: readonly Site[],
     private readonly order: 'fullest first' | 'as given' = 'fullest first',
-  ) {}
+  ) {
+    this.#sites = sites;
+  }
+
+  /** Over sites that are in order, and that neither it nor the lender may change. It copies them only if it has to. */
+  static borrowing(sites: readonly Site[]): Fleet {
+    const fleet = new Fleet(sites, 'as given');
+    fleet.#copies = new Map();
+    return fleet;
+  }
+
+  /**
+   * The first of `all.candidates`, if it can be had without copying and ranking every host. That holds for a borrowing
+   * fleet's first request, which is often its only one.
+   */
+  quickPick(request: Request): Site | undefined {
+    if (this.#copies?.size !== 0 || request.demand.gpu > 1) return undefined;
+    const best = bestOf(this.#sites, request);
+    return best && this.#copies.set(best, copyOf(best)).get(best);
+  }
+
+  private get sites(): readonly Site[] {
+    const copies = this.#copies;
+    if (copies) this.#sites = this.#sites.map((site) => copies.get(site) ?? copyOf(site));
+    this.#copies = undefined;
+    return this.#sites;
+  }
 
   site(name: string): Site | undefined {
     this.#byName ??= new Map(this.sites.map((site) => [site.info.name, site]));

@@ -16,6 +16,21 @@ export function rankOf({ info, room, freeCards }: Site, gpuType: string | undefi
   return free > 0 && freeCards.length === info.cards.length ? WHOLE + free : free;
 }
 
+/** The first host of the lowest rank that takes `request`. */
+export function bestOf(sites: readonly Site[], request: Request): Site | undefined {
+  const fits = accepting(request);
+  let best: Site | undefined;
+  let bestRank = Number.POSITIVE_INFINITY;
+  for (const site of sites) {
+    const rank = rankOf(site, request.demand.gpuType);
+    if (rank >= bestRank || !fits(site)) continue;
+    if (rank === 0) return site;
+    best = site;
+    bestRank = rank;
+  }
+  return best;
+}
+
 /** The hosts by rank. One that changes rank is added anew, and never returns to a rank that it has left. */
 interface Lane {
   ranks: number[];

@@ -14,6 +14,9 @@ function peersOf(fleet: Fleet, { rule, peers }: Group): Site[] {
 
 /** A preferred rule is kept if it can be, and otherwise given up a step at a time. */
 function search(fleet: Fleet, group: Group): { sites: Site[] | undefined; gaveUp: boolean } {
+  const lone = group.members.length === 1 && !group.rule ? group.members[0] : undefined;
+  const picked = lone && fleet.quickPick(lone);
+  if (picked) return { sites: [picked], gaveUp: false };
   const attempt = new Search(fleet, group.members, peersOf(fleet, group));
   const { same, different } = group.rule ? constraintOf(group.rule.spec) : {};
   // The best host's domain may have room for the rest only on GPU hosts, while another domain has plain ones.

@@ -88,8 +88,10 @@ export class Draft implements State {
 
   #overlay<Row>(table: Table, below: Entry<Row>[], own: Entry<Row>[]): Entry<Row>[] {
     if (below.length === 0) return own;
-    const written = new Set<string>();
-    for (const write of this.writes.values()) if (write.table === table) written.add(write.id);
-    return written.size === 0 ? below : below.filter(({ id }) => !written.has(id)).concat(own);
+    const replaced = new Set<string>();
+    for (const write of this.writes.values())
+      if (write.table === table && this.base.get(table, write.id)) replaced.add(write.id);
+    const kept = replaced.size === 0 ? below : below.filter(({ id }) => !replaced.has(id));
+    return own.length === 0 ? kept : kept.concat(own);
   }
 }
