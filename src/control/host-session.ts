@@ -51,6 +51,8 @@ export class HostSession {
     guests: new Map(),
   };
   #weights: string[] | undefined;
+  /** What the host's row was last found to follow from. */
+  #hostRecorded: readonly unknown[] = [];
   #sentAssignments = '';
   /** Set for a while after desired state was sent. */
   #rest: { hasNews: boolean } | undefined;
@@ -228,6 +230,8 @@ export class HostSession {
     if (!host) return;
     // An older host that has been sent nothing may still hand its disks over, once it is upgraded.
     const origin = this.#sentAssignments ? originOf(this.options.view) : host.internal.origin;
+    const causes = [host, origin, this.#inventory, this.#weights];
+    if (isDeepStrictEqual(causes, this.#hostRecorded)) return;
     const { createdAt, observedGeneration, draining } = host.status;
     draft.put('hosts', host.name, {
       ...host,
@@ -235,6 +239,7 @@ export class HostSession {
       status: { phase: 'Ready', ...this.#inventory, draining, observedGeneration, createdAt },
     });
     if (this.#inventory?.appliance) listAppliances(draft);
+    if (draft.writes.size === 0) this.#hostRecorded = causes;
   }
 
   #recordGuest(draft: Draft, id: string): void {
