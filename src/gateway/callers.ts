@@ -25,8 +25,10 @@ export class Callers {
   }
 
   bearerToken(incoming: Pick<IncomingMessage, 'headers'>): string {
-    const token = /^Bearer +(\S+)$/i.exec(incoming.headers.authorization ?? '')?.[1];
-    if (!token)
+    const { authorization = '' } = incoming.headers;
+    // A pattern over the whole token would take longer than the rest of its check.
+    const token = /^Bearer /i.test(authorization) && authorization.slice('Bearer '.length).trimStart();
+    if (!token || token.includes(' '))
       throw new WeftError('unauthenticated', 'send a token as "Authorization: Bearer TOKEN"; "weft login" gets one');
     if (token.length > this.#tokenLimit) {
       throw new WeftError(

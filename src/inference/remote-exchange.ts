@@ -10,6 +10,7 @@ import type { ModelAnswer } from './model-call.js';
 const BUFFER_BYTES = 64 * 1024;
 /** All else could name the account there, or set a cookie. The encoding is kept only to be refused. */
 const KEPT_HEADERS = new Set(['content-type', 'content-length', 'content-encoding', 'retry-after']);
+const KEPT_LENGTHS = new Set([...KEPT_HEADERS].map(({ length }) => length));
 
 export interface RemoteRequest {
   method: 'GET' | 'POST';
@@ -78,6 +79,7 @@ class RemoteExchange implements Dispatcher.DispatchHandler {
     if (status < 200) return true;
     const headers: string[] = [];
     for (let at = 0; at < raw.length; at += 2) {
+      if (!KEPT_LENGTHS.has(raw[at]?.length ?? 0)) continue;
       const name = raw[at]?.toString('latin1').toLowerCase() ?? '';
       if (KEPT_HEADERS.has(name)) headers.push(name, raw[at + 1]?.toString('latin1') ?? '');
     }
