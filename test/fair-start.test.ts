@@ -69,6 +69,6 @@ describe('the start of calls', () => {
       await new Promise(setImmediate);
       totals.push(started);
     }
-    expect(totals).toEqual([32, 36, 40, 72]);
+    expect(totals).toEqual([32, 40, 48, 80]);
   });
 });

@@ -1,6 +1,7 @@
 import type { IRequestOp } from 'etcd3';
 import { messageOf, WeftError } from '../resources/errors.js';
 import { MiB } from '../resources/quantity.js';
+import { Notifier } from '../runtime/waiting.js';
 import { Draft } from './draft.js';
 import { EPOCH_KEY, keyOf } from './keys.js';
 import type { Replica } from './replica.js';
@@ -14,7 +15,8 @@ const BATCH_JOBS = 512;
 const OWNER_WRITES = etcdLimits.operations / 2;
 const MOST_WAITING = 20_000;
 const COMMIT_TIMEOUT_MS = 4000;
-const GATHER_MS = 3;
+const GATHER_MS = 5;
+const BUSY_JOBS = 8;
 
 /** Decides a write from the state. It may run more than once, so it must change nothing but `draft`. */
 export type Work<Value> = (draft: Draft) => Value;
@@ -70,6 +72,8 @@ export class GroupCommit {
   #waiting: Job[] = [];
   #inFlight: Job[] = [];
   #busy = false;
+  readonly #submitted = new Notifier();
+  #expected = { jobs: 0, until: 0 };
 
   constructor(
     private readonly replica: Replica,
@@ -93,6 +97,7 @@ export class GroupCommit {
         }
       };
       this.#waiting.push({ decide, fail, signal, owner });
+      this.#submitted.notify();
       if (!this.#busy) void this.#drain();
     });
   }
@@ -121,19 +126,14 @@ export class GroupCommit {
   }
 
   /**
-   * Lets the event loop turn for as long as that brings more writes. The callers that were just answered are often back
-   * with their next, and a transaction costs as much as a dozen writes. It never sleeps, so a lone write is not held.
+   * The callers that were just answered are often back with their next write, and a transaction costs as much as a dozen
+   * writes. So after a busy batch it waits, briefly, for as many as were there then. A lone write is not held.
    */
   async #gather(): Promise<void> {
-    const until = performance.now() + GATHER_MS;
+    const { jobs, until } = this.#expected;
+    const leftMs = until - performance.now();
+    if (leftMs > 0) await this.#submitted.until(() => this.#waiting.length >= jobs, leftMs);
     await new Promise(setImmediate);
-    for (
-      let seen = 0;
-      seen < this.#waiting.length && this.#waiting.length < BATCH_JOBS && performance.now() < until;
-    ) {
-      seen = this.#waiting.length;
-      await new Promise(setImmediate);
-    }
   }
 
   #buildBatch(): { batch: Draft; answers: ((revision: number) => void)[] } {
@@ -215,6 +215,8 @@ export class GroupCommit {
     }
     const caughtUp = await view.reach(revision, COMMIT_TIMEOUT_MS, this.signal);
     this.#inFlight = [];
+    const jobs = Math.min(BATCH_JOBS, answers.length + this.#waiting.length);
+    this.#expected = { jobs, until: answers.length < BUSY_JOBS ? 0 : performance.now() + GATHER_MS };
     for (const answer of answers) answer(revision);
     this.onBatch(answers.length, (performance.now() - startedAt) / 1000);
     if (!caughtUp) this.end("the leader's view fell behind");

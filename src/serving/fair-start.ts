@@ -3,7 +3,7 @@ import { WeftError } from '../resources/errors.js';
 /** In one turn of the event loop. Short turns keep heartbeats, commits and new connections going under any load of calls. */
 const STARTS_PER_TURN = { most: 32, least: 4 };
 /** What they may take together. A call needs several turns, so dear calls of one caller would slow everyone's. */
-const TURN_MS = 4;
+const TURN_MS = 8;
 /** The calls that may wait in a line, and those of which it gets an equal part when there are many lines. */
 const ROOM = { line: 8192, all: 32_768 };
 /** For a line whose first call has waited too long. It is not none, so an appliance that is merely slow refuses nothing. */
