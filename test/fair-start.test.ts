@@ -54,21 +54,4 @@ describe('the start of calls', () => {
     await Promise.all([...first, send('user-99', 1), send('quiet', 5)]);
     expect(refused).toEqual(['user-99 429']);
   });
-
-  it('starts fewer calls in one turn while they are dear, and more again once they are cheap', async () => {
-    let [now, costMs, started] = [0, 1, 0];
-    const starts = new FairStart(1, () => now);
-    for (let n = 0; n < 100; n++)
-      void starts.wait('ana').then(() => {
-        now += costMs;
-        started++;
-      });
-    const totals = [];
-    for (const cost of [1, 1, 0.01, 0.01]) {
-      costMs = cost;
-      await new Promise(setImmediate);
-      totals.push(started);
-    }
-    expect(totals).toEqual([32, 40, 48, 80]);
-  });
 });

@@ -1,9 +1,7 @@
 import { WeftError } from '../resources/errors.js';
 
 /** In one turn of the event loop. Short turns keep heartbeats, commits and new connections going under any load of calls. */
-const STARTS_PER_TURN = { most: 32, least: 4 };
-/** What they may take together. A call needs several turns, so dear calls of one caller would slow everyone's. */
-const TURN_MS = 8;
+const STARTS_PER_TURN = 32;
 /** The calls that may wait in a line, and those of which it gets an equal part when there are many lines. */
 const ROOM = { line: 8192, all: 32_768 };
 /** For a line whose first call has waited too long. It is not none, so an appliance that is merely slow refuses nothing. */
@@ -24,8 +22,6 @@ export class FairStart {
   /** By owner, in the order in which they are served next. None is empty. */
   readonly #lines = new Map<string, Waiter[]>();
   #waiting = 0;
-  #allowed = STARTS_PER_TURN.most;
-  #turn = { at: 0, starts: 0 };
 
   constructor(
     private readonly slowness: number,
@@ -48,32 +44,15 @@ export class FairStart {
         `this gateway is overloaded, and ${line.length} of your calls wait already`,
       );
     this.#lines.set(owner, line);
-    if (this.#waiting++ === 0) this.#askForTurn();
+    if (this.#waiting++ === 0) setImmediate(this.#nextTurn);
     return new Promise((start) => line.push({ since, start }));
   }
 
-  /** Node runs the calls that were started between these two. */
-  #askForTurn(): void {
-    setImmediate(this.#nextTurn);
-    setImmediate(this.#weighTurn);
-  }
-
-  readonly #weighTurn = (): void => {
-    const { most, least } = STARTS_PER_TURN;
-    const eachMs = (this.now() - this.#turn.at) / this.#turn.starts;
-    this.#allowed = Math.max(least, Math.min(most, Math.floor((TURN_MS * this.slowness) / eachMs)));
-  };
-
   readonly #nextTurn = (): void => {
-    const turn = { at: this.now(), starts: 0 };
-    this.#turn = turn;
+    let left = STARTS_PER_TURN;
     // An owner who is set again goes to the back, and this loop comes round to it.
     for (const [owner, line] of this.#lines) {
-      if (turn.starts === this.#allowed) {
-        this.#askForTurn();
-        return;
-      }
-      turn.starts++;
+      if (left-- === 0) return void setImmediate(this.#nextTurn);
       this.#lines.delete(owner);
       this.#waiting--;
       line.shift()?.start();
