@@ -35,14 +35,20 @@ await step('installing dependencies', 'node_modules/.weft-stamp', ['package-lock
 });
 
 const sources = readdirSync('src', { recursive: true })
-  .filter((file) => file.endsWith('.ts'))
+  .filter((file) => /\.\w+$/.test(file))
   .map((file) => `src/${file}`)
   .sort();
 
-await step('compiling', 'dist/.stamp', ['package-lock.json', 'tsconfig.json', ...sources], async () => {
-  rmSync('dist', { recursive: true, force: true });
-  run(compiler, []);
-  const { writeOutline } = await import('../dist/cli/outline.js');
-  const { buildProgram } = await import('../dist/cli/program.js');
-  writeOutline(buildProgram());
-});
+await step(
+  'compiling',
+  'dist/.stamp',
+  ['package-lock.json', 'tsconfig.json', 'scripts/build-console.js', ...sources],
+  async () => {
+    rmSync('dist', { recursive: true, force: true });
+    run(compiler, []);
+    await import('./build-console.js');
+    const { writeOutline } = await import('../dist/cli/outline.js');
+    const { buildProgram } = await import('../dist/cli/program.js');
+    writeOutline(buildProgram());
+  },
+);

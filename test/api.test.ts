@@ -5,7 +5,7 @@ import { text } from 'node:stream/consumers';
 import { connect } from 'node:tls';
 import { beforeAll, describe, expect, it } from 'vitest';
 import { startAgent } from '../src/agent/agent.js';
-import { AuditLog } from '../src/gateway/audit-log.js';
+import { AuditLog } from '../src/journal/audit-log.js';
 import { ALL_ROWS } from '../src/raft-view/keys.js';
 import { packageFile } from '../src/runtime/files.js';
 import { startAppliance } from './support/appliance.js';

@@ -1,12 +1,12 @@
-import { freemem } from 'node:os';
-import type { Registry } from 'prom-client';
 import { startControl } from '../control/control.js';
 import { startDnsServer } from '../dns-server/server.js';
+import { gatewaysIn } from '../dns-server/zone.js';
 import { servePeers } from '../gateway/peer-server.js';
 import { Peers } from '../gateway/peers.js';
 import { startGateway } from '../gateway/server.js';
 import { createWritePath } from '../gateway/write-path.js';
 import { startRemotes } from '../inference/remotes.js';
+import { Journal } from '../journal/journal.js';
 import { Etcd } from '../raft-view/etcd.js';
 import { Office } from '../raft-view/office.js';
 import { Replica } from '../raft-view/replica.js';
@@ -16,10 +16,9 @@ import { View } from '../raft-view/view.js';
 import { applianceName } from '../resources/addressing.js';
 import { type AgentConfig, addressesOf } from '../resources/config.js';
 import { parseDuration, parseSize } from '../resources/quantity.js';
-import { expiryOf } from '../runtime/certificates.js';
 import { lockFolder } from '../runtime/file-lock.js';
 import type { Log } from '../runtime/log.js';
-import { census, createRegistry, gauge, serveMetrics } from '../runtime/metrics.js';
+import { createRegistry, serveMetrics } from '../runtime/metrics.js';
 import { assemble, type Running } from '../runtime/teardown.js';
 import { pause } from '../runtime/waiting.js';
 import { addressToReach, listenAddresses } from './addresses.js';
@@ -32,6 +31,7 @@ import { OpenCalls } from './open-calls.js';
 import { openAgentPki } from './own-certificate.js';
 import { startRequestPath } from './request-path.js';
 import { sponsorHandlers } from './sponsor.js';
+import { describeState } from './state-metrics.js';
 import { startUsage } from './usage-service.js';
 
 export interface Agent extends Running {
@@ -39,26 +39,6 @@ export interface Agent extends Running {
   failed: Promise<void>;
   /** Leaves the cluster in order, ahead of `stop`. It takes up to `drainTime` and a few seconds. */
   drain(): Promise<void>;
-}
-
-function describeState(metrics: Registry, view: View, office: Office, peers: Peers): void {
-  gauge(metrics, 'weft_leader', '1 while this agent takes the writes', () => (office.term ? 1 : 0));
-  gauge(metrics, 'weft_view_age_seconds', 'Time since a quorum confirmed the view', () => view.ageMs / 1000);
-  gauge(metrics, 'weft_memory_available_bytes', 'What the machine could still give, caches included', freemem);
-  gauge(metrics, 'weft_view_revision', 'The revision of the view', () => view.revision);
-  gauge(metrics, 'weft_store_bytes', 'What counts against etcd.quota', () => view.bytes);
-  gauge(
-    metrics,
-    'weft_healthy_appliances',
-    'As this agent sees them',
-    () => peers.describe().members.filter(({ healthy }) => healthy).length,
-  );
-  census(metrics, 'weft_microvms', 'MicroVMs by phase', 'phase', () => view.counts('microvms', 'phase'));
-  const kinds = { functions: 'Functions', tasks: 'Tasks', models: 'Models', hosts: 'Hosts' };
-  for (const table of ['functions', 'tasks', 'models', 'hosts'] as const)
-    census(metrics, `weft_${table}`, `${kinds[table]} by phase`, 'phase', () =>
-      view.all(table).map(({ row }) => [row.status.phase, 1]),
-    );
 }
 
 /** Starts one appliance. It returns once all its ports are open, which may be long before there is a quorum. */
@@ -114,7 +94,16 @@ export function startAgent(
     });
     const membershipOver = membership.done.catch(() => {});
     teardown.defer(() => membershipOver);
-    startUpkeep({ etcd, view, quotaBytes: parseSize(config.etcd.quota), rank, members: dcs.length, log, signal });
+    startUpkeep({
+      etcd,
+      view,
+      quotaBytes: parseSize(config.etcd.quota),
+      rank,
+      members: dcs.length,
+      log,
+      metrics,
+      signal,
+    });
     if (dcs.length > 1)
       startRescue({
         dc,
@@ -145,6 +134,7 @@ export function startAgent(
       }),
     );
     const requests = teardown.add(startRequestPath({ config, pki, view, peers, buffer, log, metrics }));
+    const journal = new Journal({ config, view, peers, queues: requests.queues, signal });
     const remotes = teardown.add(await startRemotes({ config, pki, view, log }));
     const control = teardown.add(
       await startControl({
@@ -166,13 +156,21 @@ export function startAgent(
     const calls = teardown.add(new OpenCalls([ports.gateway, ports.peer]));
     const sponsor = sponsorHandlers({ config, etcd: admin, view, peers, standing: () => membership.standing(), log });
     teardown.add(
-      await servePeers({ address, port: ports.peer }, pki.tls, peers, control.write, {
-        ...sponsor,
-        ...requests.peerHandlers,
-      }),
+      await servePeers(
+        { address, port: ports.peer },
+        pki.tls,
+        peers,
+        control.write,
+        {
+          ...sponsor,
+          ...requests.peerHandlers,
+          ...journal.peerHandlers,
+        },
+        log,
+      ),
     );
     const write = createWritePath(dc, view, peers, control.write);
-    const metering = teardown.add(await startUsage({ config, view, write, log, metrics }));
+    const metering = teardown.add(await startUsage({ config, view, write, counts: journal.counts, log, metrics }));
     teardown.add(
       await startGateway(
         {
@@ -182,23 +180,22 @@ export function startAgent(
           view,
           write,
           blobs,
+          journal,
           tools,
           paths: requests.paths,
           models: { remotes, metering },
-          cluster: () => ({ ...peers.describe(), blobCopies: copies() }),
+          cluster: () => ({
+            ...peers.describe(),
+            srv: gatewaysIn({ name: zone, gatewayPort: ports.gateway, appliances: appliances() }),
+            blobCopies: copies(),
+          }),
         },
         addresses,
         log,
         metrics,
       ),
     );
-    describeState(metrics, view, office, peers);
-    gauge(
-      metrics,
-      'weft_certificate_expiry_timestamp_seconds',
-      "When the agent's certificate ends",
-      () => expiryOf(pki.tls.cert) / 1000,
-    );
+    describeState(metrics, { config, view, office, peers, tls: pki.tls });
     teardown.add(await serveMetrics(metrics, { address, port: ports.metrics }));
     peers.phase = 'serving';
     log.info({ addresses }, 'listening');

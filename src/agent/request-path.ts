@@ -4,6 +4,7 @@ import type { Backlog } from '../control/leader-options.js';
 import type { PeerHandlers } from '../gateway/peer-server.js';
 import type { Peers } from '../gateway/peers.js';
 import type { BufferStreams } from '../jetstream/buffer-streams.js';
+import type { JournalOptions } from '../journal/journal.js';
 import type { View } from '../raft-view/view.js';
 import type { AgentConfig } from '../resources/config.js';
 import type { Log } from '../runtime/log.js';
@@ -27,6 +28,7 @@ interface RequestPathOptions {
 interface RequestPath extends Running {
   paths: { warm: WarmPath & EnginePath; stored: StoredPath };
   backlog: Backlog;
+  queues: JournalOptions['queues'];
   addWorkerService(server: Server): void;
   peerHandlers: PeerHandlers;
 }
@@ -53,6 +55,7 @@ export function startRequestPath(options: RequestPathOptions): RequestPath {
   return {
     paths: { warm, stored: stored.path },
     backlog,
+    queues: { waiting: () => warm.waiting('waiting'), stored: stored.depths },
     addWorkerService: stored.addWorkerService,
     peerHandlers: { ...stored.peerHandlers, [WAITING_ROUTE]: backlog.hear },
     stop: () => teardown.stop(),

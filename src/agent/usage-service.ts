@@ -7,6 +7,7 @@ import type { CallHead, Metering } from '../inference/model-call.js';
 import { ModelLimits } from '../inference/usage-limits.js';
 import { ModelMetrics } from '../inference/usage-metrics.js';
 import { UsageOutbox } from '../inference/usage-outbox.js';
+import type { CallCounts } from '../journal/call-counts.js';
 import { EPOCH_ID } from '../raft-view/keys.js';
 import type { View } from '../raft-view/view.js';
 import type { AgentConfig } from '../resources/config.js';
@@ -25,6 +26,7 @@ interface UsageOptions {
   config: AgentConfig;
   view: View;
   write: WritePath;
+  counts: CallCounts;
   log: Log;
   metrics: Registry;
 }
@@ -92,6 +94,7 @@ export async function startUsage(options: UsageOptions): Promise<Metering & Runn
       enter(outbox, view, underWay.get(meter) ?? '', meter.call, reading);
       underWay.delete(meter);
       metrics.ended(reading);
+      options.counts.noteTokens(meter.call.model.internal.uid, reading.promptTokens, reading.completionTokens);
     },
   };
 

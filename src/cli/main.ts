@@ -1,7 +1,8 @@
 import { CommanderError } from 'commander';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
+import { plain } from '../resources/plain-text.js';
 import { needsOnlyOutline, outlinedProgram } from './outline.js';
-import { paint, plain } from './terminal.js';
+import { paint } from './terminal.js';
 
 /** Exit codes: 0, 1 for a failure, 2 for wrong usage. */
 export async function main(argv: readonly string[]): Promise<void> {

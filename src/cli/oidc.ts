@@ -1,8 +1,8 @@
 // The CLI's side of OIDC: the device flow, refresh and revocation.
-import { decodeJwt } from 'jose';
 import * as openid from 'openid-client';
 import { isTrustedUrl } from '../resources/config.js';
 import { messageOf, WeftError } from '../resources/errors.js';
+import { bearerAmong } from '../resources/issued-token.js';
 import type { WellKnown } from '../resources/messages.js';
 import type { Login } from './sign-in-store.js';
 
@@ -19,25 +19,18 @@ async function discover({ issuer, clientId }: Issuer): Promise<openid.Configurat
   return openid.discovery(new URL(issuer), clientId, undefined, openid.None(), { execute, timeout: 10 });
 }
 
-/** Some issuers' access tokens are opaque. Then the ID token is the one that the gateway can check. */
 function loginFrom(
   { issuer, clientId, audience }: Issuer,
   tokens: openid.TokenEndpointResponse,
   refreshToken?: string,
 ): Login {
-  for (const token of [tokens.access_token, tokens.id_token]) {
-    const claims = token?.startsWith('ey') && token.split('.').length === 3 ? decodeJwt(token) : undefined;
-    if (!token || !claims?.exp || ![claims.aud].flat().includes(audience)) continue;
-    return {
-      issuer,
-      clientId,
-      audience,
-      token,
-      expiresAt: claims.exp * 1000,
-      refreshToken: tokens.refresh_token ?? refreshToken,
-    };
-  }
-  throw new Error(`it gave no JWT with the audience ${audience}`);
+  return {
+    issuer,
+    clientId,
+    audience,
+    ...bearerAmong(tokens, audience),
+    refreshToken: tokens.refresh_token ?? refreshToken,
+  };
 }
 
 export async function deviceLogin(cluster: WellKnown, show: (url: string, code: string) => void): Promise<Login> {

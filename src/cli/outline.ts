@@ -3,9 +3,9 @@
 
 import { readFileSync, writeFileSync } from 'node:fs';
 import { Command, Option } from 'commander';
+import { plain } from '../resources/plain-text.js';
 import { version } from '../runtime/version.js';
 import { withExamples } from './arguments.js';
-import { plain } from './terminal.js';
 
 interface Heading {
   term: string;

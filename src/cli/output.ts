@@ -1,6 +1,7 @@
 import { stringify } from 'yaml';
 import type { Kind, RecordOf } from '../resources/kind.js';
-import { paint, plain } from './terminal.js';
+import { plain } from '../resources/plain-text.js';
+import { paint } from './terminal.js';
 
 export type Format = 'table' | 'json' | 'yaml';
 export type Row = Record<string, string | number | undefined>;
@@ -38,11 +39,20 @@ export function printTable(rows: readonly Row[], { header = true } = {}): void {
   }
 }
 
+/** Neither format escapes the C1 controls, which a terminal obeys. */
+function escaped(text: string): string {
+  return text.replace(/[\x7f-\x9f]/g, (char) => `\\u00${char.charCodeAt(0).toString(16)}`);
+}
+
+/** As `print`, for one of a stream: a line of JSON, or a YAML document. */
+export function printItem(format: Format, data: unknown, forPeople: () => void): void {
+  if (format === 'yaml') console.log('---');
+  if (format === 'json') console.log(escaped(JSON.stringify(data)));
+  else print(format, data, forPeople);
+}
+
 /** Prints `data` for a script, or calls `forPeople`. */
 export function print(format: Format, data: unknown, forPeople: () => void): void {
-  // Neither format escapes the C1 controls, which a terminal obeys.
-  const escaped = (text: string): string =>
-    text.replace(/[\x7f-\x9f]/g, (char) => `\\u00${char.charCodeAt(0).toString(16)}`);
   if (format === 'json') console.log(escaped(JSON.stringify(data, null, 2)));
   else if (format === 'yaml')
     process.stdout.write(escaped(stringify(data, { aliasDuplicateObjects: false, lineWidth: 0, compat: 'yaml-1.1' })));

@@ -1,6 +1,7 @@
 import type { Command } from 'commander';
 import { rootCommand } from './outline.js';
 import { addAccountCommands } from './syntax/account.js';
+import { addJournalCommands } from './syntax/journal.js';
 import { addLockCommands } from './syntax/locks.js';
 import { addPlacementCommands } from './syntax/placement.js';
 import { addRecordCommands } from './syntax/records.js';
@@ -13,6 +14,7 @@ export function buildProgram(): Command {
   addLockCommands(program);
   addPlacementCommands(program);
   addUsageCommand(program);
+  addJournalCommands(program);
   addAccountCommands(program.commandsGroup('Your account:'));
   addServerCommands(program.commandsGroup('Running Weft:'));
   return program;

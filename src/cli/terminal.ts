@@ -1,8 +1,9 @@
+import { plain } from '../resources/plain-text.js';
+
 const CODES = { bold: 1, red: 31, green: 32, yellow: 33 };
 
-/** Text that a terminal will only show: no escape sequence, and nothing that reorders what is around it. */
-export function plain(text: string): string {
-  return text.replace(/\r(?=\n)/g, '').replace(/[^\P{Cc}\n\t]|[\u202a-\u202e\u2066-\u2069]/gu, '\ufffd');
+export function shellWord(text: string): string {
+  return /^[\w./-]+$/.test(text) ? text : `'${text.replaceAll("'", `'\\''`)}'`;
 }
 
 export function paint(stream: NodeJS.WriteStream, style: keyof typeof CODES, text: string): string {

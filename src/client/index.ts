@@ -6,6 +6,7 @@ export type { Flavor } from '../resources/flavor.js';
 export type { FunctionRecord } from '../resources/function.js';
 export type { Host } from '../resources/host.js';
 export type { Image } from '../resources/image.js';
+export type { AuditLine, ClusterEvent } from '../resources/journal.js';
 export type { Caller, Cluster } from '../resources/messages.js';
 export type { MicroVM } from '../resources/microvm.js';
 export type { Model } from '../resources/model.js';

@@ -106,7 +106,7 @@ export class Transport {
     return JSON.parse((await this.send(request)).text || 'null');
   }
 
-  /** A write keeps one idempotency key through all its attempts. Any status from 400 up is thrown. */
+  /** A call keeps one request id through all its attempts, and a write one idempotency key. Any status from 400 up is thrown. */
   async send(request: Request): Promise<Answer> {
     const { signal, method, headers } = request;
     const timeoutMs = (this.options.timeoutMs ?? 30_000) + (request.extraMs ?? 0);
@@ -115,9 +115,9 @@ export class Transport {
       'idempotency-key': randomUUID(),
       'weft-idempotency-seconds': String(Math.ceil(OWN_KEY_SECONDS + timeoutMs / 1000)),
     };
-    const keyed = { ...request, headers: { ...headers, ...ownKey } };
+    const keyed: Request = { ...request, headers: { [REQUEST_ID_HEADER]: randomUUID(), ...headers, ...ownKey } };
     const round = (failures: Failures, deadline: number) => this.#tryEach(keyed, failures, deadline);
-    return this.#accept(await this.#goRound(round, timeoutMs, signal, keyed.headers['idempotency-key']));
+    return this.#accept(await this.#goRound(round, timeoutMs, signal, keyed.headers?.['idempotency-key']));
   }
 
   /** Moves on to the next gateway only while the call has certainly not arrived. Only `signal` ends the wait for an answer. */

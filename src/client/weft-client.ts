@@ -1,4 +1,5 @@
 import { flavorKind } from '../resources/flavor.js';
+import type { AuditPage } from '../resources/journal.js';
 import type { Applied, ManifestInput, Plan } from '../resources/manifest.js';
 import type { Caller, Capacity, Cluster, WellKnown } from '../resources/messages.js';
 import { peerKind } from '../resources/peer.js';
@@ -15,6 +16,7 @@ import { Collection, lookupMs, segment } from './collection.js';
 import { Functions } from './functions.js';
 import { Hosts } from './hosts.js';
 import { Images } from './images.js';
+import { type AuditOptions, Events, readAudit } from './journal.js';
 import { Locks } from './locks.js';
 import { MicroVms } from './microvms.js';
 import { Models } from './models.js';
@@ -33,6 +35,7 @@ export class WeftClient {
   readonly registries: Collection<typeof registryKind>;
   readonly peers: Collection<typeof peerKind>;
   readonly backups: Backups;
+  readonly events: Events;
   readonly #transport: Transport;
 
   constructor(options: ClientOptions = {}) {
@@ -42,6 +45,7 @@ export class WeftClient {
     this.flavors = new Collection(this.#transport, flavorKind);
     this.hosts = new Hosts(this.#transport);
     this.backups = new Backups(this.#transport);
+    this.events = new Events(this.#transport);
     this.registries = new Collection(this.#transport, registryKind);
     this.peers = new Collection(this.#transport, peerKind);
   }
@@ -124,6 +128,11 @@ export class WeftClient {
   /** The same for all projects, deleted ones too. */
   clusterUsage(options?: UsageOptions): Promise<UsageReport> {
     return readUsage(this.#transport, undefined, options);
+  }
+
+  /** Who tried to change what, at any gateway. */
+  audit(options?: AuditOptions): Promise<AuditPage> {
+    return readAudit(this.#transport, options);
   }
 
   locks(project: string): Locks {

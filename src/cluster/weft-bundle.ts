@@ -3,7 +3,7 @@
 import { copyFile, readdir, readFile, rename, rm, writeFile } from 'node:fs/promises';
 import { dirname, join } from 'node:path';
 import { pathToFileURL } from 'node:url';
-import { packageFile } from '../runtime/files.js';
+import { CONSOLE_FOLDER, packageFile } from '../runtime/files.js';
 import { runProgram } from '../runtime/processes.js';
 import { THREAD_FILES } from '../runtime/threads.js';
 
@@ -27,7 +27,7 @@ async function pinPath(file: string, path: string): Promise<void> {
 export async function bundleWeft(esbuild: string, root: string, home: string, signal: AbortSignal): Promise<void> {
   const cwd = join(root, home);
   const modules = (await readdir(cwd, { recursive: true, withFileTypes: true }))
-    .filter((entry) => entry.isFile() && CODE.test(entry.name))
+    .filter((entry) => entry.isFile() && CODE.test(entry.name) && entry.parentPath !== join(cwd, CONSOLE_FOLDER))
     .map((entry) => join(entry.parentPath, entry.name));
   for (const file of modules) await pinPath(file, file.slice(root.length));
   const options = [

@@ -9,7 +9,7 @@ import type { Keyring } from '../runtime/secrets.js';
 import { applyBatch, authorizeRecords } from './apply.js';
 import { type Answer, type Outcome, ownerOf, type policiesOf, type WriteRequest, withRevision } from './commands.js';
 import { rollBack } from './functions.js';
-import { authorize } from './grants.js';
+import { authorize, knownAs } from './grants.js';
 import { actOnHost } from './host-actions.js';
 import { once } from './idempotency.js';
 import { dcOfBundle, issueJoinToken, join, joinFromBundle } from './joining.js';
@@ -159,6 +159,9 @@ export async function admit(
       }),
     signal,
     ownerOf(request),
+    request.identity.user
+      ? { user: request.identity.user, knownAs: knownAs(request.identity), requestId: request.requestId }
+      : undefined,
   );
   return { ...withRevision(value, revision), revision };
 }

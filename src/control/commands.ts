@@ -72,6 +72,7 @@ export interface WriteRequest {
   /** Checked again by the leader, whose state may be newer than the gateway's. */
   need: Need;
   command: Command;
+  requestId?: string | undefined;
   /** Apart from the command, because a repeat may find other ones. */
   pins?: Pins | undefined;
   idempotency?: { key: string; keptMs: number } | undefined;

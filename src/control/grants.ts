@@ -6,6 +6,7 @@ import { kinds } from '../resources/kinds.js';
 import { recordId, type Tables } from '../resources/stored.js';
 import type { StoredApiKey } from '../resources/stored-api-key.js';
 import { HASHED_USER_NAME } from '../resources/user.js';
+import { CLUSTER_ISSUER } from '../runtime/pki.js';
 
 /** A caller whose token was verified. */
 export interface Identity {
@@ -19,6 +20,12 @@ export interface Identity {
   admin: boolean;
   /** Set if the token is an API key. `role` is as it was when the token was verified. */
   apiKey?: { project: string; name: string; uid: string; role: KeyRole } | undefined;
+}
+
+/** What to show people in place of a user name that is a hash. Like an API key's name, it can be no user's name. */
+export function knownAs({ user, issuer, subject, email }: Identity): string | undefined {
+  if (issuer === CLUSTER_ISSUER) return `cluster-token/${subject}`.slice(0, 254);
+  return email?.includes('@') && HASHED_USER_NAME.test(user) ? email.slice(0, 254) : undefined;
 }
 
 export interface Need {

@@ -26,13 +26,14 @@ export function codeConfirmPage(form: string, code: string): string {
   );
 }
 
-export function signInPage(action: string): string {
+export function signInPage(action: string, groups: string): string {
   return page(
     'Sign in to Weft',
     html`<p>This is the dev issuer: it has no passwords, and you can be anyone.</p>
 <form method="post" action="${action}">
 <label>Name <input name="login" value="developer" required maxlength="200" autofocus></label>
-<label>Groups, separated by spaces <input name="groups" value="weft:project:default:admin"></label>
+<label>Groups, separated by spaces <input name="groups" value="${groups}"></label>
+<p>Try weft:admin, or weft:project:default:ROLE with admin, member or viewer.</p>
 <button>Sign in</button></form>`,
   );
 }

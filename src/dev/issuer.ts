@@ -3,6 +3,8 @@ import { join } from 'node:path';
 import { text } from 'node:stream/consumers';
 import Provider, { type Adapter, type Configuration, interactionPolicy } from 'oidc-provider';
 import { z } from 'zod';
+import { applianceName, DEFAULT_ZONE, hostPort } from '../resources/addressing.js';
+import { defaultPorts } from '../resources/config.js';
 import { messageOf } from '../resources/errors.js';
 import { listen } from '../runtime/listen.js';
 import { sha256 } from '../runtime/secrets.js';
@@ -10,7 +12,7 @@ import type { Running } from '../runtime/teardown.js';
 import { issuerKey } from './issuer-key.js';
 import { codeConfirmPage, codeEntryPage, messagePage, signInPage } from './issuer-pages.js';
 import { openIssuerStore } from './issuer-store.js';
-import { DEV_ISSUER_PORT, type DevSettings, devPaths, issuerOf } from './layout.js';
+import { DEV_ISSUER_PORT, type DevSettings, dcsOf, devPaths, issuerOf } from './layout.js';
 
 const SCOPES = 'openid profile email groups offline_access';
 const RESOURCE = 'urn:weft:api';
@@ -18,7 +20,11 @@ const HOUR = 3600;
 const SIGN_IN_SECONDS = 30 * 24 * HOUR;
 const MOST_FORM_BYTES = 64 * 1024;
 
-function configure(key: Awaited<ReturnType<typeof issuerKey>>, adapter: (model: string) => Adapter): Configuration {
+function configure(
+  key: Awaited<ReturnType<typeof issuerKey>>,
+  adapter: (model: string) => Adapter,
+  consoles: readonly string[],
+): Configuration {
   const groupsOf = async (name: string): Promise<string[]> =>
     z
       .array(z.string())
@@ -35,9 +41,9 @@ function configure(key: Awaited<ReturnType<typeof issuerKey>>, adapter: (model: 
       {
         client_id: 'weft',
         token_endpoint_auth_method: 'none',
-        grant_types: ['urn:ietf:params:oauth:grant-type:device_code', 'refresh_token'],
-        response_types: [],
-        redirect_uris: [],
+        grant_types: ['urn:ietf:params:oauth:grant-type:device_code', 'authorization_code', 'refresh_token'],
+        response_types: ['code'],
+        redirect_uris: consoles.map((origin) => `${origin}/`),
       },
     ],
     scopes: SCOPES.split(' '),
@@ -46,10 +52,14 @@ function configure(key: Awaited<ReturnType<typeof issuerKey>>, adapter: (model: 
     findAccount: (_, sub) => ({ accountId: sub, claims: async () => ({ sub, groups: await groupsOf(sub) }) }),
     extraTokenClaims: async (_, token) => ({ groups: 'accountId' in token ? await groupsOf(token.accountId) : [] }),
     interactions: { policy, url: (_, { uid }) => `/sign-in/${uid}` },
-    clientBasedCORS: () => false,
+    clientBasedCORS: (_, origin) => consoles.includes(origin),
+    // As dex does, without asking for consent to offline_access.
+    issueRefreshToken: () => true,
+    expiresWithSession: () => false,
     ttl: {
       AccessToken: HOUR,
       IdToken: HOUR,
+      AuthorizationCode: 60,
       DeviceCode: 600,
       Interaction: 600,
       Session: 600,
@@ -96,10 +106,12 @@ async function signIn(
   const small = Number(request.headers['content-length']) <= MOST_FORM_BYTES;
   const form = new URLSearchParams(request.method === 'POST' && small ? await text(request) : '');
   const accountId = form.get('login')?.trim();
+  // The CLI is an admin without signing in, so the console begins as one too.
+  const groups = interaction.params.redirect_uri ? 'weft:admin' : 'weft:project:default:admin';
   if (!accountId)
     return void response
       .writeHead(200, { 'content-type': 'text/html; charset=utf-8' })
-      .end(signInPage(`/sign-in/${interaction.uid}`));
+      .end(signInPage(`/sign-in/${interaction.uid}`, groups));
   await accounts.upsert(accountId, { groups: form.get('groups')?.split(/\s+/).filter(Boolean) ?? [] }, SIGN_IN_SECONDS);
   const grant = new provider.Grant({ accountId, clientId: 'weft' });
   grant.addOIDCScope(SCOPES);
@@ -110,10 +122,12 @@ async function signIn(
   });
 }
 
-/** A real OIDC issuer with the device flow, for dev mode. It believes whatever name and groups are typed in. */
+/** A real OIDC issuer with the device flow and the code flow, for dev mode. It believes whatever name and groups are typed in. */
 export async function startIssuer(dir: string, settings: DevSettings): Promise<Running> {
   const adapter = await openIssuerStore(join(devPaths(dir).issuer, 'store.json'));
-  const provider = new Provider(issuerOf(settings), configure(await issuerKey(dir), adapter));
+  const hosts = dcsOf(dir, settings).flatMap(({ name, address }) => [address, applianceName(name, DEFAULT_ZONE)]);
+  const consoles = [...hosts, `api.${DEFAULT_ZONE}`].map((each) => `https://${hostPort(each, defaultPorts.gateway)}`);
+  const provider = new Provider(issuerOf(settings), configure(await issuerKey(dir), adapter, consoles));
   const callback = provider.callback();
   const { host } = new URL(issuerOf(settings));
   const server = createServer((request, response) => {
@@ -126,7 +140,7 @@ export async function startIssuer(dir: string, settings: DevSettings): Promise<R
     else if (!request.url?.startsWith('/sign-in/')) void callback(request, response);
     else
       signIn(provider, adapter('Account'), request, response).catch((error) =>
-        fail(400, `Start again with "weft login" (${messageOf(error)})`),
+        fail(400, `Start again, in the console or with "weft login" (${messageOf(error)})`),
       );
   });
   return listen(server, 'the dev issuer', { address: settings.address, port: DEV_ISSUER_PORT });

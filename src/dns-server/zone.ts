@@ -3,9 +3,16 @@ import type { MicroVmNames } from './microvm-names.js';
 
 export const TTL_SECONDS = 5;
 
+interface Service {
+  priority: number;
+  weight: number;
+  port: number;
+  target: string;
+}
+
 export type ZoneRecord = { name: string } & (
   | { type: 'A' | 'AAAA'; address: string }
-  | { type: 'SRV'; priority: number; weight: number; port: number; target: string }
+  | ({ type: 'SRV' } & Service)
   | { type: 'NS'; ns: string }
   | {
       type: 'SOA';
@@ -57,10 +64,20 @@ export function soaOf({ name, serial, appliances }: Zone): ZoneRecord {
   };
 }
 
-function listed({ appliances }: Zone): readonly Appliance[] {
+function listed({ appliances }: Pick<Zone, 'appliances'>): readonly Appliance[] {
   const healthy = appliances.filter((appliance) => appliance.healthy);
   // A client can try a dead appliance and move on. It can do nothing with an empty answer.
   return healthy.length > 0 ? healthy : appliances;
+}
+
+/** What _weft._tcp holds. */
+export function gatewaysIn(zone: Pick<Zone, 'name' | 'gatewayPort' | 'appliances'>): Service[] {
+  return listed(zone).map(({ dc }) => ({
+    priority: 0,
+    weight: 33,
+    port: zone.gatewayPort,
+    target: applianceName(dc, zone.name),
+  }));
 }
 
 /** Whether what is at a name depends on `Zone.microVms`. */
@@ -84,14 +101,7 @@ export function lookup(zone: Zone, labels: readonly string[]): Lookup {
     case '_tcp':
       return [];
     case '_weft._tcp':
-      return listed(zone).map(({ dc }) => ({
-        name,
-        type: 'SRV',
-        priority: 0,
-        weight: 33,
-        port: zone.gatewayPort,
-        target: applianceName(dc, zone.name),
-      }));
+      return gatewaysIn(zone).map((service) => ({ name, type: 'SRV', ...service }));
     case 'api':
       return listed(zone).flatMap(({ addresses }) => addressRecords(name, addresses));
   }

@@ -1,5 +1,7 @@
+import { randomUUID } from 'node:crypto';
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import type { Identity, Need } from '../control/grants.js';
+import { DNS_LABEL } from '../resources/names.js';
 import { validate } from '../resources/validation.js';
 import type { BodyDeadlines } from './body-deadlines.js';
 import { nobody } from './callers.js';
@@ -11,6 +13,8 @@ const MOST_KEPT_SECONDS = 86_400;
 
 /** Its functions are bound, because routes take it apart. */
 export class ApiCall implements Call {
+  /** For Weft-Request-Id. */
+  id: string = randomUUID();
   identity: Identity = nobody;
   token = '';
   /** For the answer's Weft-Revision. */
@@ -20,6 +24,7 @@ export class ApiCall implements Call {
   readonly need: Need;
   readonly project: string | undefined;
   readonly name: string;
+  named: Set<string> | undefined;
 
   constructor(
     readonly services: Services,
@@ -35,6 +40,13 @@ export class ApiCall implements Call {
       project: nameIsProject ? name : project,
       forInvokers,
     };
+  }
+
+  /** Those whose admins may see it in the audit log. */
+  get projects(): string[] | undefined {
+    const { project } = this.need;
+    if (project !== undefined && DNS_LABEL.test(project)) return [project];
+    return this.named && [...this.named].filter((name) => this.services.view.get('projects', name));
   }
 
   readonly query: Call['query'] = (schema) => parseQuery(this.incoming, schema);
@@ -54,6 +66,7 @@ export class ApiCall implements Call {
       identity: this.identity,
       need: this.need,
       command,
+      requestId: this.id,
       pins,
       idempotency: key === undefined ? undefined : { key: part ? `${key}\n${part}` : key, keptMs },
     });

@@ -2,14 +2,15 @@ import type { IncomingMessage, ServerResponse } from 'node:http';
 import { Histogram, type Registry } from 'prom-client';
 import { z } from 'zod';
 import type { Outcome } from '../control/commands.js';
-import { authorize, type Identity } from '../control/grants.js';
+import { authorize, type Identity, knownAs } from '../control/grants.js';
+import type { AuditLog } from '../journal/audit-log.js';
+import { REQUEST_ID_HEADER } from '../resources/call-headers.js';
 import { messageOf, WeftError } from '../resources/errors.js';
-import type { Log } from '../runtime/log.js';
+import { callLog, type Log } from '../runtime/log.js';
 import { gauge } from '../runtime/metrics.js';
 import { CLUSTER_ISSUER } from '../runtime/pki.js';
 import type { Entrance } from '../serving/entrance.js';
 import { ApiCall } from './api-call.js';
-import type { AuditLog } from './audit-log.js';
 import type { BodyDeadlines } from './body-deadlines.js';
 import { Callers, nobody } from './callers.js';
 import type { Operation, Serialized, Services } from './operation.js';
@@ -24,8 +25,9 @@ const CATCH_UP_MS = 1000;
 const NO_QUERY = z.strictObject({});
 const ANY_QUERY = z.looseObject({});
 
-function headersOf({ revision, staleSeconds }: ApiCall): HeaderList {
+function headersOf({ id, revision, staleSeconds }: ApiCall): HeaderList {
   const headers = safeHeaders();
+  headers.push(REQUEST_ID_HEADER, id);
   if (revision !== undefined) headers.push('weft-revision', String(revision));
   if (staleSeconds !== undefined) headers.push('weft-stale', String(staleSeconds));
   return headers;
@@ -41,6 +43,7 @@ export function createApp(
   const routeOf = createRouter(allOperations());
   const callers = new Callers(services);
   const streams = new Streams();
+  const logCall = callLog(log);
   const seconds = new Histogram({
     name: 'weft_http_request_seconds',
     help: 'Time to answer a request; for a stream, its whole life',
@@ -50,9 +53,9 @@ export function createApp(
   });
   gauge(metrics, 'weft_http_streams', 'Open watches, log streams and sessions', () => streams.open);
 
-  function failure(error: unknown): Outcome {
+  function failure(error: unknown, requestId?: string): Outcome {
     if (error instanceof WeftError) return { status: error.status, body: error.toProblem() };
-    log.error({ err: error }, 'a request failed');
+    log.error({ err: error, requestId }, 'a request failed');
     return failure(new WeftError('internal', 'something went wrong in the appliance; its log has the cause'));
   }
 
@@ -106,6 +109,7 @@ export function createApp(
     const from = incoming.socket.remoteAddress;
     let outcome: Outcome | Serialized | undefined;
     try {
+      call.id = checkedHeader(incoming, 'Weft-Request-Id')?.toLowerCase() ?? call.id;
       if (operation.access !== 'public') await letIn(operation, call);
       const handled = operation.handle(call);
       const reply = handled instanceof Promise ? await handled : handled;
@@ -116,22 +120,30 @@ export function createApp(
       else outcome = reply;
     } catch (error) {
       noteRevision(call);
-      outcome = failure(error);
+      outcome = failure(error, call.id);
     }
     const status = outcome?.status ?? (operation.answers[101] ? 101 : 200);
     seconds.observe({ operation: operation.id, status }, (performance.now() - startedAt) / 1000);
     const { user, issuer, subject } = call.identity;
+    const requestId = call.id;
+    const failed = status >= 500 && call.identity !== nobody;
+    logCall(failed, { requestId, operation: operation.id, user, status }, 'answered a request');
+    const isPlainRead = operation.method === 'get' && !operation.audited;
     // The cluster's own token passes by the OIDC issuer and its logs, so its reads are noted too.
-    if ((operation.method !== 'get' || operation.audited || issuer === CLUSTER_ISSUER) && call.identity !== nobody) {
+    if ((!isPlainRead || issuer === CLUSTER_ISSUER) && call.identity !== nobody) {
       await audit.write({
         dc: config.dc,
+        requestId,
         user,
+        knownAs: knownAs(call.identity),
         issuer,
         subject,
         from,
         operation: operation.id,
         method: incoming.method ?? '',
         path: route.path.slice(0, 300),
+        projects: call.projects,
+        read: isPlainRead || undefined,
         status,
         revision: status < 300 ? call.revision?.toString() : undefined,
       });

@@ -1,6 +1,7 @@
 import { requireRecord } from '../control/records.js';
 import { functionKind, rollbackRequestSchema } from '../resources/function.js';
 import { collectionPath, recordSchema } from '../resources/kind.js';
+import { activityRoute } from './activity-route.js';
 import type { Operation } from './operation.js';
 import { poolLogsRoute } from './pool-logs-route.js';
 import { preconditionOf } from './record-routes.js';
@@ -26,6 +27,7 @@ export function functionRoutes(): Operation[] {
   };
   return [
     rollback,
+    activityRoute('functions'),
     poolLogsRoute(functionKind, (call) => requireRecord(call.services.view, 'functions', call).row.status.id),
   ];
 }

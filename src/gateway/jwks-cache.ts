@@ -28,6 +28,8 @@ export interface JwksOptions {
 
 /** The issuer's public keys, in memory and on disk. jose's own remote set gives up ten minutes into an outage. */
 export class JwksCache {
+  /** Where the issuer gives and revokes tokens, once that is known. It may be another origin than its own. */
+  tokenUrls: string[] = [];
   #held: { json: string; lookup: JWTVerifyGetKey; fetchedAt: number } | undefined;
   #fetching: Promise<void> | undefined;
   #demandedAt = Number.NEGATIVE_INFINITY;
@@ -102,8 +104,15 @@ export class JwksCache {
       if (statusCode !== 200) throw new Error(`${url} answered ${statusCode}`);
       return validate(schema, JSON.parse(text), url);
     };
-    const discoverySchema = z.object({ issuer: z.literal(issuer), jwks_uri: issuerSchema });
+    const endpoint = issuerSchema.optional().catch(undefined);
+    const discoverySchema = z.object({
+      issuer: z.literal(issuer),
+      jwks_uri: issuerSchema,
+      token_endpoint: endpoint,
+      revocation_endpoint: endpoint,
+    });
     const discovery = await get(`${issuer.replace(/\/$/, '')}/.well-known/openid-configuration`, discoverySchema);
+    this.tokenUrls = [discovery.token_endpoint, discovery.revocation_endpoint].flatMap((url) => url ?? []);
     const keySet = await get(discovery.jwks_uri, keySetSchema);
     const fetchedAt = this.#now();
     this.#hold(keySet, fetchedAt);

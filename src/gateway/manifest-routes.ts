@@ -86,6 +86,7 @@ async function rehearse(
 
 async function apply(call: Call): Promise<Reply> {
   const { records, together = false, dryRun } = await call.body(applyRequestSchema, call.services.config.limits.apply);
+  call.named = new Set(records.flatMap(({ kind, name, project }) => (kind === 'Project' ? name : (project ?? []))));
   const batches = checkedBatches(records, together);
   const pins = await pinsFor(call, batches.flat());
   if (dryRun || batches.length > 1) {

@@ -1,6 +1,7 @@
 import { requireRecord } from '../control/records.js';
 import { WeftError } from '../resources/errors.js';
 import { modelKind } from '../resources/model.js';
+import { activityRoute } from './activity-route.js';
 import type { Call, Operation } from './operation.js';
 import { poolLogsRoute } from './pool-logs-route.js';
 
@@ -12,5 +13,5 @@ function poolOf(call: Call): string {
 }
 
 export function modelRoutes(): Operation[] {
-  return [poolLogsRoute(modelKind, poolOf)];
+  return [poolLogsRoute(modelKind, poolOf), activityRoute('models')];
 }

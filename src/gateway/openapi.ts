@@ -25,8 +25,8 @@ function describeOperation(operation: Operation): RouteConfig {
     access === 'public'
       ? []
       : method === 'get'
-        ? (['Weft-Min-Revision'] as const)
-        : (['Idempotency-Key', 'Weft-Idempotency-Seconds'] as const);
+        ? (['Weft-Min-Revision', 'Weft-Request-Id'] as const)
+        : (['Idempotency-Key', 'Weft-Idempotency-Seconds', 'Weft-Request-Id'] as const);
   const headers = [...usual, ...(operation.headers ?? [])].map((name) => [name, requestHeaders[name].optional()]);
   const answers = Object.entries(operation.answers)
     .filter(([, answer]) => answer)
@@ -71,7 +71,7 @@ export function describeApi(operations: readonly Operation[]): object {
   for (const route of [...operations.map(describeOperation), ...invocationRoutes(), ...openAiRoutes()])
     app.openAPIRegistry.registerPath(route);
   const description =
-    'Answers carry Weft-Revision; Weft-Stale, in seconds, when the view has lost the quorum; and an ETag when they hold one record.';
+    'Answers carry Weft-Request-Id; Weft-Revision; Weft-Stale, in seconds, when the view has lost the quorum; and an ETag when they hold one record.';
   return app.getOpenAPI31Document({
     openapi: '3.1.0',
     info: { title: 'Weft', version: 'v1', description, license: { name: 'Apache-2.0' } },

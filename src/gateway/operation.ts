@@ -4,6 +4,7 @@ import type { z } from 'zod';
 import type { Command, Outcome, Pins } from '../control/commands.js';
 import type { Identity, Need } from '../control/grants.js';
 import type { BlobStore } from '../jetstream/blob-store.js';
+import type { Journal } from '../journal/journal.js';
 import type { Replica } from '../raft-view/replica.js';
 import type { View } from '../raft-view/view.js';
 import type { AgentConfig } from '../resources/config.js';
@@ -23,6 +24,7 @@ export interface Services {
   tokens: TokenVerifier;
   write: WritePath;
   blobs: BlobStore;
+  journal: Journal;
   /** Looks up the images and the weights that records name. */
   pins: Pick<ImagePins, 'pin'>;
 
@@ -53,6 +55,8 @@ export type Reply = Outcome | Serialized | Streamed | Upgraded;
 export interface Call {
   services: Services;
   identity: Identity;
+  /** The projects that its body names, for the audit log. */
+  named: Set<string> | undefined;
   need: Need;
   /** From the path. */
   project: string | undefined;

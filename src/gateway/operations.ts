@@ -1,6 +1,8 @@
 import { kinds } from '../resources/kinds.js';
+import { auditRoutes } from './audit-routes.js';
 import { backupRoutes } from './backup-routes.js';
 import { clusterRoutes } from './cluster-routes.js';
+import { eventRoutes } from './event-routes.js';
 import { functionRoutes } from './function-routes.js';
 import { hostRoutes } from './host-routes.js';
 import { imageRoutes } from './image-routes.js';
@@ -8,6 +10,7 @@ import { lockRoutes } from './lock-routes.js';
 import { manifestRoutes } from './manifest-routes.js';
 import { microVmRoutes } from './microvm-routes.js';
 import { modelRoutes } from './model-routes.js';
+import { occupancyRoutes } from './occupancy-routes.js';
 import { describeApi } from './openapi.js';
 import type { Operation } from './operation.js';
 import { recordRoutes } from './record-routes.js';
@@ -31,12 +34,15 @@ export function allOperations(): Operation[] {
     ...Object.values(kinds).flatMap(recordRoutes),
     ...hostRoutes(),
     ...strayRoutes(),
+    ...occupancyRoutes(),
     ...microVmRoutes(),
     ...sessionRoutes(),
     ...functionRoutes(),
     ...taskRoutes(),
     ...modelRoutes(),
     ...usageRoutes(),
+    ...eventRoutes(),
+    ...auditRoutes(),
     ...imageRoutes(),
     ...lockRoutes(),
     ...manifestRoutes(),

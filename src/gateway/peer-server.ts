@@ -7,6 +7,7 @@ import type { WriteRequest } from '../control/commands.js';
 import { NotApplied } from '../raft-view/group-commit.js';
 import { messageOf } from '../resources/errors.js';
 import { type Endpoint, listen } from '../runtime/listen.js';
+import { callLog, type Log } from '../runtime/log.js';
 import type { MutualTls } from '../runtime/pki.js';
 import type { Running } from '../runtime/teardown.js';
 import { PEER_ROUTES, type Peers } from './peers.js';
@@ -27,10 +28,25 @@ export async function servePeers(
   peers: Peers,
   writeHere: WritePath,
   others: PeerHandlers,
+  log: Log,
 ): Promise<Running> {
-  const handlers = new Map(Object.entries(others)).set(PEER_ROUTES.write, (body) =>
-    writeHere(requestSchema.parse(body)),
-  );
+  const logCall = callLog(log);
+  const handlers = new Map(Object.entries(others)).set(PEER_ROUTES.write, async (body) => {
+    const request = requestSchema.parse(body);
+    const { requestId, identity, command } = request;
+    const note = (outcome: object): void =>
+      logCall(
+        requestId !== undefined,
+        { requestId, user: identity.user, op: command.op, ...outcome },
+        'took a forwarded write',
+      );
+    const answer = await writeHere(request).catch((error) => {
+      note({ cause: messageOf(error) });
+      throw error;
+    });
+    note({ status: answer.status, revision: answer.revision });
+    return answer;
+  });
   const answer = async (request: IncomingMessage): Promise<[status: number, body: object]> => {
     if (request.url === PEER_ROUTES.health) return [200, peers.ownHealth()];
     const handle = handlers.get(request.url ?? '');

@@ -2,6 +2,7 @@ import type { IncomingMessage } from 'node:http';
 import { z } from 'zod';
 import type { AgentConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
+import { requestIdSchema } from '../resources/journal.js';
 import { revisionSchema } from '../resources/kind.js';
 import { parseSize } from '../resources/quantity.js';
 import { parseJson, validate } from '../resources/validation.js';
@@ -29,6 +30,9 @@ export const requestHeaders = {
     .regex(/^[1-9]\d{0,8}$/, 'must be a whole number of seconds')
     .describe('Keep the first answer only this long, for a key that will not be used again after that.'),
   'Weft-Min-Revision': revisionSchema.describe('Answer only from a view that has reached this revision.'),
+  'Weft-Request-Id': requestIdSchema.describe(
+    'Names the call in its answer, in logs and in events. Default: a new one.',
+  ),
   'If-Match': z.string().describe('Only if the record still has this ETag.'),
   'If-None-Match': z.string().describe('With *, only if the record does not exist.'),
   'Last-Event-ID': z
@@ -43,7 +47,7 @@ export function checkedHeader(incoming: IncomingMessage, name: keyof typeof requ
 }
 
 /** Its error names `field`. An object schema is dear to make, so only a bad value gets one. */
-export function checkedField(field: string, schema: z.ZodString, value: unknown): string | undefined {
+export function checkedField(field: string, schema: z.ZodType<string>, value: unknown): string | undefined {
   return schema.safeParse(value).data ?? validate(z.object({ [field]: schema }), { [field]: value })[field];
 }
 

@@ -4,6 +4,7 @@ import type { Registry } from 'prom-client';
 import { Agent } from 'undici';
 import { openModelDoor } from '../inference/door.js';
 import type { Metering, RemoteModels } from '../inference/model-call.js';
+import { AuditLog } from '../journal/audit-log.js';
 import { applianceName } from '../resources/addressing.js';
 import { MiB, parseDuration } from '../resources/quantity.js';
 import type { Log } from '../runtime/log.js';
@@ -13,15 +14,17 @@ import { assemble, type Running } from '../runtime/teardown.js';
 import { openFrontDoors } from '../serving/front-doors.js';
 import type { EnginePath, StoredPath, WarmPath } from '../serving/paths.js';
 import { createApp } from './app.js';
-import { AuditLog } from './audit-log.js';
 import { BodyDeadlines } from './body-deadlines.js';
 import { acceptConnections, type Handlers, refuseConnection } from './connections.js';
+import { serveConsole } from './console-files.js';
+import { admitOrigins, gatewayOrigins } from './cross-origin.js';
 import { ImagePins } from './image-pins.js';
 import { uploadsFolder } from './image-routes.js';
 import { invokersOf } from './invokers.js';
 import { JwksCache } from './jwks-cache.js';
 import type { Services } from './operation.js';
 import { watchOwnCertificate } from './operator-certificate.js';
+import { discardRest } from './replies.js';
 import { sharedCatchUp } from './shared-catch-up.js';
 import { Syslog } from './syslog.js';
 import { TokenVerifier } from './tokens.js';
@@ -66,7 +69,13 @@ export function startGateway(
       signal: teardown.signal,
     });
     gauge(metrics, 'weft_jwks_age_seconds', "Time since the issuer's keys were last fetched", () => jwks.ageMs / 1000);
-    const audit = new AuditLog(join(dataDir, 'audit.log'), log);
+    gauge(
+      metrics,
+      'weft_jwks_max_age_seconds',
+      'The age at which they are no longer trusted',
+      () => parseDuration(oidc.maxKeyAge) / 1000,
+    );
+    const audit = new AuditLog(parts.journal.auditFile, log);
     teardown.defer(() => audit.close());
     if (syslogUrl) {
       const { secureContext } = outbound;
@@ -96,6 +105,7 @@ export function startGateway(
       config: parts.config,
       view: parts.view,
       identify: invokersOf(services),
+      counts: parts.journal.counts,
       catchUp: sharedCatchUp(parts.replica),
       deadlines,
       log,
@@ -110,16 +120,22 @@ export function startGateway(
       deadlines,
       view: parts.view,
       engines: paths.warm,
+      counts: parts.journal.counts,
       keyring: parts.pki.keyring,
       log,
       signal: teardown.signal,
     });
     const takeApiCall = createApp(services, { audit, deadlines, entrance }, log, metrics);
+    const origins = gatewayOrigins(parts.config);
+    const takePreflight = admitOrigins(origins);
+    const issuerOrigins = (): string[] => [oidc.issuer, ...jwks.tokenUrls].map((url) => new URL(url).origin);
+    const takeFileCall = serveConsole(() => [...new Set([...origins, ...issuerOrigins()])], log);
     const handlers: Handlers = {
       onRequest(incoming, outgoing, upgrade) {
+        if (takePreflight(incoming, outgoing)) return discardRest(incoming, outgoing);
         if (doors.takeCall(incoming, outgoing, upgrade) || takeModelCall(incoming, outgoing, upgrade)) return;
         if (!upgrade) deadlines.start(incoming);
-        takeApiCall(incoming, outgoing);
+        if (!takeFileCall(incoming, outgoing)) takeApiCall(incoming, outgoing);
       },
       onHttp2: doors.takeHttp2,
     };

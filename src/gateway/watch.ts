@@ -5,7 +5,12 @@ import type { Plural } from '../resources/kinds.js';
 import { publicRecord, type Tables } from '../resources/stored.js';
 import type { Streamed } from './operation.js';
 
-const KEEPALIVE_MS = 2000;
+export const KEEPALIVE_MS = 2000;
+
+/** It carries the position, so that a quiet watch does not age out of the history. */
+export function keepaliveAt(revision: number): string {
+  return `: keepalive ${revision}\nid: ${revision}\n\n`;
+}
 
 /**
  * Server-sent events for the rows that `selects` accepts. An event's id is its revision, or REVISION.N when more
@@ -46,8 +51,7 @@ export async function watch<P extends Plural>(
   // The watcher holds only a cursor into the shared history. One that falls off its end is cut, and gets 410 next.
   async function* stream(signal: AbortSignal): AsyncGenerator<string> {
     const wasFresh = view.fresh;
-    // A keepalive carries the position, so that a quiet watch does not age out of the history.
-    const keepalive = (): string => (cursor < from ? ': keepalive\n\n' : `: keepalive ${cursor}\nid: ${cursor}\n\n`);
+    const keepalive = (): string => (cursor < from ? ': keepalive\n\n' : keepaliveAt(cursor));
     let quietSince = performance.now();
     yield keepalive();
     while (!signal.aborted && cursor >= view.history.floor && view.fresh === wasFresh) {

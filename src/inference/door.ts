@@ -6,12 +6,13 @@ import { unescape as percentDecode } from 'node:querystring';
 import { finished } from 'node:stream/promises';
 import type { View } from '../raft-view/view.js';
 import { REQUEST_ID_HEADER } from '../resources/call-headers.js';
-import { invalidField, quote, WeftError } from '../resources/errors.js';
+import { codeOf, invalidField, quote, WeftError } from '../resources/errors.js';
 import { recordId } from '../resources/stored.js';
 import type { StoredModel } from '../resources/stored-model.js';
-import type { Log } from '../runtime/log.js';
+import { valueIn } from '../rpc/header-lists.js';
+import { type CallLog, callLog, type Log } from '../runtime/log.js';
 import { type Bodies, SMALL_BODY_BYTES } from '../serving/bodies.js';
-import type { Caller, Entrance } from '../serving/entrance.js';
+import { type Caller, type Entrance, requestIdOf } from '../serving/entrance.js';
 import { Exchange } from '../serving/exchange.js';
 import type { FrontDoorOptions, FrontDoors } from '../serving/front-doors.js';
 import { askedIn, tagsOf, viaOf } from './call-input.js';
@@ -30,7 +31,7 @@ import { refusalOf } from './openai-errors.js';
 
 const ROUTES = new Map(modelRoutes.map((route) => [`/v1/${route}`, route]));
 
-export interface ModelDoorOptions extends HostedOptions, Pick<FrontDoorOptions, 'deadlines'> {
+export interface ModelDoorOptions extends HostedOptions, Pick<FrontDoorOptions, 'deadlines' | 'counts'> {
   view: View;
   entrance: Entrance;
   bodies: Bodies;
@@ -63,17 +64,20 @@ function targetOf({ url = '' }: IncomingMessage): { route: ModelRoute } | { list
 class ModelDoor {
   readonly #catalogue: Catalogue;
   readonly #fallbacks: Fallbacks;
+  readonly #logCall: CallLog;
 
   constructor(private readonly options: ModelDoorOptions) {
     this.#catalogue = new Catalogue(options.view, options.signal);
     this.#fallbacks = new Fallbacks(options, this.#catalogue);
+    this.#logCall = callLog(options.log);
   }
 
   async serve(exchange: Exchange, upgrade: boolean): Promise<void> {
     const { entrance, bodies, remotes } = this.options;
     const { incoming, outgoing, life } = exchange;
     const cameAt = performance.now();
-    const id = randomUUID();
+    const chosen = incoming.headers[REQUEST_ID_HEADER];
+    const id = chosen === undefined ? randomUUID() : requestIdOf(chosen, 'Weft-Request-Id');
     exchange.headers.push(REQUEST_ID_HEADER, id, 'x-request-id', id);
     const target = targetOf(incoming);
     const method = 'route' in target ? 'POST' : 'GET';
@@ -110,7 +114,11 @@ class ModelDoor {
     if (incoming.socket.destroyed) return;
     if (outgoing.headersSent) return void outgoing.destroy();
     const error: unknown = life.reason ?? thrown;
-    if (!(error instanceof WeftError)) this.options.log.error({ err: error }, 'a call to a model failed');
+    if (!(error instanceof WeftError))
+      this.options.log.error(
+        { err: error, requestId: valueIn(exchange.headers, REQUEST_ID_HEADER) },
+        'a call to a model failed',
+      );
     const { status, headers, body } = refusalOf(
       error instanceof WeftError
         ? error
@@ -135,6 +143,11 @@ class ModelDoor {
     return show(model);
   }
 
+  #note({ head: { id, model, cameAt } }: ModelCall, failed: boolean, outcome: unknown): void {
+    this.options.counts.noteCall(model.internal.uid, performance.now() - cameAt, failed);
+    this.#logCall(failed, { requestId: id, project: model.project, model: model.name, outcome }, 'called a model');
+  }
+
   async #answer(exchange: Exchange, call: ModelCall): Promise<void> {
     const meter = this.options.metering.open(call.head);
     let served: Served;
@@ -142,9 +155,11 @@ class ModelDoor {
       served = await this.#fallbacks.serve(call, meter);
     } catch (error) {
       meter.giveUp();
+      this.#note(call, !call.signal.aborted, codeOf(error));
       throw error;
     }
     const { answer, by } = served;
+    this.#note(call, answer.status >= 500, answer.status);
     const extra = ['weft-model', recordId(by)];
     if ('bytes' in answer) {
       meter.count(answer);

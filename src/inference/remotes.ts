@@ -3,6 +3,7 @@
 import { isDeepStrictEqual } from 'node:util';
 import { type Commit, changesTo } from '../raft-view/history.js';
 import type { View } from '../raft-view/view.js';
+import { REQUEST_ID_HEADER } from '../resources/call-headers.js';
 import type { AgentConfig } from '../resources/config.js';
 import { messageOf, WeftError } from '../resources/errors.js';
 import { modelDefaults } from '../resources/model.js';
@@ -169,6 +170,7 @@ export class Remotes implements RemoteModels, Running {
     if (trouble || !watch) throw withdrawn(trouble ?? 'its peer is gone');
     const { key } = this.#keys.of(watch.spec);
     const request = this.#requestOf(call, model, peer.model, `/v1/${call.head.route}`, key);
+    request.headers.push(REQUEST_ID_HEADER, call.head.id);
     if (watch.spec.forwardTags && call.head.tags.length > 0)
       request.headers.push('weft-tags', call.head.tags.join(','));
     try {

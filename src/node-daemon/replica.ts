@@ -7,7 +7,9 @@ import type { Readable } from 'node:stream';
 import { WeftError } from '../resources/errors.js';
 import type { ReplicaLoad } from '../resources/guest.js';
 import { type Invocation, VERSION_HEADER } from '../resources/invocation.js';
+import { valueIn } from '../rpc/header-lists.js';
 import { endToEnd } from '../rpc/proxy-wire.js';
+import type { Log } from '../runtime/log.js';
 import { Notifier, pause } from '../runtime/waiting.js';
 import { isForwarded } from '../vmm/user-network.js';
 import { DialPace } from './dial-pace.js';
@@ -24,6 +26,7 @@ const LAST_WORDS_MS = 2000;
 export type CallSource = 'gateway' | 'buffer';
 
 export interface ReplicaOptions {
+  log: Log;
   checkEveryMs: number;
   /** Asks the source itself, since its notice of a change comes later than the change. */
   isListed(): boolean;
@@ -80,6 +83,7 @@ export class ReplicaSlot implements Slot {
     length: number | undefined,
     upgrade?: string,
   ): Promise<IncomingMessage> {
+    this.replica.noteCall(headers);
     const socket = await this.connect();
     const { serving } = this.replica.listed;
     const all = [...endToEnd(headers, VERSION_HEADER, 'content-length'), VERSION_HEADER, serving.version];
@@ -122,6 +126,13 @@ export class Replica {
     private readonly options: ReplicaOptions,
   ) {
     void this.#watchHealth();
+  }
+
+  noteCall(headers: readonly string[]): void {
+    const { log } = this.options;
+    if (!log.isLevelEnabled('debug')) return;
+    const requestId = valueIn(headers, 'nvcf-reqid') ?? valueIn(headers, 'x-request-id');
+    log.debug({ requestId, instance: this.listed.instance }, 'passing a call to a replica');
   }
 
   get open(): boolean {

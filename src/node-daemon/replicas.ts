@@ -118,6 +118,7 @@ export class Replicas implements ReplicaSlots, Running {
     const { instance } = listed;
     let wasReady = false;
     const replica: Replica = new Replica(listed, {
+      log,
       checkEveryMs,
       isListed: () => source.replicas().some((each) => isSame(each, listed)),
       beforeFirstCall: () => source.beforeFirstCall(instance),

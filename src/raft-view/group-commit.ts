@@ -5,14 +5,17 @@ import { Notifier } from '../runtime/waiting.js';
 import { Draft } from './draft.js';
 import { EPOCH_KEY, keyOf } from './keys.js';
 import type { Replica } from './replica.js';
+import { type Cause, putStamp, type Stamp } from './stamp.js';
 
-/** What etcd is started with. A batch stays well inside both. */
-export const etcdLimits = { operations: 1024, requestBytes: 8 * MiB };
+const BATCH_WRITES = 1024;
+
+/** What etcd is started with: room for a batch and its stamp. */
+export const etcdLimits = { operations: BATCH_WRITES + 1, requestBytes: 8 * MiB };
 
 const BATCH_BYTES = MiB;
 const BATCH_JOBS = 512;
 /** What an owner has written when the rest of the batch is left to others. */
-const OWNER_WRITES = etcdLimits.operations / 2;
+const OWNER_WRITES = BATCH_WRITES / 2;
 const MOST_WAITING = 20_000;
 const COMMIT_TIMEOUT_MS = 4000;
 const GATHER_MS = 5;
@@ -50,6 +53,7 @@ interface Job {
   fail(error: unknown): void;
   signal: AbortSignal | undefined;
   owner: string | undefined;
+  cause: Cause | undefined;
 }
 
 function bytesOf({ writes }: Draft): number {
@@ -82,8 +86,8 @@ export class GroupCommit {
     private readonly onBatch: (jobs: number, seconds: number) => void,
   ) {}
 
-  /** An error from `work` is an answer too, and waits for the guard like any other. The leader's own has no `owner`. */
-  submit<Value>(work: Work<Value>, signal?: AbortSignal, owner?: string): Promise<Committed<Value>> {
+  /** An error from `work` is an answer too, and waits for the guard like any other. The leader's own has no `owner` and no `cause`. */
+  submit<Value>(work: Work<Value>, signal?: AbortSignal, owner?: string, cause?: Cause): Promise<Committed<Value>> {
     if (this.signal.aborted) return Promise.reject(new NotApplied('this appliance no longer leads'));
     if (this.#waiting.length >= MOST_WAITING) return Promise.reject(new NotApplied('too many writes are waiting'));
     return new Promise((resolve, fail) => {
@@ -96,7 +100,7 @@ export class GroupCommit {
           return () => fail(error);
         }
       };
-      this.#waiting.push({ decide, fail, signal, owner });
+      this.#waiting.push({ decide, fail, signal, owner, cause });
       this.#submitted.notify();
       if (!this.#busy) void this.#drain();
     });
@@ -136,15 +140,16 @@ export class GroupCommit {
     await new Promise(setImmediate);
   }
 
-  #buildBatch(): { batch: Draft; answers: ((revision: number) => void)[] } {
+  #buildBatch(): { batch: Draft; answers: ((revision: number) => void)[]; stamp: Stamp } {
     const batch = new Draft(this.replica.view);
     const answers = [];
+    const stamp: Stamp = { at: Date.now(), causes: [] };
     const writesBy = new Map<Job['owner'], number>();
     const heldUp = new Set<Job['owner']>();
     const left: Job[] = [];
     let batchBytes = 0;
     for (const job of this.#waiting) {
-      const { owner } = job;
+      const { owner, cause } = job;
       if (answers.length + heldUp.size >= BATCH_JOBS || heldUp.has(owner)) {
         left.push(job);
         continue;
@@ -156,14 +161,14 @@ export class GroupCommit {
       const draft = new Draft(batch);
       const answer = job.decide(draft);
       const bytes = bytesOf(draft);
-      if (draft.writes.size > etcdLimits.operations || bytes > etcdLimits.requestBytes - BATCH_BYTES) {
+      if (draft.writes.size > BATCH_WRITES || bytes > etcdLimits.requestBytes - BATCH_BYTES) {
         job.fail(new WeftError('too_large', 'the change is too large for one transaction'));
         continue;
       }
-      const overflows =
-        batch.writes.size + draft.writes.size > etcdLimits.operations || batchBytes + bytes > BATCH_BYTES;
+      const overflows = batch.writes.size + draft.writes.size > BATCH_WRITES || batchBytes + bytes > BATCH_BYTES;
       // etcd refuses a transaction that names one key twice, and each change must have a revision of its own.
-      const collides = [...draft.writes.keys()].some((key) => batch.writes.has(key));
+      const rows = [...draft.writes.keys()];
+      const collides = rows.some((key) => batch.writes.has(key));
       if (batch.writes.size > 0 && draft.writes.size > 0 && (overflows || collides)) {
         heldUp.add(owner);
         left.push(job);
@@ -172,18 +177,19 @@ export class GroupCommit {
       batch.absorb(draft);
       batchBytes += bytes;
       answers.push(answer);
+      if (cause && rows.length > 0) stamp.causes.push({ ...cause, rows });
       this.#inFlight.push(job);
       const written = (writesBy.get(owner) ?? 0) + draft.writes.size;
       writesBy.set(owner, written);
       if (owner !== undefined && written >= OWNER_WRITES) heldUp.add(owner);
     }
     this.#waiting = left;
-    return { batch, answers };
+    return { batch, answers, stamp };
   }
 
   async #commitBatch(): Promise<void> {
     const { etcd, view } = this.replica;
-    const { batch, answers } = this.#buildBatch();
+    const { batch, answers, stamp } = this.#buildBatch();
     if (answers.length === 0) return;
     const writes = [...batch.writes.values()];
     const operations = writes.map(({ table, id, json }): IRequestOp => {
@@ -198,7 +204,10 @@ export class GroupCommit {
       {
         compare: [{ key: EPOCH_KEY, target: 'Mod', result: 'Equal', mod_revision: this.epoch }],
         // With no operation at all, etcd would check the guard without asking a quorum.
-        success: writes.length > 0 ? operations : [{ request_range: { key: EPOCH_KEY, count_only: true } }],
+        success:
+          writes.length > 0
+            ? [...operations, putStamp(stamp)]
+            : [{ request_range: { key: EPOCH_KEY, count_only: true } }],
       },
       COMMIT_TIMEOUT_MS,
     );
@@ -211,6 +220,7 @@ export class GroupCommit {
       view.apply(
         revision,
         writes.map(({ table, id, entry }) => ({ table, id, row: entry?.row, bytes: entry?.bytes ?? 0 })),
+        stamp,
       );
     }
     const caughtUp = await view.reach(revision, COMMIT_TIMEOUT_MS, this.signal);

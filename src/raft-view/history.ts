@@ -1,5 +1,6 @@
 import { MiB } from '../resources/quantity.js';
 import type { Table, Tables } from '../resources/stored.js';
+import type { Stamp } from './stamp.js';
 import type { Entry } from './state.js';
 
 export interface Change<Row = unknown> {
@@ -13,6 +14,7 @@ export interface Change<Row = unknown> {
 export interface Commit {
   revision: number;
   changes: Change[];
+  stamp?: Stamp | undefined;
 }
 
 export function changesTo<T extends Table>(table: T, { changes }: Commit): Change<Tables[T]>[] {

@@ -6,6 +6,7 @@ import { Notifier, startLoop } from '../runtime/waiting.js';
 import { GroupCommit } from './group-commit.js';
 import { EPOCH_ID, EPOCH_KEY } from './keys.js';
 import type { Replica } from './replica.js';
+import { putStamp } from './stamp.js';
 
 const POLL_MS = 100;
 const CALL_TIMEOUT_MS = 2000;
@@ -88,7 +89,8 @@ export class Office {
     const { dc, replica, log, signal } = this.options;
     const timeoutMs = CALL_TIMEOUT_MS * replica.view.slowness;
     const value = Buffer.from(JSON.stringify({ dc }));
-    const { header } = await replica.etcd.txn({ success: [{ request_put: { key: EPOCH_KEY, value } }] }, timeoutMs);
+    const success = [{ request_put: { key: EPOCH_KEY, value } }, putStamp({ at: Date.now(), causes: [] })];
+    const { header } = await replica.etcd.txn({ success }, timeoutMs);
     const revision = replica.publicRevision(header.revision);
     // Every earlier leader's commit is before this revision or never lands, so the view is then the whole truth.
     if (!(await replica.view.reach(revision, timeoutMs, signal)) || this.#resigned) return;

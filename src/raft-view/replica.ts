@@ -6,6 +6,7 @@ import type { Log } from '../runtime/log.js';
 import { pause } from '../runtime/waiting.js';
 import type { Etcd } from './etcd.js';
 import { ALL_ROWS, CLUSTER_KEY, EPOCH_KEY, parseKey } from './keys.js';
+import { readStamp, STAMP_KEY, type Stamp } from './stamp.js';
 import { Rows } from './state.js';
 import { type RowUpdate, View } from './view.js';
 
@@ -149,15 +150,16 @@ export class Replica {
   // etcd never splits one revision's events over two messages.
   #apply(events: IWatchResponse['events']): void {
     if (events.length > 0) this.#patientUntil = 0;
-    const commits = new Map<number, RowUpdate[]>();
+    const commits = new Map<number, { updates: RowUpdate[]; stamp?: Stamp | undefined }>();
     for (const { type, kv } of events) {
       const revision = this.publicRevision(kv.mod_revision);
       if (revision <= this.view.revision) continue;
-      const updates = commits.get(revision) ?? [];
-      updates.push(...this.#decode(kv, type === 'Put'));
-      commits.set(revision, updates);
+      const commit = commits.get(revision) ?? { updates: [] };
+      if (kv.key.equals(STAMP_KEY)) commit.stamp = readStamp(kv.value);
+      else commit.updates.push(...this.#decode(kv, type === 'Put'));
+      commits.set(revision, commit);
     }
-    for (const [revision, updates] of commits) this.view.apply(revision, updates);
+    for (const [revision, { updates, stamp }] of commits) this.view.apply(revision, updates, stamp);
   }
 
   #decode({ key, value }: IKeyValue, present: boolean): RowUpdate[] {

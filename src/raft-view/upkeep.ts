@@ -1,5 +1,7 @@
+import type { Registry } from 'prom-client';
 import { MiB } from '../resources/quantity.js';
 import type { Log } from '../runtime/log.js';
+import { gauge } from '../runtime/metrics.js';
 import { startLoop } from '../runtime/waiting.js';
 import type { Etcd, MemberStatus } from './etcd.js';
 import type { View } from './view.js';
@@ -36,13 +38,17 @@ export interface UpkeepOptions {
   rank: number;
   members: number;
   log: Log;
+  metrics: Registry;
   signal: AbortSignal;
 }
 
 /** Keeps this appliance's etcd member from running out of space, and brings it back if it has. */
-export function startUpkeep({ etcd, view, quotaBytes, rank, members, log, signal }: UpkeepOptions): void {
+export function startUpkeep({ etcd, view, quotaBytes, rank, members, log, metrics, signal }: UpkeepOptions): void {
   const fileLimit = fileLimitFor(quotaBytes);
   let last = { revision: 0, at: 0 };
+  let usedBytes = 0;
+  gauge(metrics, 'weft_etcd_used_bytes', "What this member's file holds, history included", () => usedBytes);
+  gauge(metrics, 'weft_etcd_limit_bytes', 'The size of that file at which etcd stops all writes', () => fileLimit);
   const pass = async (): Promise<void> => {
     if (view.revision === last.revision && performance.now() - last.at < IDLE_EVERY_MS) return;
     last = { revision: view.revision, at: performance.now() };
@@ -51,6 +57,7 @@ export function startUpkeep({ etcd, view, quotaBytes, rank, members, log, signal
       await etcd.compact(status.revision);
       status = await etcd.status(2000);
     }
+    usedBytes = status.usedBytes;
     const myTurn = members === 1 || Math.floor((Date.now() / TURN_MS) * 10) % (members * 10) === rank * 10;
     // With the alarm on, nothing can be written anyway.
     if (!planUpkeep(status, fileLimit).defragment || !(myTurn || status.outOfSpace)) return;

@@ -2,6 +2,7 @@ import { WeftError } from '../resources/errors.js';
 import type { IndexOf, Table, Tables } from '../resources/stored.js';
 import { Notifier } from '../runtime/waiting.js';
 import { type Commit, History } from './history.js';
+import type { Stamp } from './stamp.js';
 import { type Entry, Rows, type State } from './state.js';
 
 /** A view that has not been confirmed by a quorum for this long says that it is stale. */
@@ -94,14 +95,14 @@ export class View implements State {
   }
 
   /** A commit may arrive twice, from the leader's own write and from the watch. The second time is ignored. */
-  apply(revision: number, updates: readonly RowUpdate[]): void {
+  apply(revision: number, updates: readonly RowUpdate[], stamp?: Stamp): void {
     if (revision <= this.#revision) return;
     const changes = updates.map(({ table, id, row, bytes }) => {
       const after = row === undefined ? undefined : { id, row, revision, bytes };
       return { table, id, after, before: this.#rows.set(table, id, after) };
     });
     this.#revision = revision;
-    const commit = { revision, changes };
+    const commit = { revision, changes, stamp };
     this.history.add(
       commit,
       changes.reduce((sum, { before, after }) => sum + (before?.bytes ?? 0) + (after?.bytes ?? 0), 0),

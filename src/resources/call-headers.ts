@@ -2,5 +2,5 @@
 
 /** Set on Weft's own errors, which a function therefore cannot imitate. */
 export const ERROR_HEADER = 'weft-error';
-/** A caller may choose it. It is on every answer to a call that the gateway has admitted, and so may have passed on. */
+/** A caller may choose it. A function's answer has it only if the gateway has admitted the call, and so may have passed it on. */
 export const REQUEST_ID_HEADER = 'weft-request-id';

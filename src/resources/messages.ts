@@ -52,6 +52,10 @@ export const clusterSchema = z.object({
     }),
   ),
   answeredBy: z.string().describe('The DC whose knowledge this is.'),
+  srv: z
+    .array(z.object({ priority: z.int(), weight: z.int(), port: z.int(), target: z.string() }))
+    .optional()
+    .describe("What that DC's DNS now answers for _weft._tcp in the zone."),
   blobCopies: z.int().optional().describe('How many DCs hold every imported image.'),
 });
 export type Cluster = z.output<typeof clusterSchema>;

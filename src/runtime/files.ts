@@ -95,3 +95,6 @@ export function userFolder(kind: keyof typeof USER_FOLDERS): string {
 export function packageFile(path: string): string {
   return fileURLToPath(new URL(`../../${path}`, import.meta.url));
 }
+
+/** In the package. Its script is for browsers, and so is no module of Weft's. */
+export const CONSOLE_FOLDER = 'dist/console';

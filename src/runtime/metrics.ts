@@ -2,10 +2,15 @@ import { createServer } from 'node:http';
 import { collectDefaultMetrics, Gauge, Registry } from 'prom-client';
 import { type Endpoint, listen } from './listen.js';
 import type { Running } from './teardown.js';
+import { version } from './version.js';
 
 export function createRegistry(): Registry {
   const registry = new Registry();
   collectDefaultMetrics({ register: registry });
+  // Gauges whose names pass for a counter's. Each is the sum of the gauge without that ending.
+  for (const what of ['handles', 'requests', 'resources']) registry.removeSingleMetric(`nodejs_active_${what}_total`);
+  const labelNames = ['version'];
+  new Gauge({ name: 'weft_build_info', help: 'Always 1', labelNames, registers: [registry] }).set({ version }, 1);
   return registry;
 }
 

@@ -6,8 +6,9 @@ import type { Duplex } from 'node:stream';
 import { Histogram } from 'prom-client';
 import type { AgentConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
+import type { Invocation } from '../resources/invocation.js';
 import { parseSize } from '../resources/quantity.js';
-import type { Log } from '../runtime/log.js';
+import { callLog, type Log } from '../runtime/log.js';
 import { Bodies } from './bodies.js';
 import { Delivery } from './delivery.js';
 import { Entrance, type EntranceOptions } from './entrance.js';
@@ -25,6 +26,7 @@ export interface FrontDoorOptions extends EntranceOptions {
   warm: WarmPath;
   stored: StoredPath;
   deadlines: Deadlines;
+  counts: { noteCall(id: string, latencyMs: number, failed: boolean): void };
   log: Log;
 }
 
@@ -38,7 +40,8 @@ export interface FrontDoors {
 }
 
 export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
-  const { config, warm, stored, deadlines, log, metrics } = options;
+  const { config, warm, stored, deadlines, counts, log, metrics } = options;
+  const logCall = callLog(log);
   const entrance = new Entrance(options);
   const bodies = new Bodies(config.limits);
   const delivery = new Delivery({ warm, stored, bodies, serving: config.serving, view: options.view });
@@ -56,6 +59,7 @@ export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
     work: () => Promise<void>,
     refuse: (error: WeftError) => void,
     hasLeft: () => boolean,
+    result: () => { call: Invocation | undefined; status?: number },
   ): Promise<void> {
     const startedAt = performance.now();
     let outcome = 'answered';
@@ -63,7 +67,8 @@ export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
       await work();
     } catch (error) {
       const left = hasLeft();
-      if (!(error instanceof WeftError) && !left) log.error({ err: error }, 'a call failed');
+      if (!(error instanceof WeftError) && !left)
+        log.error({ err: error, requestId: result().call?.id }, 'a call failed');
       const stated =
         error instanceof WeftError
           ? error
@@ -71,7 +76,17 @@ export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
       outcome = left ? 'cancelled' : stated.code;
       if (!left) refuse(stated);
     }
-    seconds.observe({ route, outcome }, (performance.now() - startedAt) / 1000);
+    const latencyMs = performance.now() - startedAt;
+    seconds.observe({ route, outcome }, latencyMs / 1000);
+    const { call, status = 200 } = result();
+    if (!call) return;
+    const failed = outcome !== 'cancelled' && (outcome !== 'answered' || status >= 500);
+    counts.noteCall(call.pool, latencyMs, failed);
+    logCall(
+      failed,
+      { requestId: call.id, project: call.project, function: call.pool, outcome, status },
+      'called a function',
+    );
   }
 
   const maxHeaderListSize = parseSize(config.limits.token) + 16 * 1024;
@@ -82,14 +97,19 @@ export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
   function serveSession(session: ServerHttp2Session, from: string | undefined): void {
     // Closing lets the open streams finish.
     session.setTimeout(IDLE_SESSION_MS, () => session.close());
-    session.on('stream', (stream, headers) =>
-      measure(
+    session.on('stream', (stream, headers) => {
+      let call: Invocation | undefined;
+      const onAdmitted = (admitted: Invocation): void => {
+        call = admitted;
+      };
+      void measure(
         'grpc',
-        () => serveGrpc(stream, { headers, from }, entrance, warm),
+        () => serveGrpc(stream, { headers, from, onAdmitted }, entrance, warm),
         (error) => refuseGrpc(stream, error),
         () => stream.destroyed || stream.closed,
-      ),
-    );
+        () => ({ call }),
+      );
+    });
   }
 
   return {
@@ -115,7 +135,8 @@ export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
       };
       const refuse = (error: WeftError): void =>
         exchange.refuse(life.reason instanceof WeftError ? life.reason : error, route === 'nvcf' ? NVCF_ERRORED : []);
-      void measure(route, work, refuse, () => incoming.socket.destroyed);
+      const result = () => ({ call: exchange.admitted?.call, status: outgoing.statusCode });
+      void measure(route, work, refuse, () => incoming.socket.destroyed, result);
       return true;
     },
   };

@@ -4,6 +4,7 @@ import { type ClientHttp2Stream, constants, type IncomingHttpHeaders, type Serve
 import { status } from '@grpc/grpc-js';
 import { ERROR_HEADER, REQUEST_ID_HEADER } from '../resources/call-headers.js';
 import { WeftError } from '../resources/errors.js';
+import type { Invocation } from '../resources/invocation.js';
 import { asList } from '../rpc/header-lists.js';
 import { type Entrance, RateLimited } from './entrance.js';
 import { asRecord, forCaller, SANDBOX } from './headers.js';
@@ -94,7 +95,11 @@ function relay(caller: ServerHttp2Stream, replica: ClientHttp2Stream, id: string
 
 export async function serveGrpc(
   caller: ServerHttp2Stream,
-  { headers, from }: { headers: IncomingHttpHeaders; from: string | undefined },
+  {
+    headers,
+    from,
+    onAdmitted,
+  }: { headers: IncomingHttpHeaders; from: string | undefined; onAdmitted(call: Invocation): void },
   entrance: Entrance,
   warm: WarmPath,
 ): Promise<void> {
@@ -135,5 +140,6 @@ export async function serveGrpc(
     protocol: 'grpc',
   } as const;
   const { call } = await entrance.admit(arrival, { id, version }, life);
+  onAdmitted(call);
   relay(caller, await warm.openStream(call, life.signal), call.id, life.signal);
 }

@@ -67,9 +67,10 @@ export class WarmCalls implements WarmPath, EnginePath, Running {
     );
   }
 
-  waiting(): Demand[] {
+  /** `demand` also counts a caller who was turned away, and is expected back. */
+  waiting(count: 'demand' | 'waiting' = 'demand'): Demand[] {
     const { dc } = this.options.config;
-    return [...this.#table.routers].flatMap(([pool, { demand }]) => (demand > 0 ? { pool, dc, calls: demand } : []));
+    return [...this.#table.routers].flatMap(([pool, { [count]: calls }]) => (calls > 0 ? { pool, dc, calls } : []));
   }
 
   isWarm({ pool, version }: Pick<Invocation, 'pool' | 'version'>): boolean {

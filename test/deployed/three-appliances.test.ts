@@ -1,9 +1,13 @@
 // docs/deploy.md from top to bottom, with the real image under QEMU. Each test starts where the one before ended.
+import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterEach, beforeAll, expect, test } from 'vitest';
+import { packageFile } from '../../src/runtime/files.js';
 import { endProcess, runProgram } from '../../src/runtime/processes.js';
+import { sha256 } from '../../src/runtime/secrets.js';
 import { pause } from '../../src/runtime/waiting.js';
 import { fetchText, HELLO } from '../support/cli.js';
+import { httpClient } from '../support/http.js';
 import { builtImage } from '../support/image.js';
 import { programs } from '../support/programs.js';
 import { suiteScope } from '../support/scope.js';
@@ -93,6 +97,12 @@ test('three bare hosts become a cluster, which answers SRV on port 53', async ()
           .sort();
       await expect.poll(ask).toEqual(DCS.map((dc) => `0 33 7443 weft-${dc}.weft.internal.`));
     }
+});
+
+test('an appliance serves the console as it was built', async () => {
+  const ca = readFileSync(join(user.home, 'prod/ca.pem'), 'utf8');
+  const { text } = await httpClient(scope, `https://${site.addresses[0]}:7443`, ca)('GET', '/console/main.js');
+  expect(sha256(text)).toBe(sha256(readFileSync(packageFile('dist/console/main.js'), 'utf8')));
 });
 
 test("a member of an admin group signs in at an issuer behind the company's CA", async () => {

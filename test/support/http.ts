@@ -6,7 +6,7 @@ export function httpClient(scope, origin, ca, defaultToken) {
   const dispatcher = new Agent({ connect: { ca } });
   scope.defer(() => dispatcher.destroy());
   const open = (method, path, { token = defaultToken, body, raw, headers, signal } = {}) =>
-    request(origin + (/^\/(healthz|readyz|\.well|api|fn\/|v[12]\/)/.test(path) ? path : `/api/v1${path}`), {
+    request(origin + (/^\/(healthz|readyz|\.well|api|console\/|fn\/|v[12]\/)/.test(path) ? path : `/api/v1${path}`), {
       method,
       dispatcher,
       signal,

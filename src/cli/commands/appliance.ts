@@ -3,10 +3,11 @@ import { existsSync } from 'node:fs';
 import { rename } from 'node:fs/promises';
 import { appliancePaths, STOP_GRACE_MS } from '../../appliance-keeper/layout.js';
 import { messageOf, WeftError } from '../../resources/errors.js';
+import { plain } from '../../resources/plain-text.js';
 import { lockFolder } from '../../runtime/file-lock.js';
 import { readConsole } from '../../vmm/console-log.js';
 import { stopAllGuests } from '../../vmm/stop-all.js';
-import { plain, tell } from '../terminal.js';
+import { tell } from '../terminal.js';
 
 function pathsIn(dir: string): ReturnType<typeof appliancePaths> {
   const paths = appliancePaths(dir);

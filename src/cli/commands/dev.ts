@@ -4,13 +4,10 @@ import { DEV_DNS_PORT, type DevSettings, defaultDevDir, devPaths } from '../../d
 import { DEFAULT_ZONE, hostPort, serviceName } from '../../resources/addressing.js';
 import { defaultPorts } from '../../resources/config.js';
 import { WeftError } from '../../resources/errors.js';
+import { plain } from '../../resources/plain-text.js';
 import { ownConfigFile } from '../context.js';
-import { aborted, paint, plain, progressLines, stopSignal, tell } from '../terminal.js';
+import { aborted, paint, progressLines, shellWord, stopSignal, tell } from '../terminal.js';
 import { devDirOf } from './dev-folder.js';
-
-function shellWord(text: string): string {
-  return /^[\w./-]+$/.test(text) ? text : `'${text.replaceAll("'", `'\\''`)}'`;
-}
 
 function banner(dir: string, { dcs, issuer, hosts }: DevCluster): string {
   const paths = devPaths(dir);
@@ -33,6 +30,7 @@ function banner(dir: string, { dcs, issuer, hosts }: DevCluster): string {
     '',
     ...(foundByDefault ? [] : [`  export WEFT_CONFIG=${shellWord(paths.clientConfig)}`]),
     `  ${weft} microvm run web --image busybox --flavor tiny --port 80 --wait -- sh -c ${page}`,
+    `  ${weft} console`,
     `  dig @${dcs[0]?.address} -p ${DEV_DNS_PORT} SRV ${serviceName(DEFAULT_ZONE)}`,
     ...(dcs.length > 1
       ? [`  ${weft} dev kill a${dir === defaultDevDir() ? '' : ` --dir ${shellWord(dir)}`} && ${weft} status`]

@@ -1,11 +1,12 @@
 import { planRecords } from '../../placement/plan.js';
 import type { Applied } from '../../resources/manifest.js';
+import { plain } from '../../resources/plain-text.js';
 import { parseSize } from '../../resources/quantity.js';
 import { recordId } from '../../resources/stored.js';
 import type { Globals } from '../context.js';
 import { readManifests } from '../manifests.js';
 import { print, printTable } from '../output.js';
-import { plain, tell } from '../terminal.js';
+import { tell } from '../terminal.js';
 
 type Options = Globals & { file: string[]; maxSize: string };
 

@@ -3,10 +3,11 @@ import { isDeepStrictEqual } from 'node:util';
 import type { MicroVms, StopOptions } from '../../client/microvms.js';
 import { codeOf, WeftError } from '../../resources/errors.js';
 import { type MicroVM, type MicroVmAction, microVmKind } from '../../resources/microvm.js';
+import { plain } from '../../resources/plain-text.js';
 import { parseDuration } from '../../resources/quantity.js';
 import { type Globals, openContext } from '../context.js';
 import { print, printRecord, printTable, rowOf } from '../output.js';
-import { plain, progressLines, tell } from '../terminal.js';
+import { progressLines, tell } from '../terminal.js';
 import type { WaitOptions } from './records.js';
 import { specOf, type TemplateOptions, templateOf } from './template.js';
 

@@ -8,13 +8,14 @@ import { PassThrough, type Writable } from 'node:stream';
 import type { MicroVms } from '../../client/microvms.js';
 import { hostPort } from '../../resources/addressing.js';
 import { messageOf, WeftError } from '../../resources/errors.js';
+import { plain } from '../../resources/plain-text.js';
 import { type Exec, execSchema, type SessionInput } from '../../resources/session.js';
 import { validate } from '../../resources/validation.js';
 import { listen } from '../../runtime/listen.js';
 import { assemble } from '../../runtime/teardown.js';
 import type { Globals } from '../context.js';
 import { packPath, unpackTo } from '../tar-files.js';
-import { aborted, plain, stopSignal, tell } from '../terminal.js';
+import { aborted, stopSignal, tell } from '../terminal.js';
 import { openMicroVms } from './microvms.js';
 
 async function* inputFrom(chunks: AsyncIterable<Uint8Array>): AsyncGenerator<SessionInput> {

@@ -1,5 +1,5 @@
 import { once } from 'node:events';
-import { plain } from '../terminal.js';
+import { plain } from '../../resources/plain-text.js';
 
 /** A terminal would obey a guest's escape sequences. A file or a pipe gets the bytes as they are. */
 export async function printBytes(chunks: AsyncIterable<Uint8Array>): Promise<void> {

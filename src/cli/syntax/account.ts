@@ -28,6 +28,10 @@ export function addAccountCommands(program: Command): void {
   )
     .description('Print a bearer token, refreshed if need be')
     .action(lazily(async () => (await account()).token));
+  withExamples(program.command('console'), 'weft console', 'weft console --no-open')
+    .description('Open the web console in a browser')
+    .option('--no-open', 'only print its address')
+    .action(lazily(async () => (await import('../commands/console.js')).openConsole));
   withExamples(program.command('completion'), 'source <(weft completion bash)')
     .description('Print a completion script for your shell')
     .addArgument(new Argument('[shell]').choices(['bash', 'zsh']).default('bash'))

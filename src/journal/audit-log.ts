@@ -1,24 +1,15 @@
 import { closeSync, existsSync, fstatSync, openSync, renameSync, writeFileSync } from 'node:fs';
 import { messageOf } from '../resources/errors.js';
+import type { AuditLine } from '../resources/journal.js';
 import { MiB } from '../resources/quantity.js';
 import type { Log } from '../runtime/log.js';
 import { Notifier } from '../runtime/waiting.js';
 
 const KEPT_FILES = 4;
 
-/** Bodies are left out: they may hold secrets. */
-export interface AuditEntry {
-  dc: string;
-  user: string;
-  /** Who vouched for the caller. */
-  issuer: string;
-  subject: string;
-  from: string | undefined;
-  operation: string;
-  method: string;
-  path: string;
-  status: number;
-  revision: string | undefined;
+/** Newest first. */
+export function auditFiles(file: string): string[] {
+  return [file, ...Array.from({ length: KEPT_FILES }, (_, age) => `${file}.${age + 1}`)];
 }
 
 /** One JSON line for every audited call, in `file` and then `file.1` to `file.4`. */
@@ -38,7 +29,7 @@ export class AuditLog {
   ) {}
 
   /** Resolves once the line is in the file, or in the log if that failed. The lines of one commit share one write. */
-  write(entry: AuditEntry): Promise<void> {
+  write(entry: Omit<AuditLine, 'time'>): Promise<void> {
     const time = this.#now();
     const line = JSON.stringify({ format: 1, time, ...entry });
     this.written.notify({ time, line });
@@ -86,9 +77,7 @@ export class AuditLog {
 
   #rotate(): void {
     this.#closeFile();
-    for (let age = KEPT_FILES - 1; age >= 0; age--) {
-      const from = age === 0 ? this.file : `${this.file}.${age}`;
+    for (const [age, from] of [...auditFiles(this.file).entries()].slice(0, -1).reverse())
       if (existsSync(from)) renameSync(from, `${this.file}.${age + 1}`);
-    }
   }
 }
