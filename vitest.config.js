@@ -9,7 +9,12 @@ const heavy = ['cli', 'dev', 'functions', 'guests'].map((name) => `test/${name}.
 const mocking = ['catalogue', 'pools', 'stored-path'].map((name) => `test/${name}.test.ts`);
 
 // Three agents that hold elections need both cores. They are part of the lab.
-const alone = ['test/lab/console.test.ts', 'test/lab/membership.test.ts', 'test/three-dcs.test.ts'];
+const alone = [
+  'test/lab/console.test.ts',
+  'test/lab/fleet.test.ts',
+  'test/lab/membership.test.ts',
+  'test/three-dcs.test.ts',
+];
 
 function project(name, groupOrder, maxWorkers, settings) {
   return { test: { ...common, name, maxWorkers, sequence: { groupOrder }, ...settings } };

@@ -9,6 +9,7 @@ import { beforeAll, describe, expect, it } from 'vitest';
 import { watchOwnCertificate } from '../src/gateway/operator-certificate.js';
 import { listenTls } from '../src/gateway/tls-listeners.js';
 import { startNodeDaemon } from '../src/node-daemon/daemon.js';
+import { Upgrades } from '../src/node-daemon/upgrades.js';
 import { nodeConfigSchema } from '../src/resources/config.js';
 import { createKey, expiryOf } from '../src/runtime/certificates.js';
 import { signHostProof } from '../src/runtime/host-proof.js';
@@ -151,7 +152,12 @@ describe("hosts' certificates, behind a gateway whose own has expired", () => {
     };
     const { log, text } = keptLog();
     const start = async () =>
-      own.add(await startNodeDaemon(config, join(dir, 'node'), await programs(), log, own.signal));
+      own.add(
+        await startNodeDaemon(config, join(dir, 'node'), await programs(), log, own.signal, {
+          release: '1',
+          upgrades: new Upgrades(dir, '1'),
+        }),
+      );
     const savedEnd = () => expiryOf(JSON.parse(readFileSync(join(dir, 'node/identity.json'), 'utf8')).cert);
     const servedEnd = async () => Date.parse((await shownBy(address, 7446, pki.tls)).valid_to);
     const connected = () => expect.poll(() => metricOf(address, 7491, 'weft_node_connected')).toBe(1);

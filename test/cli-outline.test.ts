@@ -9,7 +9,14 @@ const scope = suiteScope();
 
 it('prints the help of the whole program without loading a schema', async () => {
   const bare = tempDir(scope);
-  const needed = ['bin', 'package.json', 'dist/cli', 'dist/resources/errors.js', 'dist/runtime/version.js'];
+  const needed = [
+    'bin',
+    'package.json',
+    'dist/cli',
+    'dist/resources/errors.js',
+    'dist/resources/plain-text.js',
+    'dist/runtime/version.js',
+  ];
   for (const path of [...needed, 'node_modules/commander'])
     cpSync(packageFile(path), join(bare, path), { recursive: true, dereference: true });
   const [outlined, whole] = await Promise.all([

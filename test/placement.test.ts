@@ -15,18 +15,22 @@ const host = (name, { az = 'a', rack, cordoned, disabledGpus, labels, ...status 
   status: { vcpu: 64, ram: '64Gi', ...status },
 });
 
+const budget = (n, spec) => ({ kind: 'PowerBudget', name: `b${n}`, spec });
+
 /** Each of `vms` is `{ vcpu, ram, gpu }` with any fields of a spec, and `on` for one that is placed already. */
 function plan(hosts, vms, rule?) {
-  const records = vms.flatMap(({ vcpu = 1, ram = 1, gpu, gpuType = gpu ? H200 : undefined, on, gpus, ...spec }, n) => [
-    { kind: 'Flavor', name: `f${n}`, spec: { vcpu, ram: `${ram}Gi`, gpu, gpuType } },
-    {
-      kind: 'MicroVM',
-      project: 'p',
-      name: `vm${n}`,
-      spec: { image: 'busybox', flavor: `f${n}`, rule: rule && 'r', ...spec },
-      status: on && { host: on, gpus },
-    },
-  ]);
+  const records = vms.flatMap(
+    ({ vcpu = 1, ram = 1, gpu, gpuType = gpu ? H200 : undefined, watts, on, gpus, ...spec }, n) => [
+      { kind: 'Flavor', name: `f${n}`, spec: { vcpu, ram: `${ram}Gi`, gpu, gpuType, watts } },
+      {
+        kind: 'MicroVM',
+        project: 'p',
+        name: `vm${n}`,
+        spec: { image: 'busybox', flavor: `f${n}`, rule: rule && 'r', ...spec },
+        status: on && { host: on, gpus },
+      },
+    ],
+  );
   const all = [...hosts, ...records, ...(rule ? [{ kind: 'Rule', project: 'p', name: 'r', spec: rule }] : [])];
   const { placed, unplaced } = planRecords(all.map((record) => manifestSchema.parse(record)));
   const spots = vms.map((_, n) => placed.find(({ name }) => name === `vm${n}`));
@@ -145,6 +149,39 @@ describe('a rule', () => {
   });
 });
 
+describe('holds and power budgets', () => {
+  const hosts = [host('x', { rack: 'r1' }), host('y', { rack: 'r2' }), host('z', { az: 'b', rack: 'r1' })];
+  const hold = (spec) => ({ kind: 'Hold', name: 'work', spec: { reason: 'a secret', ...spec } });
+
+  it.each([
+    [{ host: 'x' }, 'y'],
+    [{ az: 'a', rack: 'r1' }, 'y'],
+    [{ az: 'b', rack: 'r1' }, 'x'],
+    [{ az: 'a' }, 'z'],
+    [{ az: 'a', until: '2999-01-01T00:00:00Z' }, 'z'],
+    [{ az: 'a', until: '2000-01-01T00:00:00+01:00' }, 'x'],
+  ])('a hold on %j leaves %s', (spec, expected) => {
+    expect(plan([...hosts, hold(spec)], [{}]).hosts).toEqual([expected]);
+  });
+
+  it('count what runs, by an estimate where its flavor is silent, and name the cause', () => {
+    const slices = [{ type: `${H200}-mig-2g.35gb`, address: '0000:20:00.4' }];
+    const fleet = [host('x', { gpus: [...cards([0, 0]), ...slices] }), host('z', { az: 'b' })];
+    const running = [
+      { gpu: 1, vcpu: 10, on: 'x' },
+      { gpu: 1, gpuType: slices[0].type, on: 'x' },
+    ];
+    const place = (watts) =>
+      plan([...fleet, hold({ az: 'b' }), budget(0, { az: 'a', watts: 1000 })], [...running, { watts }]);
+    expect(place(45).hosts[2]).toBe('x');
+    expect(place(46).reasons).toEqual([
+      expect.stringMatching(
+        /^0 of 2 hosts fit: (?=.*1 under hold work)(?=.*1 with less than 46 W left in power budget b0)/,
+      ),
+    ]);
+  });
+});
+
 describe('against a brute-force oracle', () => {
   const small = (max) => fc.integer({ min: 1, max });
   const hostsArbitrary = (maxLength) =>
@@ -163,8 +200,13 @@ describe('against a brute-force oracle', () => {
     vcpu: small(4),
     ram: small(4),
     gpu: fc.constantFrom(0, 0, 0, 1, 2),
+    watts: fc.nat(4),
     az: fc.constantFrom(undefined, undefined, undefined, undefined, 'a'),
   });
+  const budgetsArbitrary = fc.array(
+    fc.record({ az: fc.constantFrom('a', 'b'), rack: fc.constantFrom(undefined, 'r1', 'r2'), watts: fc.nat(9) }),
+    { maxLength: 3 },
+  );
   const relation = fc.constantFrom(undefined, 'same', 'different');
   const rules = fc
     .record({ az: relation, rack: relation, host: relation })
@@ -181,7 +223,10 @@ describe('against a brute-force oracle', () => {
       !hosts[n].cordoned &&
       (members[at].az ?? hosts[n].az) === hosts[n].az &&
       ['vcpu', 'ram', 'gpu'].every((each) => load(n, each) <= hosts[n][each]);
-    return obeys && seats.every(fits);
+    const isUnder = ({ az, rack }, n) => az === hosts[n].az && (rack ?? hosts[n].rack) === hosts[n].rack;
+    const isKept = (budget) =>
+      seats.reduce((sum, n, at) => sum + (isUnder(budget, n) ? members[at].watts : 0), 0) <= budget.watts;
+    return obeys && seats.every(fits) && hosts.budgets.every(isKept);
   }
   const exists = (hosts, members, rule, seats = []) =>
     seats.length === members.length ||
@@ -198,14 +243,19 @@ describe('against a brute-force oracle', () => {
       groups,
       rules,
       fc.boolean(),
-      (hosts, members, rule, preferred) => {
+      budgetsArbitrary,
+      (bare, members, rule, preferred, budgets) => {
+        const hosts = Object.assign([...bare], { budgets });
         const records = hosts.map(({ ram, gpu, ...rest }, n) =>
           host(`h${n}`, { ...rest, ram: `${ram}Gi`, gpus: cards(Array(gpu).fill(n % 2)) }),
         );
         const useless = Array.from({ length: padding }, (_, n) =>
           host(`idle${n}`, { az: 'ab'[n % 2], rack: 'r1', ram: '1Mi' }),
         );
-        const result = plan([...useless, ...records], members, { ...rule, preferred });
+        const result = plan([...useless, ...records, ...budgets.map((spec, n) => budget(n, spec))], members, {
+          ...rule,
+          preferred,
+        });
         const binding = preferred && !exists(hosts, members, rule) ? {} : rule;
         const possible = exists(hosts, members, binding);
         outcomes[possible ? 'placed' : 'refused']++;

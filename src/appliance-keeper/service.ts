@@ -1,24 +1,14 @@
 import { readdir } from 'node:fs/promises';
 import type { Readable } from 'node:stream';
-import type { ServerUnaryCall, sendUnaryData, UntypedServiceImplementation } from '@grpc/grpc-js';
+import type { ServerUnaryCall, UntypedServiceImplementation } from '@grpc/grpc-js';
 import { releaseName } from '../resources/appliance-image.js';
 import { messageOf, WeftError } from '../resources/errors.js';
 import type { ApplianceState, FilePart, TryRequest } from '../rpc/appliance-contract.js';
-import { statusOf } from '../rpc/streams.js';
+import { answering } from '../rpc/streams.js';
 import { callerOf } from '../rpc/transport.js';
 import type { Log } from '../runtime/log.js';
 import type { ApplianceKeeper } from './keeper.js';
 import type { Releases } from './releases.js';
-
-function answering<Call, Response>(
-  work: (call: Call) => Promise<Response>,
-): (call: Call, answer: sendUnaryData<Response>) => void {
-  return (call, answer) =>
-    void work(call).then(
-      (response) => answer(null, response),
-      (error) => answer(statusOf(error)),
-    );
-}
 
 /** The host's end of proto/appliance.proto. */
 export function applianceHandlers(releases: Releases, keeper: ApplianceKeeper, log: Log): UntypedServiceImplementation {

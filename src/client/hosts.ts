@@ -1,7 +1,12 @@
+import { type CacheItem, type NetTestResult, netTestLimits, type UpgradeState } from '../resources/fleet.js';
 import { type Host, hostKind } from '../resources/host.js';
 import type { Drain, JoinToken, StrayGuest } from '../resources/messages.js';
 import { Collection, type WriteOptions } from './collection.js';
+import { type LogOptions, readLogs } from './logs.js';
 import type { CallOptions, Transport } from './transport.js';
+
+/** How long a gateway waits for a host. */
+const HOST_WORK_MS = 20_000;
 
 export class Hosts extends Collection<typeof hostKind> {
   constructor(transport: Transport) {
@@ -39,6 +44,85 @@ export class Hosts extends Collection<typeof hostKind> {
   /** Stops a stray, and deletes its scratch disk. */
   async discardStray(name: string, id: string, options: WriteOptions = {}): Promise<void> {
     await this.write('POST', `${this.pathOf(name)}/discard`, { id }, options);
+  }
+
+  /** The daemon's own, one JSON object to a line. */
+  async *logs(name: string, { follow, tail, signal }: LogOptions = {}): AsyncGenerator<Uint8Array> {
+    yield* readLogs(this.transport, { path: `${this.pathOf(name)}/logs`, query: { follow, tail }, signal });
+  }
+
+  /** Its images and weights, the largest first. */
+  async cache(name: string, { signal }: CallOptions = {}): Promise<CacheItem[]> {
+    const path = `${this.pathOf(name)}/cache`;
+    return (await this.transport.json<{ items: CacheItem[] }>({ method: 'GET', path, signal })).items;
+  }
+
+  /** Gives what was removed. If one of `ids` is in use, nothing is. */
+  async evict(name: string, ids: readonly string[] | 'unused', { signal }: CallOptions = {}): Promise<CacheItem[]> {
+    const body = ids === 'unused' ? { unused: true } : { ids };
+    return (await this.#tell<{ items: CacheItem[] }>(name, 'evict', body, signal)).items;
+  }
+
+  netTest(
+    from: string,
+    to: string,
+    options: CallOptions & { seconds?: number; maxMbps?: number } = {},
+  ): Promise<NetTestResult> {
+    const { seconds, maxMbps, signal } = options;
+    return this.#tell(
+      from,
+      'nettest',
+      { to, seconds, maxMbps },
+      signal,
+      HOST_WORK_MS + 1000 * netTestLimits.seconds.most,
+    );
+  }
+
+  /** `open` gives weft-host.tar.gz, and is called again for each retry. The answer is the release to upgrade to. */
+  async storePackage(
+    name: string,
+    sha256: string,
+    open: () => AsyncIterable<Uint8Array>,
+    { signal }: CallOptions = {},
+  ): Promise<string> {
+    const request = {
+      path: `${this.pathOf(name)}/package`,
+      query: { sha256 },
+      upload: { type: 'application/gzip', open },
+    };
+    return (await this.transport.json<{ release: string }>({ method: 'PUT', ...request, repeatable: true, signal }))
+      .release;
+  }
+
+  /** Begins a trial. `upgradeStatus` tells how it ends, and fails while the daemon restarts. */
+  upgrade(
+    name: string,
+    release: string,
+    { timeout, signal }: CallOptions & { timeout?: string } = {},
+  ): Promise<UpgradeState> {
+    return this.#tell(name, 'upgrade', { release, timeout }, signal);
+  }
+
+  upgradeStatus(name: string, { signal }: CallOptions = {}): Promise<UpgradeState> {
+    return this.transport.json({ method: 'GET', path: `${this.pathOf(name)}/upgrade`, signal });
+  }
+
+  #tell<Answer>(
+    name: string,
+    step: string,
+    body: object,
+    signal: AbortSignal | undefined,
+    extraMs = HOST_WORK_MS,
+  ): Promise<Answer> {
+    return this.transport.json({
+      method: 'POST',
+      path: `${this.pathOf(name)}/${step}`,
+      body,
+      // A second try would say that what the first removed is not there.
+      repeatable: step !== 'evict',
+      extraMs,
+      signal,
+    });
   }
 
   /** `ttl` is a duration such as "1h", which is the default. */

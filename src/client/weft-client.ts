@@ -1,8 +1,10 @@
 import { flavorKind } from '../resources/flavor.js';
+import { holdKind } from '../resources/hold.js';
 import type { AuditPage } from '../resources/journal.js';
 import type { Applied, ManifestInput, Plan } from '../resources/manifest.js';
 import type { Caller, Capacity, Cluster, WellKnown } from '../resources/messages.js';
 import { peerKind } from '../resources/peer.js';
+import { powerBudgetKind } from '../resources/power-budget.js';
 import { projectKind } from '../resources/project.js';
 import { registryKind } from '../resources/registry.js';
 import { ruleKind } from '../resources/rule.js';
@@ -34,6 +36,8 @@ export class WeftClient {
   readonly hosts: Hosts;
   readonly registries: Collection<typeof registryKind>;
   readonly peers: Collection<typeof peerKind>;
+  readonly holds: Collection<typeof holdKind>;
+  readonly powerBudgets: Collection<typeof powerBudgetKind>;
   readonly backups: Backups;
   readonly events: Events;
   readonly #transport: Transport;
@@ -44,6 +48,8 @@ export class WeftClient {
     this.users = new Collection(this.#transport, userKind);
     this.flavors = new Collection(this.#transport, flavorKind);
     this.hosts = new Hosts(this.#transport);
+    this.holds = new Collection(this.#transport, holdKind);
+    this.powerBudgets = new Collection(this.#transport, powerBudgetKind);
     this.backups = new Backups(this.#transport);
     this.events = new Events(this.#transport);
     this.registries = new Collection(this.#transport, registryKind);

@@ -1,10 +1,10 @@
 import { createReadStream } from 'node:fs';
-import type { Client, MethodDefinition } from '@grpc/grpc-js';
+import type { Client } from '@grpc/grpc-js';
 import { hostCertificateName, hostPort } from '../resources/addressing.js';
 import { WeftError } from '../resources/errors.js';
 import { MiB } from '../resources/quantity.js';
 import { type ApplianceState, applianceService, type FilePart, type TryRequest } from '../rpc/appliance-contract.js';
-import { detailsOf, isRefusal, writeAll } from '../rpc/streams.js';
+import { askOnce, detailsOf, isRefusal, sendAll } from '../rpc/streams.js';
 import { dialRpc } from '../rpc/transport.js';
 import { createKey, issueCertificate } from '../runtime/certificates.js';
 import type { MutualTls } from '../runtime/pki.js';
@@ -30,11 +30,11 @@ export class ApplianceHost {
   }
 
   state(): Promise<ApplianceState> {
-    return this.#unary(applianceService.getAppliance, {});
+    return this.#call((client) => askOnce(client, applianceService.getAppliance, {}, CALL_MS));
   }
 
   tryRelease(request: TryRequest): Promise<ApplianceState> {
-    return this.#unary(applianceService.tryRelease, request);
+    return this.#call((client) => askOnce(client, applianceService.tryRelease, request, CALL_MS));
   }
 
   async storeFile(path: string, sha256: string, onSent: (bytes: number) => void): Promise<void> {
@@ -46,37 +46,14 @@ export class ApplianceHost {
         onSent(file.bytesRead);
       }
     }
-    const { path: route, requestSerialize, responseDeserialize } = applianceService.storeFile;
-    await this.#call<object>((client, done) => {
-      const deadline = Date.now() + UPLOAD_MS;
-      const call = client.makeClientStreamRequest(route, requestSerialize, responseDeserialize, { deadline }, done);
-      writeAll(call, parts(), AbortSignal.timeout(UPLOAD_MS)).then(() => call.end(), done);
-    });
+    await this.#call((client) => sendAll(client, applianceService.storeFile, parts(), UPLOAD_MS));
   }
 
-  #unary<Request, Response>(method: MethodDefinition<Request, Response>, request: Request): Promise<Response> {
-    const { path, requestSerialize, responseDeserialize } = method;
-    return this.#call((client, done) =>
-      client.makeUnaryRequest(
-        path,
-        requestSerialize,
-        responseDeserialize,
-        request,
-        { deadline: Date.now() + CALL_MS },
-        done,
-      ),
-    );
-  }
-
-  async #call<Response>(
-    start: (client: Client, done: (error: unknown, response?: Response) => void) => void,
-  ): Promise<Response> {
+  async #call<Response>(ask: (client: Client) => Promise<Response>): Promise<Response> {
     const { name, address, port } = this.place;
     const client = dialRpc(this.place, this.tls, { name: hostCertificateName(name) });
     try {
-      return await new Promise((resolve, reject) =>
-        start(client, (error, response) => (response ? resolve(response) : reject(error))),
-      );
+      return await ask(client);
     } catch (error) {
       throw isRefusal(error)
         ? new WeftError('conflict', `host ${name} refuses: ${detailsOf(error)}`)

@@ -14,12 +14,12 @@ import { isApplianceBundle, readBundle } from '../runtime/bundle.js';
 import { readConfig } from '../runtime/config-file.js';
 import { lockFolder } from '../runtime/file-lock.js';
 import { packageFile, readIfPresent, readState, writeAtomic, writeState } from '../runtime/files.js';
+import { hostPackage, releaseOf } from '../runtime/host-package.js';
 import { runProgram } from '../runtime/processes.js';
 import { sha256 } from '../runtime/secrets.js';
 import { version } from '../runtime/version.js';
 import { findOnPath } from '../toolchain/cache.js';
 import { isRoot } from '../vmm/confinement.js';
-import { hostPackage } from './host-package.js';
 import { renderUnits, systemctlCalls } from './host-units.js';
 import { replaceLink, VersionedFolder } from './versioned-folder.js';
 
@@ -116,7 +116,7 @@ async function planInstall({ root, ...given }: InstallOptions) {
     throw new WeftError('invalid', `${bundleDir} is the bundle of a DC's appliance: give its image with --appliance`);
   const image =
     imageDir === undefined ? undefined : { dir: imageDir, name: releaseName(await readApplianceImage(imageDir)) };
-  return { release: `${version}+${sha256(checksums).slice(0, 8)}`, bundle, record, image };
+  return { release: releaseOf(version, checksums), bundle, record, image };
 }
 
 async function copyPackage(into: string): Promise<void> {

@@ -4,18 +4,12 @@ import { basename, dirname, join, relative } from 'node:path';
 import { pipeline } from 'node:stream/promises';
 import { createGzip } from 'node:zlib';
 import { MiB } from '../resources/quantity.js';
+import { hostPackage } from '../runtime/host-package.js';
 import { runProgram } from '../runtime/processes.js';
 import { PACKAGED_PROGRAMS, writeLaunchers } from '../toolchain/cache.js';
 import { hostTools } from '../toolchain/tools.js';
 import { type DebianTree, Selection } from './debian-tree.js';
 import { BUILD_TIME, type Recipe } from './image-recipe.js';
-
-export const hostPackage = {
-  archive: 'weft-host.tar.gz',
-  folder: 'weft-host',
-  /** In that folder. It tells one build from another. */
-  checksums: 'SHA256SUMS',
-};
 
 export const hostBundles = [...new Set(Object.values(hostTools).map(({ bundle }) => bundle))];
 

@@ -4,7 +4,7 @@ import { basename, dirname, join, resolve } from 'node:path';
 import { applianceImageSchema, imageFiles } from '../resources/appliance-image.js';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { readState, syncPath } from '../runtime/files.js';
-import { hostPackage } from './host-package.js';
+import { hostPackage } from '../runtime/host-package.js';
 
 /** Refuses a folder whose content a build would destroy. Gives its real path. */
 export async function checkImageFolder(given: string): Promise<string> {

@@ -3,7 +3,7 @@ import { existsSync } from 'node:fs';
 import { mkdir, readdir, readlink, realpath, rename, rm, symlink } from 'node:fs/promises';
 import { basename, dirname, join, relative } from 'node:path';
 import { syncPath } from '../runtime/files.js';
-import { runProgram } from '../runtime/processes.js';
+import { runningPrograms, runProgram } from '../runtime/processes.js';
 
 export async function replaceLink(link: string, target: string): Promise<void> {
   await mkdir(dirname(link), { recursive: true });
@@ -11,11 +11,6 @@ export async function replaceLink(link: string, target: string): Promise<void> {
   await symlink(target, `${link}.new`);
   await rename(`${link}.new`, link);
   await syncPath(dirname(link));
-}
-
-async function runningPrograms(): Promise<string[]> {
-  const pids = (await readdir('/proc')).filter((name) => /^\d+$/.test(name));
-  return Promise.all(pids.map((pid) => readlink(`/proc/${pid}/exe`).catch(() => '')));
 }
 
 export class VersionedFolder {

@@ -29,8 +29,16 @@ function claimOf(host: string, held: HeldClaim, all: readonly HeldClaim[], known
   const told = instanceOf(held);
   // A host is not believed about an instance that the cluster has a record of.
   if (told && told.id === known?.instance?.id) {
-    const { scratchBytes, ports, adopted } = known;
-    return { uid: held.uid, host, scratchBytes, ports, adopted, instance: { ...known.instance, stop: told.stop } };
+    const { scratchBytes, ports, adopted, watts } = known;
+    return {
+      uid: held.uid,
+      host,
+      scratchBytes,
+      ports,
+      adopted,
+      watts,
+      instance: { ...known.instance, stop: told.stop },
+    };
   }
   const { ports = [], scratchBytes = 0 } = launchOf(held) ?? known ?? {};
   const isFree = (port: number): boolean =>
@@ -42,6 +50,7 @@ function claimOf(host: string, held: HeldClaim, all: readonly HeldClaim[], known
     ports: told ? ports : ports.filter((port) => isFree(port.host)),
     instance: told,
     adopted: told && true,
+    watts: known?.watts,
   };
 }
 

@@ -1,7 +1,7 @@
 // How each engine is started. A new one is an entry here, and its name in resources/model.ts.
 
+import type { Engine } from '../resources/engine.js';
 import { invalidField } from '../resources/errors.js';
-import type { Engine } from '../resources/model.js';
 import { type PinnedWeights, weightFolders } from '../resources/weights.js';
 import { comfyUiLaunch } from './comfyui.js';
 import type { EngineLaunch, HostedProfile } from './hosting.js';

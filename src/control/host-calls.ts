@@ -1,13 +1,13 @@
-// Calls from any agent straight to the host of a microVM.
+// Calls from any agent straight to a host.
 
 import { once } from 'node:events';
-import type { Client, ClientReadableStream } from '@grpc/grpc-js';
+import { type Client, type ClientReadableStream, type MethodDefinition, status } from '@grpc/grpc-js';
 import type { State } from '../raft-view/state.js';
 import { hostCertificateName } from '../resources/addressing.js';
-import { WeftError } from '../resources/errors.js';
+import { codeOf, WeftError } from '../resources/errors.js';
 import type { OpenSession } from '../resources/session.js';
 import type { Claim, StoredMicroVm } from '../resources/stored.js';
-import { attachMethod, type LogsRequest, logsMethod } from '../rpc/contract.js';
+import { attachMethod, type Chunk, type LogsRequest, logsMethod } from '../rpc/contract.js';
 import { detailsOf, isRefusal, writeAll } from '../rpc/streams.js';
 import { type OutputSummary, outputMethod } from '../rpc/task-contract.js';
 import { dialRpc } from '../rpc/transport.js';
@@ -23,29 +23,50 @@ interface Means {
   pki: AgentPki;
 }
 
-/** It fails here, not later, if the host does not answer. */
+function troubleWith(name: string, error: unknown): WeftError {
+  if (error instanceof WeftError) return error;
+  if (isRefusal(error)) return new WeftError('conflict', detailsOf(error));
+  if (codeOf(error) === status.UNIMPLEMENTED)
+    return new WeftError('conflict', `the release on host ${name} is too old for this`);
+  return new WeftError('host_unreachable', `host ${name} does not answer (${detailsOf(error)})`);
+}
+
+function dialHost({ view, pki }: Means, name: string): Client {
+  const host = view.get('hosts', name)?.row;
+  const { address, servicePort: port } = host?.status ?? {};
+  if (!host || !address || !port) throw troubleWith(name, host ? 'it has never reported' : 'it was removed');
+  return dialRpc(
+    { address, port },
+    { ...pki.tls, ca: pki.hostsCa.cert },
+    { name: hostCertificateName(name), keyHash: host.internal.keyHash },
+  );
+}
+
+/** For a call that has one answer. */
+export async function askHost<Answer>(
+  means: Means,
+  name: string,
+  ask: (client: Client) => Promise<Answer>,
+): Promise<Answer> {
+  const client = dialHost(means, name);
+  try {
+    return await ask(client);
+  } catch (error) {
+    throw troubleWith(name, error);
+  } finally {
+    client.close();
+  }
+}
+
+/** For one that streams. It fails here, not later, if the host does not answer. */
 async function callHost<Message>(
-  { view, pki }: Means,
+  means: Means,
   name: string,
   start: (client: Client) => ClientReadableStream<Message>,
   timeoutMs: number,
   signal: AbortSignal,
 ): Promise<AsyncIterable<Message>> {
-  const explain = (error: unknown): WeftError =>
-    isRefusal(error)
-      ? new WeftError('conflict', detailsOf(error))
-      : new WeftError(
-          'host_unreachable',
-          `the microVM is on host ${name}, which does not answer (${detailsOf(error)})`,
-        );
-  const host = view.get('hosts', name)?.row;
-  const { address, servicePort: port } = host?.status ?? {};
-  if (!host || !address || !port) throw explain('it was removed');
-  const client = dialRpc(
-    { address, port },
-    { ...pki.tls, ca: pki.hostsCa.cert },
-    { name: hostCertificateName(name), keyHash: host.internal.keyHash },
-  );
+  const client = dialHost(means, name);
   const call = start(client).on('error', () => {});
   const close = (): void => {
     call.cancel();
@@ -57,13 +78,13 @@ async function callHost<Message>(
     signal.throwIfAborted();
   } catch (error) {
     close();
-    throw explain(error);
+    throw troubleWith(name, error);
   }
   return (async function* () {
     try {
       yield* call;
     } catch (error) {
-      throw explain(error);
+      throw troubleWith(name, error);
     } finally {
       close();
     }
@@ -79,10 +100,19 @@ export async function openLogs(
   refuseIfAppliance(vm);
   const { claim } = vm.internal;
   if (!claim) return [];
-  const { path, requestSerialize, responseDeserialize } = logsMethod;
+  return readFromHost(means, claim.host, logsMethod, { ...query, uid: claim.uid }, signal);
+}
+
+export async function readFromHost<Request>(
+  means: Means,
+  name: string,
+  { path, requestSerialize, responseDeserialize }: MethodDefinition<Request, Chunk>,
+  request: Request,
+  signal: AbortSignal,
+): Promise<AsyncIterable<Uint8Array>> {
   const start = (client: Client) =>
-    client.makeServerStreamRequest(path, requestSerialize, responseDeserialize, { ...query, uid: claim.uid });
-  const chunks = await callHost(means, claim.host, start, LOGS_TIMEOUT_MS, signal);
+    client.makeServerStreamRequest(path, requestSerialize, responseDeserialize, request);
+  const chunks = await callHost(means, name, start, LOGS_TIMEOUT_MS, signal);
   return (async function* () {
     for await (const { data } of chunks) yield data;
   })();
@@ -121,12 +151,12 @@ export function sessionsOf(means: Means, vm: StoredMicroVm): OpenSession {
   refuseIfAppliance(vm);
   const {
     name,
-    status,
+    status: { phase },
     internal: { claim },
   } = vm;
   const instance = claim?.instance?.id;
-  if (!claim || !instance || status.phase === 'Starting')
-    throw new WeftError('conflict', `microvm ${name} is not running: it is ${status.phase}`);
+  if (!claim || !instance || phase === 'Starting')
+    throw new WeftError('conflict', `microvm ${name} is not running: it is ${phase}`);
   const { path, requestSerialize, responseDeserialize } = attachMethod;
   return (request, inputs, signal) => {
     const start = (client: Client) => {

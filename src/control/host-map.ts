@@ -1,9 +1,11 @@
 // Who holds what on each host, for people. Placement keeps its own count.
 
+import { holdOn } from '../placement/model.js';
 import type { State } from '../raft-view/state.js';
 import type { GpuSeat, HostOccupancy } from '../resources/occupancy.js';
 import { parseSize } from '../resources/quantity.js';
 import type { Claim, StoredHost } from '../resources/stored.js';
+import { activeHolds } from './occupancy.js';
 
 type Holder = NonNullable<GpuSeat['holder']>;
 
@@ -46,6 +48,7 @@ export function occupancyOf(state: State, { name, spec, status }: StoredHost): H
     phase: status.phase,
     cordoned: spec.cordoned,
     draining: status.draining ?? false,
+    hold: holdOn({ name, spec }, activeHolds(state)),
     capacity: { vcpu: status.vcpu ?? 0, ramBytes: parseSize(status.ram ?? '0B') },
     used,
     microvms,

@@ -6,7 +6,7 @@ import type { GroupCommit } from '../raft-view/group-commit.js';
 import type { State } from '../raft-view/state.js';
 import { invalidField, listSome, quote, WeftError } from '../resources/errors.js';
 import { flavorKind } from '../resources/flavor.js';
-import { builtInImages, imageKind, SYSTEM_PROJECT } from '../resources/image.js';
+import { builtInImages, HOST_BUILD, imageKind, SYSTEM_PROJECT } from '../resources/image.js';
 import { parseReference } from '../resources/image-reference.js';
 import type { Blob, ImageSource, RegistryAccess } from '../resources/image-source.js';
 import { type Registry, registryKind } from '../resources/registry.js';
@@ -20,10 +20,10 @@ import { templateUses, usersOf } from './templates.js';
 /** A blob is written before the record that names it. */
 const UNCLAIMED_BLOB_MS = 10 * 60_000;
 
-/** Only a model has several images. */
+/** Only a model and a host have several images. */
 export function pinKey(record: Target & { kind: string }, image?: string): string {
   const key = `${record.kind} ${recordId(record)}`;
-  return record.kind === 'Model' && image ? `${key} image ${image}` : key;
+  return ['Model', 'Host'].includes(record.kind) && image ? `${key} image ${image}` : key;
 }
 
 export function allowanceOf(spec: Registry['spec'] | undefined): RegistryAccess['allowed'] {
@@ -47,7 +47,7 @@ export function sourceOf(
     throw pin.problem.code === 'invalid' ? invalidField(field, pin.problem.detail) : new WeftError(pin.problem);
   }
   const own = state.get('images', `${project}/${image}`)?.row.internal.source;
-  if (own || builtInImages.includes(image)) return own;
+  if (own || builtInImages.includes(image) || (record.kind === 'Model' && image === HOST_BUILD)) return own;
   const names = [
     ...state
       .find('images', 'project', project)
@@ -91,7 +91,11 @@ export function usersOfImage(state: State, { project = '', name }: Tables['image
   const workloads = usersOf(state, project, ({ image }, source) => image === name && source !== undefined);
   const flavors =
     project === SYSTEM_PROJECT ? state.all('flavors').filter(({ row }) => row.spec.driverImage === name) : [];
-  return [...workloads, ...flavors.map(({ id }) => `flavor ${id}`)];
+  const hosts =
+    project === SYSTEM_PROJECT
+      ? state.all('hosts').filter(({ row }) => Object.values(row.spec.engineBuilds ?? {}).includes(name))
+      : [];
+  return [...workloads, ...flavors.map(({ id }) => `flavor ${id}`), ...hosts.map(({ id }) => `host ${id}`)];
 }
 
 /** A driver from a registry is pinned when the flavor first names it, and an imported one at each write. */
@@ -111,6 +115,24 @@ export function admitFlavor(
   return isDeepStrictEqual(driver, old?.internal.driver)
     ? flavor
     : { ...flavor, internal: { ...flavor.internal, driver } };
+}
+
+/** They are pinned as a flavor's driver is. */
+export function buildsOf(
+  state: State,
+  host: Pick<Tables['hosts'], 'kind' | 'name' | 'spec'>,
+  old: Tables['hosts'] | undefined,
+  policy: Policy,
+): Tables['hosts']['internal']['builds'] {
+  const before = new Map(Object.entries(old?.spec.engineBuilds ?? {}));
+  const builds = Object.entries(host.spec.engineBuilds ?? {}).map(([engine, image]) => {
+    const field = `spec.engineBuilds.${engine}`;
+    const kept = image === before.get(engine) && parseReference(image) ? old?.internal.builds?.[engine] : undefined;
+    const source = kept ?? sourceOf(state, host, field, image, SYSTEM_PROJECT, policy);
+    if (!source) throw invalidField(field, `${image} is no engine`);
+    return [engine, source] as const;
+  });
+  return builds.length > 0 ? Object.fromEntries(builds) : undefined;
 }
 
 export function admitRegistry(
@@ -144,6 +166,7 @@ export function blobsInUse(state: State, microVms = state.all('microvms')): Map<
   };
   for (const { id, row } of state.all('images')) note(`image ${id}`, true, row.internal.source);
   for (const { id, row } of state.all('flavors')) note(`flavor ${id}`, true, row.internal.driver);
+  for (const { id, row } of state.all('hosts')) note(`host ${id}`, true, ...Object.values(row.internal.builds ?? {}));
   for (const { id, row } of microVms) {
     const { source, size, claim } = row.internal;
     note(`microvm ${id}`, true, source, size.driver);

@@ -8,10 +8,11 @@ import { constraintOf, type Level } from '../resources/rule.js';
 import { recordId, type Tables } from '../resources/stored.js';
 import { apiKeyRules } from './api-keys.js';
 import { applianceRecordId, refuseIfAppliance } from './appliances.js';
+import { holdRules, powerBudgetRules } from './areas.js';
 import type { Policy } from './commands.js';
 import { functionRules } from './functions.js';
 import { namesUser } from './grants.js';
-import { admitFlavor, admitImage, admitRegistry, usersOfImage } from './images.js';
+import { admitFlavor, admitImage, admitRegistry, buildsOf, usersOfImage } from './images.js';
 import { advance, hurried, withInternal } from './lifecycle.js';
 import { admitMicroVm, refuseIfOwned, writeMicroVm } from './microvm-admission.js';
 import { modelRules } from './models.js';
@@ -95,7 +96,7 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
     usedBy: (state, { name }) => usersOf(state, undefined, ({ flavor }) => flavor === name),
   },
   hosts: {
-    admit: (state, incoming, old) => {
+    admit: (state, incoming, old, policy) => {
       // A new machine under the old name would be handed the old one's microVMs.
       if (state.get('removedHosts', incoming.name))
         throw new WeftError(
@@ -118,6 +119,7 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
         );
       return {
         ...host,
+        internal: { ...host.internal, builds: buildsOf(state, host, old, policy) },
         status: {
           phase: 'Pending',
           ...host.status,
@@ -138,6 +140,8 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
       return undefined;
     },
   },
+  holds: holdRules,
+  'power-budgets': powerBudgetRules,
   rules: {
     admit: admitRule,
     usedBy: (state, rule) => state.find('microvms', 'rule', recordId(rule)).map(({ id }) => `microvm ${id}`),

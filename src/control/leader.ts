@@ -8,6 +8,7 @@ import { parseDuration, parseSize } from '../resources/quantity.js';
 import { type Loop, startLoop } from '../runtime/waiting.js';
 import { admit } from './admission.js';
 import { listAppliances } from './appliances.js';
+import { endHolds } from './areas.js';
 import { Attention } from './attention.js';
 import { type Answer, policiesOf, type WriteRequest } from './commands.js';
 import { showOnFunction } from './functions.js';
@@ -60,6 +61,7 @@ export class Leader {
     every(250, async () => (this.#attention.mayJudge() ? this.#markSilentHosts() : undefined));
     every(200, () => this.#moves.pass(this.#attention.mayJudge()));
     every(500, () => term.reconcile(listAppliances));
+    every(500, () => term.reconcile(endHolds));
     every(250, () => locks.expire(view, term));
     every(10_000, () => expireReplies(view, term));
     startLoop(() => collectBlobs(options.blobs, term), {
@@ -117,7 +119,9 @@ export class Leader {
         (before?.row.internal.claim?.instance?.stop && !after?.row.internal.claim?.instance?.stop) ||
         before?.row.internal.waiting,
     );
-    const relaxed = commit && changesTo('rules', commit).length + changesTo('restores', commit).length > 0;
+    const relaxed = commit?.changes.some(({ table }) =>
+      ['rules', 'restores', 'holds', 'power-budgets'].includes(table),
+    );
     if (freed || relaxed || hosts.length > 0 || remnants.length > 0) this.#pending.wake();
   }
 

@@ -49,7 +49,7 @@ export function withStatus(state: State, vm: Vm, condition: Condition): Vm {
     instance: claim?.instance?.id,
     gpus: claim?.instance?.launch.gpus.length ? claim.instance.launch.gpus : undefined,
     endpoints: endpoints && Object.fromEntries(endpoints),
-    imageDigest: vm.internal.source?.digest,
+    imageDigest: (vm.internal.source ?? (vm.internal.replica && claim?.instance?.launch.source))?.digest,
     configRevision: vm.internal.configRevision,
     observedGeneration: vm.generation,
     createdAt: vm.status.createdAt,

@@ -5,6 +5,7 @@ import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
 import { environmentOf } from '../resources/comfyui.js';
 import { invalidField, quote, WeftError } from '../resources/errors.js';
+import { HOST_BUILD } from '../resources/image.js';
 import { microVmKind } from '../resources/microvm.js';
 import { modelDefaults, profileName } from '../resources/model.js';
 import { jsonBytes } from '../resources/names.js';
@@ -174,8 +175,9 @@ function checkSize(members: readonly StoredModel[], version: PoolVersion): void 
 
 function checkRunnable(state: State, name: string, version: PoolVersion): void {
   const reasons: string[] = [];
-  for (const { template, profile, weights } of guestsOf(version)) {
-    const never = whyNoHost(state, name, template, version.azs, weights?.bytes);
+  for (const { template, source, profile, weights } of guestsOf(version)) {
+    const build = template.image === HOST_BUILD && !source ? profile?.engine : undefined;
+    const never = whyNoHost(state, name, template, version.azs, { weightBytes: weights?.bytes, build });
     if (!never) return;
     reasons.push(`profile ${profile?.name}: ${never}`);
   }

@@ -3,12 +3,13 @@
 import { isDeepStrictEqual } from 'node:util';
 import { byFullness, Fleet } from '../placement/fleet.js';
 import { hostInfoOf, type Request } from '../placement/model.js';
+import { wattsOf } from '../placement/power.js';
 import { charge, copyOf, emptySite, hold, type Site } from '../placement/room.js';
 import { derived, type Follower, rowsOf } from '../raft-view/derived.js';
 import type { Change } from '../raft-view/history.js';
 import type { State } from '../raft-view/state.js';
 import { type Launch, weightsKeyOf } from '../resources/guest.js';
-import { type Claim, recordId, type StoredMicroVm } from '../resources/stored.js';
+import { type Claim, recordId, type StoredMicroVm, type Tables } from '../resources/stored.js';
 import { claimOfVolume } from './volumes.js';
 
 /** `own` is a row that is newer than the state's. */
@@ -23,14 +24,23 @@ export function claimsOn(state: State, host: string, own: StoredMicroVm | undefi
   return claims;
 }
 
+export function activeHolds(state: State): Tables['holds'][] {
+  return state.find('holds', 'phase', 'Active').map(({ row }) => row);
+}
+
 export function weightsOf(launch: Pick<Launch, 'weights' | 'projectUid'>): Request['weights'] {
   const key = weightsKeyOf(launch);
   return key && launch.weights ? { key, bytes: launch.weights.bytes } : undefined;
 }
 
-function chargeClaim(site: Site, { instance, scratchBytes, ports }: Claim): void {
-  const { vcpu = 0, ramBytes = 0, gpus = [] } = instance?.launch ?? {};
-  charge(site, { vcpu, ramBytes, scratchBytes, ports: ports.length }, gpus);
+function chargeClaim(site: Site, { instance, scratchBytes, ports, watts }: Claim): void {
+  const { vcpu = 0, ramBytes = 0, gpus = [], gpuType } = instance?.launch ?? {};
+  charge(
+    site,
+    { vcpu, ramBytes, scratchBytes, ports: ports.length },
+    gpus,
+    wattsOf({ vcpu, gpu: gpus.length, gpuType, watts }),
+  );
   if (instance) hold(site, weightsOf(instance.launch));
 }
 
@@ -56,6 +66,7 @@ class Occupancy implements Follower {
     const stale = this.#stale;
     if (!stale) return;
     if (change.table === 'hosts') stale.add(change.id);
+    if (change.table === 'holds') for (const name of this.#sites.keys()) stale.add(name);
     const [before, after] = claimsOf(change);
     // Most changes are to a status.
     if (before && isDeepStrictEqual(before, after)) return;
@@ -71,21 +82,22 @@ class Occupancy implements Follower {
     }
   }
 
-  fleet(state: State, own: StoredMicroVm | undefined): Fleet {
+  sites(state: State, own: StoredMicroVm | undefined): Site[] {
     const stale = this.#stale ?? new Set(state.all('hosts').map(({ id }) => id));
     const ownHost = own && state.get('microvms', recordId(own))?.row.internal.claim?.host;
     this.#stale = ownHost ? stale.add(ownHost) : stale;
+    const holds = stale.size > 0 ? activeHolds(state) : [];
     for (const name of stale) {
       this.#remove(name);
       const host = state.get('hosts', name)?.row;
       if (!host) continue;
-      const site = emptySite(hostInfoOf(host));
+      const site = emptySite(hostInfoOf(host, holds));
       for (const claim of claimsOn(state, name, own)) chargeClaim(site, claim);
       this.#insert(site);
     }
     // That one was not counted as the state has it.
     this.#stale = new Set(ownHost ? [ownHost] : []);
-    return Fleet.borrowing([...this.#fullestFirst]);
+    return [...this.#fullestFirst];
   }
 
   #remove(name: string): Site | undefined {
@@ -109,7 +121,15 @@ class Occupancy implements Follower {
 
 const occupancyOf = derived(() => new Occupancy());
 
-/** All hosts, charged with every claim. The fleet is the caller's own to fill. */
+/** All hosts, charged with every claim, to read. */
+export function sitesOf(state: State, own?: StoredMicroVm): readonly Site[] {
+  return occupancyOf(state).sites(state, own);
+}
+
+/** The fleet is the caller's own to fill. */
 export function fleetOf(state: State, own?: StoredMicroVm): Fleet {
-  return occupancyOf(state).fleet(state, own);
+  return Fleet.borrowing(
+    sitesOf(state, own),
+    state.all('power-budgets').map(({ row }) => row),
+  );
 }

@@ -19,10 +19,10 @@ export function whyNoHost(
   name: string,
   { flavor, hostSelector }: Template,
   azs: string[] | undefined,
-  weightBytes?: number,
+  { weightBytes, build }: { weightBytes?: number | undefined; build?: string | undefined } = {},
 ): string | undefined {
   const weights = weightBytes ? { key: name, bytes: weightBytes } : undefined;
-  const request = { ...requestOf(name, { hostSelector }, currentSize(state, flavor)), azs, weights };
+  const request = { ...requestOf(name, { hostSelector }, currentSize(state, flavor)), azs, weights, build };
   return openScheduler(state)
     .whyNever({ members: [request], peers: [] })
     ?.join('; ');

@@ -5,6 +5,7 @@ import { assignPorts } from '../placement/ports.js';
 import { type Decision, Scheduler } from '../placement/scheduler.js';
 import type { State } from '../raft-view/state.js';
 import type { Launch } from '../resources/guest.js';
+import { HOST_BUILD } from '../resources/image.js';
 import { type Claim, recordId, type StoredMicroVm } from '../resources/stored.js';
 import type { Membership } from '../resources/stored-pool.js';
 import { randomId } from '../runtime/secrets.js';
@@ -37,6 +38,11 @@ export function openScheduler(state: State, own?: Vm): Scheduler {
   return new Scheduler(fleetOf(state, own));
 }
 
+/** The engine, if it runs its host's build of that. */
+function buildOf({ spec, internal: { source, replica } }: Vm): string | undefined {
+  return spec.image === HOST_BUILD && !source ? replica?.profile?.engine : undefined;
+}
+
 function requestFor(state: State, vm: Vm, where: Where): Request {
   const { claim, size, replica, owner } = vm.internal;
   const request = {
@@ -44,6 +50,7 @@ function requestFor(state: State, vm: Vm, where: Where): Request {
     azs: replica?.azs ?? owner?.azs,
     replica: (replica ?? owner) && true,
     engine: owner?.launch.serve?.keyVariable ? true : undefined,
+    build: buildOf(vm),
     weights: weightsOf(ownerLaunchOf(state, vm)),
   };
   if (!claim || where === 'anywhere') return request;
@@ -119,7 +126,10 @@ export function choose(scheduler: Scheduler, state: State, vms: readonly Vm[]): 
 
 export function chooseElsewhere(state: State, vm: Vm): Decision {
   const busy = whyNameIsBusy(state, vm);
-  return busy ? { reasons: [busy] } : openScheduler(state, vm).place(groupOf(state, [vm], 'elsewhere'));
+  const { claim } = vm.internal;
+  // It stops before it starts again, so its power is free for it.
+  const unplugged = claim ? { ...vm, internal: { ...vm.internal, claim: { ...claim, watts: 0 } } } : vm;
+  return busy ? { reasons: [busy] } : openScheduler(state, unplugged).place(groupOf(state, [vm], 'elsewhere'));
 }
 
 /** The groups that wait for room, oldest first. */
@@ -166,7 +176,9 @@ export function openQueue(state: State, newcomers: readonly Vm[]): Scheduler {
 
 /** A claim with a new instance. */
 export function claimOn(state: State, vm: Vm, { host, gpus }: Spot): Claim {
-  const { claim, size, uid, leaseMs, source } = vm.internal;
+  const { claim, size, uid, leaseMs } = vm.internal;
+  const build = buildOf(vm);
+  const source = build ? state.get('hosts', host)?.row.internal.builds?.[build] : vm.internal.source;
   const held = claim?.host === host ? claim : undefined;
   const {
     image,
@@ -215,5 +227,6 @@ export function claimOn(state: State, vm: Vm, { host, gpus }: Spot): Claim {
     scratchBytes,
     ports,
     instance: { id: randomId(), stop: false, launch, leaseMs },
+    watts: size.watts,
   };
 }

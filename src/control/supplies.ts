@@ -22,7 +22,8 @@ type Needs = Pick<Launch, 'secrets' | 'source' | 'driver' | 'serve' | 'weights'>
 
 /** Of an adopted launch, only what the record itself names. */
 function needsOf({ spec, internal }: StoredMicroVm, launch: Launch): Needs {
-  if (!internal.claim?.adopted) return { ...launch, pullSecret: spec.pullSecret };
+  // A host's own build is from a registry that the tenant did not choose.
+  if (!internal.claim?.adopted) return { ...launch, pullSecret: internal.source && spec.pullSecret };
   // Its host chose the instance's id, and so could ask for the key of another replica.
   if (launch.serve?.keyVariable || launch.weights)
     throw new WeftError('invalid', 'it had not booted when the cluster was restored: a new replica takes its place');

@@ -45,6 +45,12 @@ function wantedBy(state: State, record: Manifest): Wanted[] {
       .filter(({ image }) => !pinned.some((each) => each.image === image))
       .map(({ image, pullSecret }) => ({ kind, project, name, image, pullSecret, owner: project ?? '' }));
   }
+  if (record.kind === 'Host') {
+    const pinned = new Map(Object.entries(state.get('hosts', name)?.row.spec.engineBuilds ?? {}));
+    return Object.entries(record.spec.engineBuilds ?? {}).flatMap(([engine, image]) =>
+      image === pinned.get(engine) ? [] : { kind, name, image, owner: SYSTEM_PROJECT },
+    );
+  }
   const image = record.kind === 'Flavor' ? record.spec.driverImage : undefined;
   return image && image !== state.get('flavors', name)?.row.spec.driverImage
     ? [{ kind, name, image, owner: SYSTEM_PROJECT }]

@@ -3,6 +3,7 @@ import { auditRoutes } from './audit-routes.js';
 import { backupRoutes } from './backup-routes.js';
 import { clusterRoutes } from './cluster-routes.js';
 import { eventRoutes } from './event-routes.js';
+import { fleetRoutes } from './fleet-routes.js';
 import { functionRoutes } from './function-routes.js';
 import { hostRoutes } from './host-routes.js';
 import { imageRoutes } from './image-routes.js';
@@ -33,6 +34,7 @@ export function allOperations(): Operation[] {
     ...restoreRoutes(),
     ...Object.values(kinds).flatMap(recordRoutes),
     ...hostRoutes(),
+    ...fleetRoutes(),
     ...strayRoutes(),
     ...occupancyRoutes(),
     ...microVmRoutes(),

@@ -1,6 +1,7 @@
 // The routes that every kind has.
 
 import { z } from 'zod';
+import { withDraw } from '../control/areas.js';
 import type { Precondition } from '../control/commands.js';
 import { requireProject, roleIn } from '../control/grants.js';
 import { withUsage } from '../control/quotas.js';
@@ -40,6 +41,7 @@ export function preconditionOf({ incoming: { headers } }: Call): Precondition {
 }
 
 function asRead(state: State, entry: Entry<Tables[Plural]>): Entry<Tables[Plural]> {
+  if (entry.row.kind === 'PowerBudget') return { ...entry, row: withDraw(state, entry.row) };
   return entry.row.kind === 'Project' ? { ...entry, row: withUsage(state, entry.row) } : entry;
 }
 
@@ -76,7 +78,7 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
   const record = recordSchema(kind);
   const body = putSchema(kind);
   const replies = new RecordReplies();
-  const namesImage = ['microvms', 'functions', 'tasks', 'models', 'flavors'].includes(plural);
+  const namesImage = ['microvms', 'functions', 'tasks', 'models', 'flavors', 'hosts'].includes(plural);
   const one = { tag: title, path: `${collection}/{name}`, nameIsProject: plural === 'projects' };
   return [
     {

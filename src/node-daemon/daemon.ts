@@ -25,10 +25,12 @@ import { Passthrough } from '../vmm/passthrough.js';
 import { Pci } from '../vmm/pci.js';
 import type { VmmTools } from '../vmm/tools.js';
 import { WeightCache } from '../weights/weight-cache.js';
+import { fleetHandlers, proveRelease } from './fleet-service.js';
 import { Guests } from './guests.js';
 import { serveHost } from './host-service.js';
 import { joinCluster, loadIdentity } from './identity.js';
 import { lessAppliance, shareDisk, takeInventory } from './inventory.js';
+import type { Tenure } from './launcher.js';
 import { chooseNetworkMode, startNetwork } from './network.js';
 import { startRenewal } from './renewal.js';
 import { startServing } from './serving.js';
@@ -46,6 +48,7 @@ export function startNodeDaemon(
   tools: VmmTools & { skopeo: string; zstd: string; debugfs: string },
   log: Log,
   signal: AbortSignal,
+  tenure: Tenure,
   releases?: Releases,
 ): Promise<Running> {
   const { name, address, ports, servers, zone, dnsServers } = config;
@@ -133,15 +136,22 @@ export function startNodeDaemon(
     };
     tls ??= { ca, ...(await firstJoin()) };
     teardown.add(startRenewal(tls, { dir, config, connection, log }));
-    const forOperators = releases && keeper && applianceHandlers(releases, keeper, log);
-    teardown.add(await serveHost({ address, port: ports.service }, tls, guests, forOperators));
+    const appliance = releases && keeper && applianceHandlers(releases, keeper, log);
+    const fleet = fleetHandlers({
+      dir,
+      config,
+      caches: { image: cache, weights },
+      tenure,
+      log,
+      signal: teardown.signal,
+    });
+    teardown.add(await serveHost({ address, port: ports.service }, tls, guests, { appliance, fleet }));
 
     const metrics = createRegistry();
     const endpoint = { address, port: ports.proxy };
     const { replicas, proxyPort } = teardown.add(
       await startServing({ source: guests, endpoint, tls, transport, log, metrics }),
     );
-    teardown.defer(() => replicas.finishCalls(FINISH_CALLS_MS));
 
     let refusal = '';
     const onRefused = async (why: string): Promise<void> => {
@@ -152,7 +162,7 @@ export function startNodeDaemon(
         return pause(REJOIN_EVERY_MS, teardown.signal);
       });
     };
-    const fixed = { ...(await takeInventory(config, dir, accelerator)), proxyPort };
+    const fixed = { ...(await takeInventory(config, dir, accelerator)), proxyPort, release: tenure.release };
     const left = lessAppliance(fixed, keeper?.describe());
     if (keeper && [left.vcpu, parseSize(left.ram), parseSize(left.scratch)].includes(0))
       log.warn(
@@ -172,6 +182,7 @@ export function startNodeDaemon(
       void machine.network
         .closeAppliances?.(addresses)
         .catch((error) => log.error({ cause: messageOf(error) }, "cannot close the appliances' ports"));
+    const leaving = new AbortController();
     const uplink = new Uplink({
       transport,
       tls,
@@ -181,11 +192,14 @@ export function startNodeDaemon(
       replicas,
       weights: () => weights.held(),
       log,
-      signal: teardown.signal,
+      signal: leaving.signal,
       onRefused,
       onAppliances,
     });
     teardown.defer(() => uplink.done);
+    teardown.defer(() => leaving.abort());
+    // Leases are renewed meanwhile, so that the next daemon has all of their time.
+    teardown.defer(() => replicas.finishCalls(FINISH_CALLS_MS));
 
     gauge(metrics, 'weft_node_connected', '1 while this host has a session with the leader', () =>
       uplink.connected ? 1 : 0,
@@ -200,6 +214,10 @@ export function startNodeDaemon(
       guests.holdings().map(({ state }) => [state?.phase ?? 'stopped', 1]),
     );
     teardown.add(await serveMetrics(metrics, { address, port: ports.metrics }));
+    const proof = proveRelease(tenure, () => uplink.connected, log, teardown.signal).catch((error) =>
+      log.error({ cause: messageOf(error) }, 'cannot record the upgrade'),
+    );
+    teardown.defer(() => proof);
     return {};
   });
 }

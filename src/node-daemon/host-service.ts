@@ -9,6 +9,7 @@ import {
   type LogsRequest,
   logsMethod,
 } from '../rpc/contract.js';
+import { fleetService } from '../rpc/fleet-contract.js';
 import { answerWith, asChunks } from '../rpc/streams.js';
 import { type OutputPart, type OutputRequest, outputMethod } from '../rpc/task-contract.js';
 import { serveRpc } from '../rpc/transport.js';
@@ -24,7 +25,7 @@ export function serveHost(
   endpoint: Endpoint,
   tls: MutualTls,
   guests: Guests,
-  appliance?: UntypedServiceImplementation,
+  { appliance, fleet }: Partial<Record<'appliance' | 'fleet', UntypedServiceImplementation | undefined>> = {},
 ): Promise<Running> {
   const logs = (call: ServerWritableStream<LogsRequest, Chunk>): Promise<void> =>
     answerWith(call, async (signal) => {
@@ -45,6 +46,7 @@ export function serveHost(
     answerWith(call, async (signal) => readOutput(guests.folderOf(call.request.uid), signal));
   return serveRpc('the host service', endpoint, tls, (server) => {
     server.addService({ logs: logsMethod, attach: attachMethod, output: outputMethod }, { logs, attach, output });
+    if (fleet) server.addService(fleetService, fleet);
     if (appliance) server.addService(applianceService, appliance);
   });
 }

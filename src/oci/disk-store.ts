@@ -12,7 +12,7 @@ const WORK = 'work';
 // QEMU may run as another user, who must reach a disk but need not list them.
 const PASSABLE = 0o711;
 
-const recordSchema = z.object({ config: imageConfigSchema, bytes: z.int() });
+const recordSchema = z.object({ config: imageConfigSchema, bytes: z.int(), name: z.string().optional() });
 
 export interface StoredDisk extends z.output<typeof recordSchema> {
   disk: string;
@@ -75,7 +75,7 @@ export class DiskStore {
 
   /** Lets `build` write a disk, with a folder to work in, and then stores it whole. */
   async add(
-    key: string,
+    { key, name }: { key: string; name: string },
     signal: AbortSignal,
     build: (disk: string, work: string) => Promise<ImageConfig>,
   ): Promise<void> {
@@ -86,12 +86,12 @@ export class DiskStore {
       await mkdir(draft, { recursive: true, mode: 0o700 });
       const config = await build(join(draft, DISK), work);
       const { size: bytes } = await stat(join(draft, DISK));
-      await writeState(join(draft, RECORD), { config, bytes });
+      await writeState(join(draft, RECORD), { config, bytes, name });
       await chmod(draft, PASSABLE);
       // Nothing may come between these: a build that was given up may have a successor by now.
       signal.throwIfAborted();
       renameSync(draft, join(this.#dir, key));
-      this.#disks.set(key, { config, bytes, disk: join(this.#dir, key, DISK), usedAtMs: Date.now() });
+      this.#disks.set(key, { config, bytes, name, disk: join(this.#dir, key, DISK), usedAtMs: Date.now() });
       await syncPath(this.#dir);
     } finally {
       await rm(work, { recursive: true, force: true });

@@ -24,6 +24,16 @@ export interface RootImage {
   release(): void;
 }
 
+/** A disk in a cache. It is true only until the next wait, and so `remove` must be called before that. */
+export interface Cached {
+  key: string;
+  name: string;
+  bytes: number;
+  usedAtMs: number;
+  inUse: boolean;
+  remove(): Promise<void>;
+}
+
 export interface ImageRequest {
   project: string;
   source: ImageSource;
@@ -54,6 +64,10 @@ function keyOf({ digest, registry, blob }: ImageSource): string {
   return createHash('sha256')
     .update(JSON.stringify([digest, ...origin]))
     .digest('hex');
+}
+
+function nameOf({ digest, registry, blob }: ImageSource): string {
+  return `${registry ? `${registry.host}/${registry.repository}` : `an import of ${blob?.project}`}@${digest}`;
 }
 
 /** Whether a build that failed for `leader` would fail for `request` too. */
@@ -116,6 +130,16 @@ export class ImageCache {
     return this.#store.get(keyOf(source)) !== undefined;
   }
 
+  list(): Cached[] {
+    const kept = this.#kept();
+    return this.#store.keys().flatMap((key) => {
+      const stored = this.#store.get(key);
+      if (!stored) return [];
+      const { name = 'an image', bytes, usedAtMs } = stored;
+      return { key, name, bytes, usedAtMs, inUse: kept.has(key), remove: () => this.#store.remove(key) };
+    });
+  }
+
   /** Removes the least recently used disks, down to `maxBytes`, but none that is held or in use. */
   async evict(): Promise<void> {
     for (const source of this.#options.inUse()) this.#store.touch(keyOf(source));
@@ -148,7 +172,7 @@ export class ImageCache {
         signal.throwIfAborted();
         const needRoom = (bytes: number): Promise<void> => this.#reserve(slot, bytes);
         const openBlob = (signal: AbortSignal): AsyncIterable<Uint8Array> => leader.openBlob(signal);
-        await this.#store.add(key, signal, (disk, work) =>
+        await this.#store.add({ key, name: nameOf(source) }, signal, (disk, work) =>
           buildDisk(disk, { tools, outbound, source, access, openBlob, work, maxBytes, needRoom, onProgress, signal }),
         );
         await this.evict();
@@ -177,8 +201,12 @@ export class ImageCache {
     }
   }
 
+  #kept(): Set<string> {
+    return new Set([...[...this.#holds].map(({ key }) => key), ...[...this.#options.inUse()].map(keyOf)]);
+  }
+
   async #evictOne(): Promise<boolean> {
-    const kept = new Set([...[...this.#holds].map(({ key }) => key), ...[...this.#options.inUse()].map(keyOf)]);
+    const kept = this.#kept();
     const key = this.#store.keys().find((key) => !kept.has(key));
     if (key) await this.#store.remove(key);
     return key !== undefined;

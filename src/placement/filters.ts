@@ -1,5 +1,6 @@
 import { formatSize, MiB } from '../resources/quantity.js';
 import type { Amounts, Demand, Request } from './model.js';
+import { wattsOf } from './power.js';
 import { amountNames, extraDemand, type Site, shortage } from './room.js';
 
 /** Why a host is ruled out, worded to follow a count of hosts. */
@@ -45,6 +46,12 @@ const tooFull: Filter = ({ room, reserved, info }, request) => {
   return `with ${demand.gpu === 1 ? 'no' : `fewer than ${demand.gpu}`} free ${demand.gpuType}${broken ? ' (some are out of service)' : ''}`;
 };
 
+const overBudget: Filter = ({ feeds }, { demand }) => {
+  const watts = feeds.length > 0 ? wattsOf(demand) : 0;
+  const short = watts > 0 ? feeds.find(({ left }) => left < watts) : undefined;
+  return short && `with less than ${watts} W left in power budget ${short.name}`;
+};
+
 // A host is counted under the first filter that rules it out, so the causes that last longest come first.
 const filters: Filter[] = [
   ({ info }, { home }) => (home && info.name !== home.host ? 'without its scratch disk' : undefined),
@@ -66,10 +73,13 @@ const filters: Filter[] = [
     replica && !info.proxies ? 'with no proxy for replicas or tasks (an old release, or its port is taken)' : undefined,
   ({ info }, { engine, weights }) =>
     (engine || weights) && info.weightCache === undefined ? 'with a release that cannot run models' : undefined,
+  ({ info }, { build }) => (build && !info.builds?.includes(build) ? `with no build of ${build}` : undefined),
   ({ info }, { home }) => (info.cordoned && !home ? 'cordoned' : undefined),
+  ({ info }, { home }) => (info.hold && !home ? `under hold ${info.hold}` : undefined),
   ({ info }) => (info.ready ? undefined : 'not ready'),
   noRoomForWeights,
   tooFull,
+  overBudget,
 ];
 
 export function whyNot(site: Site, request: Request): string | undefined {
@@ -98,6 +108,7 @@ export function shapeOf({
   plainHostsOnly,
   replica,
   engine,
+  build,
   weights,
   volumeHost,
 }: Request): string {
@@ -108,6 +119,7 @@ export function shapeOf({
     demand.ports,
     demand.gpu,
     demand.gpuType,
+    demand.watts,
     az,
     azs,
     among,
@@ -117,6 +129,7 @@ export function shapeOf({
     plainHostsOnly,
     replica,
     engine,
+    build,
     weights?.key,
     volumeHost,
   ]);

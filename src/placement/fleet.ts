@@ -1,6 +1,8 @@
+import { isWithin } from '../resources/hold.js';
 import type { Level } from '../resources/rule.js';
-import type { Amounts, Demand, HostInfo, Request, Spot } from './model.js';
+import type { Demand, HostInfo, Request, Spot } from './model.js';
 import { bestOf, Pool } from './pool.js';
+import { type Budget, wattsOf } from './power.js';
 import { charge, copyOf, emptySite, pickCards, type Site } from './room.js';
 
 /** A rack belongs to its AZ. The hosts of an AZ that name no rack count as one rack. */
@@ -14,6 +16,18 @@ function freeShare({ info, room }: Site): number {
 
 export function byFullness(a: Site, b: Site): number {
   return freeShare(a) - freeShare(b) || (a.info.name < b.info.name ? -1 : 1);
+}
+
+function withFeeds(sites: readonly Site[], budgets: readonly Budget[]): Site[] {
+  const byAz = new Map<string, (Budget & { left: number })[]>();
+  for (const { name, spec } of budgets)
+    byAz.set(spec.az, [...(byAz.get(spec.az) ?? []), { name, spec, left: spec.watts }]);
+  return sites.map((lent) => {
+    const site = copyOf(lent);
+    site.feeds = byAz.get(site.info.az)?.filter(({ spec }) => isWithin(site.info, spec)) ?? [];
+    for (const feed of site.feeds) feed.left -= site.watts;
+    return site;
+  });
 }
 
 /** The hosts and what is left on them, for one run of decisions. Charge what is held first, then place. */
@@ -30,14 +44,15 @@ export class Fleet {
   constructor(
     sites: readonly Site[],
     private readonly order: 'fullest first' | 'as given' = 'fullest first',
+    private readonly budgets: readonly Budget[] = [],
   ) {
-    this.#sites = sites;
+    this.#sites = budgets.length > 0 ? withFeeds(sites, budgets) : sites;
   }
 
   /** Over sites that are in order, and that neither it nor the lender may change. It copies them only if it has to. */
-  static borrowing(sites: readonly Site[]): Fleet {
-    const fleet = new Fleet(sites, 'as given');
-    fleet.#copies = new Map();
+  static borrowing(sites: readonly Site[], budgets: readonly Budget[]): Fleet {
+    const fleet = new Fleet(sites, 'as given', budgets);
+    if (budgets.length === 0) fleet.#copies = new Map();
     return fleet;
   }
 
@@ -83,9 +98,9 @@ export class Fleet {
   }
 
   /** Counts what a microVM already holds, whether or not it fits. */
-  charge(host: string, amounts: Amounts, gpus: readonly string[]): void {
+  charge(host: string, demand: Demand, gpus: readonly string[]): void {
     const site = this.site(host);
-    if (site) this.#charge(site, amounts, gpus);
+    if (site) this.#charge(site, demand, gpus);
   }
 
   take(site: Site, demand: Demand): Spot {
@@ -94,17 +109,17 @@ export class Fleet {
     return { host: site.info.name, gpus };
   }
 
-  #charge(site: Site, amounts: Amounts, gpus: readonly string[]): void {
+  #charge(site: Site, demand: Demand, gpus: readonly string[]): void {
     const before = copyOf(site);
-    charge(site, amounts, gpus);
+    charge(site, demand, gpus, wattsOf(demand));
     if (gpus.length === 0) return;
     this.#all?.refile(site, before);
     for (const [level, pools] of this.#domains) pools.get(domainOf(site, level))?.refile(site, before);
   }
 
   /**
-   * The same hosts with nothing running, those nearest to empty first. With `ideal`, also with nothing cordoned, silent
-   * or out of service: what cannot be placed there never can.
+   * The same hosts with nothing running, those nearest to empty first. With `ideal`, also with nothing cordoned, held,
+   * silent or out of service, and with no budget: what cannot be placed there never can.
    */
   emptied(ideal: boolean): Fleet {
     const taken = ({ info, freeCards }: Site): number => info.cards.length - freeCards.length;
@@ -113,6 +128,7 @@ export class Fleet {
       ...info,
       ready: true,
       cordoned: false,
+      hold: undefined,
       proxies: true,
       weightCache: info.weightCache ?? Number.POSITIVE_INFINITY,
       cards: info.cards.map((card) => ({ ...card, inService: true })),
@@ -122,6 +138,6 @@ export class Fleet {
       if (!ideal) charge(site, parked, []);
       return site;
     };
-    return new Fleet(sites.map(empty), 'as given');
+    return new Fleet(sites.map(empty), 'as given', ideal ? [] : this.budgets);
   }
 }

@@ -1,4 +1,5 @@
 import type { Flavor } from '../resources/flavor.js';
+import { type Hold, isWithin } from '../resources/hold.js';
 import type { Host } from '../resources/host.js';
 import type { MicroVM } from '../resources/microvm.js';
 import { parseSize } from '../resources/quantity.js';
@@ -28,6 +29,10 @@ export interface HostInfo {
   labels: Record<string, string>;
   ready: boolean;
   cordoned: boolean;
+  /** The name of a hold that it is under. */
+  hold?: string | undefined;
+  /** The engines that it has a build of. */
+  builds?: string[] | undefined;
   hypervisor: string | undefined;
   /** Whether its release can run replicas. */
   proxies?: boolean;
@@ -56,6 +61,8 @@ export interface Request {
   replica?: boolean;
   /** Whether it needs an engine key. A host of an older release would start it with none. */
   engine?: boolean | undefined;
+  /** The engine that its host must have a build of. */
+  build?: string | undefined;
   /** Replicas that have the same `key` share the room for them. */
   weights?: { key: string; bytes: number } | undefined;
   /** The host of its volumes. */
@@ -76,8 +83,8 @@ export interface Spot {
   gpus: string[];
 }
 
-export function sizeOf({ vcpu, ram, scratch, gpu = 0, gpuType }: Flavor['spec']): Size {
-  return { vcpu, ramBytes: parseSize(ram), scratchBytes: parseSize(scratch), gpu, gpuType };
+export function sizeOf({ vcpu, ram, scratch, gpu = 0, gpuType, watts }: Flavor['spec']): Size {
+  return { vcpu, ramBytes: parseSize(ram), scratchBytes: parseSize(scratch), gpu, gpuType, watts };
 }
 
 export interface VolumeInfo {
@@ -100,13 +107,19 @@ export function requestOf(
   return { id, demand: { ...size, scratchBytes, ports: ports.length }, az, hostSelector, volumeHost };
 }
 
+/** Of several, the first by name. */
+export function holdOn(
+  { name, spec: { az, rack } }: Pick<Host, 'name' | 'spec'>,
+  holds: readonly Pick<Hold, 'name' | 'spec'>[],
+): string | undefined {
+  return holds.flatMap((hold) => (isWithin({ name, az, rack }, hold.spec) ? hold.name : [])).sort()[0];
+}
+
 /** A host that has never reported has no vCPU. */
-export function hostInfoOf({
-  name,
-  labels,
-  spec,
-  status,
-}: Pick<Host, 'name' | 'labels' | 'spec'> & { status: Partial<Host['status']> }): HostInfo {
+export function hostInfoOf(
+  { name, labels, spec, status }: Pick<Host, 'name' | 'labels' | 'spec'> & { status: Partial<Host['status']> },
+  holds: readonly Pick<Hold, 'name' | 'spec'>[] = [],
+): HostInfo {
   const {
     vcpu = 0,
     ram = '0B',
@@ -123,6 +136,8 @@ export function hostInfoOf({
     labels,
     ready: phase === 'Ready',
     cordoned: spec.cordoned,
+    hold: holdOn({ name, spec }, holds),
+    builds: spec.engineBuilds && Object.keys(spec.engineBuilds),
     hypervisor: status.hypervisor,
     proxies: status.proxyPort !== undefined,
     weightCache: status.weightCache === undefined ? undefined : parseSize(status.weightCache),

@@ -1,3 +1,4 @@
+import { phaseAt } from '../resources/hold.js';
 import { type Manifest, type Plan, placementGroups } from '../resources/manifest.js';
 import { parseSize } from '../resources/quantity.js';
 import { recordId } from '../resources/stored.js';
@@ -13,19 +14,26 @@ type Vm = Of<'MicroVM'>;
 const AT_REST = ['Stopped', 'Succeeded', 'Failed'];
 
 /** Where the microVMs of `records` would go on the hosts of `records`. One that has `status.host` stays there. */
-export function planRecords(records: readonly Manifest[]): Plan {
+export function planRecords(records: readonly Manifest[], now = Date.now()): Plan {
   const ofKind = <Name extends Manifest['kind']>(kind: Name): Of<Name>[] =>
     records.filter((record): record is Of<Name> => record.kind === kind);
   const sizes = new Map(ofKind('Flavor').map(({ name, spec }) => [name, sizeOf(spec)]));
   const rules = new Map(ofKind('Rule').map((rule) => [recordId(rule), rule]));
   const quotas = new Map(ofKind('Project').map(({ name, spec }) => [name, spec.quota]));
-  const hosts = new Map(ofKind('Host').map((host) => [host.name, hostInfoOf({ ...host, status: host.status ?? {} })]));
-  const fleet = new Fleet([...hosts.values()].map(emptySite));
+  const holds = ofKind('Hold').filter(({ spec }) => phaseAt(spec, now) === 'Active');
+  const hosts = new Map(
+    ofKind('Host').map((host) => [host.name, hostInfoOf({ ...host, status: host.status ?? {} }, holds)]),
+  );
+  const fleet = new Fleet([...hosts.values()].map(emptySite), 'fullest first', ofKind('PowerBudget'));
   const volumes = new Map(ofKind('Volume').map((volume) => [recordId(volume), volume]));
   const volumesOf = ({ project, spec }: Vm): Of<'Volume'>[] =>
     (spec.volumes ?? []).flatMap(({ name }) => volumes.get(`${project}/${name}`) ?? []);
   for (const { spec, status } of volumes.values())
-    fleet.charge(status?.host ?? '', { vcpu: 0, ramBytes: 0, ports: 0, scratchBytes: parseSize(spec.size) }, []);
+    fleet.charge(
+      status?.host ?? '',
+      { vcpu: 0, ramBytes: 0, gpu: 0, ports: 0, scratchBytes: parseSize(spec.size) },
+      [],
+    );
   const plan: Plan = { placed: [], unplaced: [] };
   const tallies = new Map<string, Tally>();
   const peers = new Map<string, string[]>();

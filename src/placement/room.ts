@@ -1,4 +1,5 @@
 import type { Amounts, Card, Demand, HostInfo, Request } from './model.js';
+import type { Feed } from './power.js';
 
 /** What is left on a host. */
 export interface Room extends Amounts {
@@ -17,6 +18,10 @@ export interface Site {
   weights: ReadonlyMap<string, number>;
   /** Part of it is set aside for a microVM that has waited long. */
   reserved: boolean;
+  /** What its microVMs draw. */
+  watts: number;
+  /** The budgets that it is under. They belong to its fleet, and do change. */
+  feeds: readonly Feed[];
 }
 
 export const amountNames = ['vcpu', 'ramBytes', 'scratchBytes', 'ports'] as const;
@@ -37,16 +42,25 @@ export function emptySite(info: HostInfo): Site {
     parked: { vcpu: 0, ramBytes: 0, scratchBytes: 0, ports: 0 },
     weights: new Map(),
     reserved: false,
+    watts: 0,
+    feeds: [],
   };
 }
 
-export function copyOf({ info, room, freeCards, parked, weights, reserved }: Site): Site {
-  return { info, room, freeCards, parked, weights, reserved };
+export function copyOf({ info, room, freeCards, parked, weights, reserved, watts, feeds }: Site): Site {
+  return { info, room, freeCards, parked, weights, reserved, watts, feeds };
 }
 
 /** Counts what a microVM holds, whether or not it fits. */
-export function charge(site: Site, { vcpu, ramBytes, scratchBytes, ports }: Amounts, gpus: readonly string[]): void {
+export function charge(
+  site: Site,
+  { vcpu, ramBytes, scratchBytes, ports }: Amounts,
+  gpus: readonly string[],
+  watts = 0,
+): void {
   const { parked } = site;
+  site.watts += watts;
+  for (const feed of site.feeds) feed.left -= watts;
   site.room = minus(site.room, { vcpu, ramBytes, scratchBytes, ports, gpu: 0 });
   if (vcpu === 0)
     site.parked = {

@@ -2,6 +2,7 @@ import { constraintOf, describeRule, levels } from '../resources/rule.js';
 import { accepting, shapeOf, whyNot } from './filters.js';
 import { domainOf, type Fleet } from './fleet.js';
 import type { Group, Request, Spot } from './model.js';
+import { Draw, wattsOf } from './power.js';
 import { extraDemand, hold, type Site, timesItFits } from './room.js';
 import { Search } from './search.js';
 
@@ -152,9 +153,13 @@ export class Scheduler {
 
   /** How many more like `request` would fit. */
   howMany(request: Request): number {
-    return this.fleet.all.sites.reduce(
-      (sum, site) => sum + (whyNot(site, request) ? 0 : timesItFits(site.room, request.demand)),
-      0,
-    );
+    const [draw, watts] = [new Draw(), wattsOf(request.demand)];
+    let total = 0;
+    for (const site of this.fleet.all.sites.filter(accepting(request))) {
+      const count = Math.min(timesItFits(site.room, request.demand), draw.seats(site, watts));
+      draw.add(site, count * watts);
+      total += count;
+    }
+    return total;
   }
 }

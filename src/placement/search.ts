@@ -4,9 +4,10 @@ import { shapeOf, whyNot } from './filters.js';
 import { domainOf, type Fleet } from './fleet.js';
 import type { Demand, Request } from './model.js';
 import { type Pool, rankOf } from './pool.js';
+import { Draw, wattsOf } from './power.js';
 import { amountNames, extraDemand, minus, type Room, type Site, shortage, timesItFits } from './room.js';
 
-/** Mixed groups up to this size are searched to the end. */
+/** Mixed groups up to this size are searched to the end, unless they are under a power budget. */
 export const EXACT_UP_TO = 8;
 const STEP_LIMIT = 200_000;
 
@@ -14,6 +15,12 @@ const STEP_LIMIT = 200_000;
 export interface Constraint {
   same?: Level | undefined;
   different?: Level | undefined;
+}
+
+interface Apart {
+  level: Level;
+  /** Whether no peer is in its domain. */
+  isFree(site: Site): boolean;
 }
 
 /** The host of each member, in their order. */
@@ -50,6 +57,7 @@ export class Search {
   gaveUp = false;
   #steps = 0;
   readonly #shapes: string[];
+  readonly #watts: number[];
 
   constructor(
     private readonly fleet: Fleet,
@@ -57,12 +65,13 @@ export class Search {
     private readonly peers: readonly Site[],
   ) {
     this.#shapes = members.map(shapeOf);
+    this.#watts = members.map(({ demand }) => wattsOf(demand));
   }
 
   find({ same, different }: Constraint): Found {
     const { fleet, members, peers } = this;
     const within = (pool: Pool | undefined): Found =>
-      pool && (different ? this.#match(pool, different) : this.#pack(pool));
+      pool && (different ? this.#apart(pool, different) : this.#pack(pool));
     if (!same) return within(fleet.all);
     if (peers[0]) return within(fleet.domains(same).get(domainOf(peers[0], same)));
 
@@ -87,16 +96,20 @@ export class Search {
     const counts = new Map<string, number>();
     const countOf = (site: Site): number => counts.get(domainOf(site, level)) ?? 0;
     const rooms = new Map<Site, Room>();
+    const draw = new Draw();
     const found: Site[] = [];
     for (const peer of this.peers) counts.set(domainOf(peer, level), countOf(peer) + 1);
     for (const member of this.members) {
-      const hasRoom = (site: Site): boolean => !shortage(rooms.get(site) ?? site.room, extraDemand(member));
+      const watts = wattsOf(member.demand);
+      const hasRoom = (site: Site): boolean =>
+        !shortage(rooms.get(site) ?? site.room, extraDemand(member)) && draw.seats(site, watts) > 0;
       const [site] = this.#bestPerDomain(this.fleet.all, member, level, counts.size + 1, hasRoom).sort(
         (a, b) => countOf(a) - countOf(b),
       );
       if (!site) return undefined;
       counts.set(domainOf(site, level), countOf(site) + 1);
       rooms.set(site, minus(rooms.get(site) ?? site.room, extraDemand(member)));
+      draw.add(site, watts);
       found.push(site);
     }
     return found;
@@ -129,13 +142,23 @@ export class Search {
     });
   }
 
-  /** With one member to a domain, this is bipartite matching, which is exact at any size. */
-  #match(pool: Pool, level: Level): Found {
+  /** One member to a domain. */
+  #apart(pool: Pool, level: Level): Found {
     const taken = new Set(this.peers.map((peer) => domainOf(peer, level)));
     if (level === 'az' && taken.size === this.fleet.domains('az').size) return undefined;
-    const options = this.#options((member) =>
-      this.#bestPerDomain(pool, member, level, this.members.length, (site) => !taken.has(domainOf(site, level))),
+    const isFree = (site: Site): boolean => !taken.has(domainOf(site, level));
+    const { length } = this.members;
+    const found = this.#match(
+      this.#options((member) => this.#bestPerDomain(pool, member, level, length, isFree)),
+      level,
     );
+    const draw = new Draw();
+    if (!found || found.every((site, member) => draw.take(site, this.#watts[member] ?? 0))) return found;
+    return this.#backtrack(pool, { level, isFree });
+  }
+
+  /** Bipartite matching, which is exact at any size. It knows nothing of power. */
+  #match(options: Site[][], level: Level): Found {
     const holders = new Map<string, number>();
     const found: Site[] = [];
     const seat = (member: number, asked: Set<string>): boolean => {
@@ -159,23 +182,56 @@ export class Search {
     const [first] = members;
     if (!first || new Set(this.#shapes).size > 1) return this.#backtrack(pool);
     const found: Site[] = [];
+    const [draw, watts] = [new Draw(), wattsOf(first.demand)];
     for (const site of pool.candidates(first)) {
-      found.push(
-        ...Array<Site>(Math.min(members.length - found.length, timesItFits(site.room, extraDemand(first)))).fill(site),
+      const count = Math.min(
+        members.length - found.length,
+        timesItFits(site.room, extraDemand(first)),
+        draw.seats(site, watts),
       );
+      draw.add(site, count * watts);
+      found.push(...Array<Site>(count).fill(site));
       if (found.length === members.length) return found;
     }
     return undefined;
   }
 
-  #backtrack(pool: Pool): Found {
+  /**
+   * Of a member's best N hosts, the other N - 1 members leave one untouched, so no further host can ever be needed. A
+   * host counts towards N only if it is in a domain of its own, and its feeds could carry the heaviest member too.
+   */
+  #shortlist(pool: Pool, member: Request, apart: Apart | undefined): Site[] {
+    const [draw, heaviest] = [new Draw(), Math.max(...this.#watts)];
+    const safe = new Set<string>();
+    const some: Site[] = [];
+    for (const site of pool.candidates(member)) {
+      const domain = domainOf(site, apart?.level ?? 'host');
+      if (apart?.isFree(site) === false) continue;
+      some.push(site);
+      if (!safe.has(domain) && draw.take(site, heaviest) && safe.add(domain).size === this.members.length) break;
+    }
+    return some;
+  }
+
+  /** Identical members, one to a domain. Feeds nest within each other, so the first hosts that will do are as good as any. */
+  #oneEach(sites: readonly Site[], level: Level): Found {
+    const draw = new Draw();
+    const found = new Map<string, Site>();
+    for (const site of sites) {
+      if (!found.has(domainOf(site, level)) && draw.take(site, this.#watts[0] ?? 0))
+        found.set(domainOf(site, level), site);
+      if (found.size === this.members.length) return [...found.values()];
+    }
+    return undefined;
+  }
+
+  #backtrack(pool: Pool, apart?: Apart): Found {
     const { members } = this;
-    // Of a member's best N hosts, the other N - 1 members leave one untouched. So no further host can ever be needed.
-    const options = this.#options((member) => {
-      const some: Site[] = [];
-      for (const site of pool.candidates(member)) if (some.push(site) === members.length) break;
-      return some;
-    });
+    const options = this.#options((member) => this.#shortlist(pool, member, apart));
+    if (apart && new Set(this.#shapes).size === 1) return this.#oneEach(options[0] ?? [], apart.level);
+    const draw = new Draw();
+    const used = new Set<string>();
+    const isFed = options.some((sites) => sites.some(({ feeds }) => feeds.length > 0));
     const turns = members
       .map((member, index) => ({ index, demand: extraDemand(member), sites: options[index] ?? [] }))
       .sort(
@@ -204,17 +260,22 @@ export class Search {
         return false;
       const failed = new Set<string>();
       for (const site of turn.sites) {
-        this.gaveUp ||= members.length > EXACT_UP_TO && ++this.#steps > STEP_LIMIT;
+        this.gaveUp ||= (isFed || members.length > EXACT_UP_TO) && ++this.#steps > STEP_LIMIT;
         if (this.gaveUp) return false;
         const room = rooms.get(site) ?? site.room;
-        if (shortage(room, turn.demand)) continue;
-        // A host with the same room and the same takers as one that failed would fail too.
+        const [watts = 0, domain] = [this.#watts[turn.index], apart ? domainOf(site, apart.level) : ''];
+        if (shortage(room, turn.demand) || used.has(domain) || draw.seats(site, watts) === 0) continue;
+        // A host with the same room, takers, feeds and domain as one that failed would fail too.
         const likeness = (): string =>
-          `${amountNames.map((name) => room[name])} ${Object.entries(room.gpus)} ${takers.get(site)}`;
+          `${amountNames.map((name) => room[name])} ${Object.entries(room.gpus)} ${takers.get(site)} ${site.feeds.map(({ name }) => name)} ${apart?.level === 'host' ? '' : domain}`;
         if (failed.size > 0 && failed.has(likeness())) continue;
         rooms.set(site, minus(room, turn.demand));
         found[turn.index] = site;
+        draw.add(site, watts);
+        if (apart) used.add(domain);
         if (fill(depth + 1)) return true;
+        used.delete(domain);
+        draw.add(site, -watts);
         rooms.set(site, room);
         failed.add(likeness());
       }

@@ -21,6 +21,8 @@ const inBackup: Record<Table, boolean> = {
   flavors: true,
   hosts: true,
   removedHosts: true,
+  holds: true,
+  'power-budgets': true,
   rules: true,
   secrets: true,
   volumes: true,

@@ -21,7 +21,7 @@ export const defaultPorts = {
   etcdPeer: 7480,
   metrics: 7490,
 };
-export const defaultHostPorts = { service: 7446, proxy: 7447, metrics: 7491 };
+export const defaultHostPorts = { service: 7446, proxy: 7447, nettest: 7448, metrics: 7491 };
 
 export const configVersion = z.literal(1, { error: 'this release reads version 1 only' }).default(1);
 export const pathSchema = z.string().min(1);
@@ -165,6 +165,7 @@ export type ClientConfig = z.output<typeof clientConfigSchema>;
 
 /** What the cluster file can set for hosts. */
 export const hostSettings = {
+  remoteUpgrades: z.boolean().default(true),
   publishedPorts: portRangeSchema.default({ from: 20000, to: 29999 }),
   capacity: z
     .strictObject({ vcpu: z.int().min(0), ram: size(), scratch: size() })

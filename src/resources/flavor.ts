@@ -19,6 +19,7 @@ export const flavorKind = declareKind({
       gpuType: gpuTypeSchema.optional(),
       scratch: size('16Mi').default('1Gi'),
       shm: size('1Mi', '64Ti').optional().describe('The size of /dev/shm. Default: half the RAM.'),
+      watts: z.int().min(0).max(1e6).optional().describe('What it counts for in a power budget. Default: an estimate.'),
       driverImage: imageReferenceSchema
         .optional()
         .describe(`An image of the project ${SYSTEM_PROJECT}, or a registry reference, with the GPU's driver.`),
@@ -26,11 +27,12 @@ export const flavorKind = declareKind({
     .refine(({ gpu, gpuType }) => !gpu || gpuType, { path: ['gpuType'], error: 'is required when gpu is 1 or more' })
     .refine(({ gpu, gpuType }) => gpu || !gpuType, { path: ['gpu'], error: 'must be 1 or more when gpuType is set' }),
   status: z.object(commonStatus),
-  columns: ({ vcpu, ram, scratch, gpu, gpuType }) => ({
+  columns: ({ vcpu, ram, scratch, gpu, gpuType, watts }) => ({
     VCPU: vcpu,
     RAM: ram,
     SCRATCH: scratch,
     GPU: gpu ? `${gpu} x ${gpuType}` : undefined,
+    WATTS: watts,
   }),
 });
 

@@ -1,5 +1,7 @@
 import { z } from 'zod';
+import { engines } from './engine.js';
 import { gpuListSchema, pciAddressSchema } from './gpu.js';
+import { HOST_BUILD, imageReferenceSchema, SYSTEM_PROJECT } from './image.js';
 import { commonStatus, declareKind, type RecordOf } from './kind.js';
 import { lineSchema, nameSchema, portSchema } from './names.js';
 import { size } from './quantity.js';
@@ -26,6 +28,7 @@ export const inventorySchema = z.object({
   nvSwitches: z.int().optional().describe('How many its HGX board has.'),
   publishedPorts: portRangeSchema,
   version: lineSchema(64),
+  release: lineSchema(80).optional().describe('The version, with the build of its host package.'),
   startedAt: z.iso.datetime().describe('When the node daemon started.'),
   appliance: z
     .object({
@@ -57,6 +60,12 @@ export const hostKind = declareKind({
     rack: nameSchema.optional(),
     cordoned: z.boolean().default(false).describe('A cordoned host takes no new microVMs.'),
     disabledGpus: z.array(pciAddressSchema).max(256).optional().describe('Cards that are out of service.'),
+    engineBuilds: z
+      .partialRecord(z.enum(engines), imageReferenceSchema)
+      .optional()
+      .describe(
+        `What a model whose image is ${HOST_BUILD} runs here: an image of ${SYSTEM_PROJECT}, or a registry reference.`,
+      ),
   }),
   status: z.object({
     ...commonStatus,
@@ -76,6 +85,7 @@ export const hostKind = declareKind({
     GPUS: [...new Set(status.gpus?.map(({ type }) => type))]
       .map((type) => `${status.gpus?.filter((gpu) => gpu.type === type).length} x ${type}`)
       .join(', '),
+    RELEASE: status.release,
   }),
 });
 

@@ -7,7 +7,10 @@ import { roundSize } from './quantity.js';
 
 export const builtInImages: readonly string[] = ['busybox'];
 
-/** The project whose images flavors can name as drivers. */
+/** As a model's image: whichever build of its engine an admin has chosen for the host. */
+export const HOST_BUILD = 'host-build';
+
+/** The project whose images can be flavors' drivers and hosts' engine builds. */
 export const SYSTEM_PROJECT = 'weft-system';
 
 export const imageReferenceSchema = lineSchema(512)

@@ -1,11 +1,13 @@
 import { apiKeyKind } from './api-key.js';
 import { flavorKind } from './flavor.js';
 import { functionKind } from './function.js';
+import { holdKind } from './hold.js';
 import { hostKind } from './host.js';
 import { imageKind } from './image.js';
 import { microVmKind } from './microvm.js';
 import { modelKind } from './model.js';
 import { peerKind } from './peer.js';
+import { powerBudgetKind } from './power-budget.js';
 import { projectKind } from './project.js';
 import { registryKind } from './registry.js';
 import { ruleKind } from './rule.js';
@@ -22,6 +24,8 @@ export const kinds = {
   images: imageKind,
   flavors: flavorKind,
   hosts: hostKind,
+  holds: holdKind,
+  'power-budgets': powerBudgetKind,
   rules: ruleKind,
   secrets: secretKind,
   volumes: volumeKind,

@@ -36,6 +36,8 @@ export const manifestSchemas = {
   users: manifestOf(kinds.users, ignored),
   flavors: manifestOf(kinds.flavors, ignored),
   hosts: manifestOf(kinds.hosts, z.strictObject({ ...kinds.hosts.status.shape, gpus: typedGpuListSchema }).partial()),
+  holds: manifestOf(kinds.holds, ignored),
+  'power-budgets': manifestOf(kinds['power-budgets'], ignored),
   rules: manifestOf(kinds.rules, ignored),
   registries: manifestOf(kinds.registries, ignored),
   images: manifestOf(kinds.images, ignored),

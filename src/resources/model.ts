@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { comfyUiSchema } from './comfyui.js';
+import { engines } from './engine.js';
 import { commonStatus, declareKind, type RecordOf } from './kind.js';
 import { guestTextSchema, nameSchema, portSchema, urlPathSchema } from './names.js';
 import { duration } from './quantity.js';
@@ -7,9 +8,6 @@ import { rateSchema, tokenRateSchema } from './rate.js';
 import { externalSchema, peerModelSchema, remoteModelSchema } from './remote.js';
 import { allDiffer, azsSchema, templateFields } from './template.js';
 import { weightSourcesSchema } from './weights.js';
-
-export const engines = ['vllm', 'llama.cpp', 'openai', 'comfyui'] as const;
-export type Engine = (typeof engines)[number];
 
 /** They are not written into a spec, where most would mean nothing to an external model. */
 export const modelDefaults = {

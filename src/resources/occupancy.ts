@@ -31,6 +31,7 @@ const hostSchema = z.object({
   phase: z.string(),
   cordoned: z.boolean(),
   draining: z.boolean(),
+  hold: z.string().optional().describe('One that it is under.'),
   capacity: amountsSchema,
   used: amountsSchema,
   microvms: z.int().describe('Those that have a disk there, running or not.'),

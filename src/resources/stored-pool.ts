@@ -1,11 +1,11 @@
 // Part of what is in etcd: see stored.ts.
 
+import type { Engine } from './engine.js';
 import type { FunctionRecord, functionKind } from './function.js';
 import type { Launch, Serve, Serving } from './guest.js';
 import type { ImageSource } from './image-source.js';
 import type { Stored } from './kind.js';
 import type { MicroVM } from './microvm.js';
-import type { Engine } from './model.js';
 import type { Template } from './template.js';
 import type { WeightSet } from './weights.js';
 

@@ -22,6 +22,8 @@ export interface Claim {
   ports: Launch['ports'];
   /** Holds vCPU and RAM, until the host confirms that the process is gone. */
   instance?: Instance;
+  /** What the instance draws, if its flavor said so. */
+  watts?: number | undefined;
   /** The instance's launch is its host's word, and so entitles the host to nothing. */
   adopted?: true | undefined;
 }
@@ -53,6 +55,7 @@ export interface Size {
   scratchBytes: number;
   gpu: number;
   gpuType?: string | undefined;
+  watts?: number | undefined;
 }
 
 /** The rest of what a microVM takes from its flavor at a start. */
@@ -115,6 +118,8 @@ export type StoredHost = Stored<
     origin?: number | undefined;
     /** The whole sets of weights in its cache, as `weightsKeyOf` names them. */
     weights?: string[] | undefined;
+    /** What `spec.engineBuilds` were pinned to. */
+    builds?: Record<string, ImageSource> | undefined;
   }
 >;
 
@@ -151,6 +156,8 @@ export interface Tables {
   /** Its uid names its file on its host. */
   volumes: Stored<Kinds['volumes'], { used?: true }>;
   hosts: StoredHost;
+  holds: Stored<Kinds['holds']>;
+  'power-budgets': Stored<Kinds['power-budgets']>;
   rules: Stored<Kinds['rules']>;
   microvms: StoredMicroVm;
   functions: StoredFunction;
@@ -230,6 +237,7 @@ export const indexes = {
     draining: (host) => (host.status.draining ? 'yes' : undefined),
     appliance: (host) => host.status.appliance && 'yes',
   },
+  holds: { phase: (hold) => hold.status.phase },
   replies: { user: (reply) => reply.user },
   remnants: {
     host: (claim) => claim.host,

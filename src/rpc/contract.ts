@@ -62,7 +62,7 @@ export type AttachOutput = z.output<typeof attachOutputSchema>;
 export const LEADER_TRAILER = 'weft-leader';
 
 const definitions = loadSync(
-  ['node', 'appliance', 'worker', 'task'].map((name) => packageFile(`proto/${name}.proto`)),
+  ['node', 'appliance', 'worker', 'task', 'fleet'].map((name) => packageFile(`proto/${name}.proto`)),
   {
     longs: Number,
     defaults: true,

@@ -1,6 +1,6 @@
 import { once } from 'node:events';
 import type { Writable } from 'node:stream';
-import { Metadata, status } from '@grpc/grpc-js';
+import { type Client, Metadata, type MethodDefinition, type sendUnaryData, status } from '@grpc/grpc-js';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 
 /** Sends each message as the other end takes it. */
@@ -45,4 +45,64 @@ export async function answerWith(
   } catch (error) {
     if (!cancelled.signal.aborted) call.emit('error', statusOf(error));
   }
+}
+
+/** A handler for a call that has one answer. */
+export function answering<Call, Response>(
+  work: (call: Call) => Promise<Response>,
+): (call: Call, answer: sendUnaryData<Response>) => void {
+  return (call, answer) =>
+    void work(call).then(
+      (response) => answer(null, response),
+      (error) => answer(statusOf(error)),
+    );
+}
+
+/** Makes a call that has one answer. */
+export function askOnce<Request, Response>(
+  client: Client,
+  { path, requestSerialize, responseDeserialize }: MethodDefinition<Request, Response>,
+  request: Request,
+  timeoutMs: number,
+): Promise<Response> {
+  return new Promise((resolve, reject) =>
+    client.makeUnaryRequest(
+      path,
+      requestSerialize,
+      responseDeserialize,
+      request,
+      { deadline: Date.now() + timeoutMs },
+      (error, response) => (response ? resolve(response) : reject(error)),
+    ),
+  );
+}
+
+/** The same, for a request that is many messages. */
+export function sendAll<Request extends object, Response>(
+  client: Client,
+  { path, requestSerialize, responseDeserialize }: MethodDefinition<Request, Response>,
+  messages: AsyncIterable<Request>,
+  timeoutMs: number,
+): Promise<Response> {
+  const answered = new AbortController();
+  return new Promise((resolve, reject) => {
+    const call = client.makeClientStreamRequest(
+      path,
+      requestSerialize,
+      responseDeserialize,
+      { deadline: Date.now() + timeoutMs },
+      (error, response) => {
+        if (response) resolve(response);
+        else reject(error);
+        answered.abort();
+      },
+    );
+    writeAll(call, messages, answered.signal).then(
+      () => call.end(),
+      (error) => {
+        reject(error);
+        call.cancel();
+      },
+    );
+  });
 }

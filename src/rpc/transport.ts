@@ -1,12 +1,11 @@
-import { isIP } from 'node:net';
+import { createServer, isIP } from 'node:net';
 import { checkServerIdentity, type PeerCertificate } from 'node:tls';
 import { Client, credentials, Server, ServerCredentials, type ServerDuplexStream } from '@grpc/grpc-js';
 import { hostPort } from '../resources/addressing.js';
 import { MiB } from '../resources/quantity.js';
 import { keyHashOfDer } from '../runtime/certificates.js';
-import { bindError, type Endpoint } from '../runtime/listen.js';
+import { type Endpoint, listen } from '../runtime/listen.js';
 import type { MutualTls } from '../runtime/pki.js';
-import { checkPort } from '../runtime/port-check.js';
 import type { Running } from '../runtime/teardown.js';
 
 const channelOptions = {
@@ -39,7 +38,6 @@ export async function serveRpc(
   tls: MutualTls,
   addServices: (server: Server) => void,
 ): Promise<Running> {
-  await checkPort(what, endpoint);
   const server = new Server({
     ...channelOptions,
     'grpc.keepalive_time_ms': 30_000,
@@ -47,11 +45,9 @@ export async function serveRpc(
   });
   addServices(server);
   const secure = new RenewableCredentials(tls);
-  await new Promise<void>((resolve, reject) => {
-    server.bindAsync(hostPort(endpoint.address, endpoint.port), secure, (error) =>
-      error ? reject(bindError(what, endpoint, error)) : resolve(),
-    );
-  });
+  // The sockets are kept here: without channelz, grpc-js's shutdown leaves their connections open and served.
+  const { injectConnection } = server.createConnectionInjector(secure);
+  const listener = await listen(createServer({ noDelay: true }, injectConnection), what, endpoint);
   const stopListening = tls.renewed?.listen(() => secure.reload());
   // It may have been renewed while the port was being bound.
   secure.reload();
@@ -59,6 +55,7 @@ export async function serveRpc(
     stop: async () => {
       stopListening?.();
       server.forceShutdown();
+      await listener.stop();
     },
   };
 }

@@ -2,8 +2,13 @@ import { type Logger, pino } from 'pino';
 
 export type Log = Logger;
 
-/** One JSON object a line, on stderr. */
-export function createLog(level: string, fields: Record<string, string>): Log {
+/** One JSON object a line, on stderr. `copy` gets each too. */
+export function createLog(level: string, fields: Record<string, string>, copy?: (line: string) => void): Log {
+  const stderr = pino.destination({ fd: 2, sync: true });
+  const write = (line: string): void => {
+    stderr.write(line);
+    copy?.(line);
+  };
   return pino(
     {
       level,
@@ -11,7 +16,7 @@ export function createLog(level: string, fields: Record<string, string>): Log {
       timestamp: pino.stdTimeFunctions.isoTime,
       formatters: { level: (label) => ({ level: label }) },
     },
-    pino.destination({ fd: 2, sync: true }),
+    { write },
   );
 }
 

@@ -1,6 +1,7 @@
 import { type ChildProcess, type SpawnOptions, spawn } from 'node:child_process';
 import { once } from 'node:events';
 import { closeSync, openSync, readFileSync } from 'node:fs';
+import { readdir, readlink } from 'node:fs/promises';
 import { basename } from 'node:path';
 import { Readable } from 'node:stream';
 import { text } from 'node:stream/consumers';
@@ -38,6 +39,12 @@ export function identify(pid: number): ProcessId | undefined {
 export function isAlive(id: ProcessId): boolean {
   const now = identify(id.pid);
   return now?.startTicks === id.startTicks && now.bootId === id.bootId;
+}
+
+/** The path of each process's program. */
+export async function runningPrograms(): Promise<string[]> {
+  const pids = (await readdir('/proc')).filter((name) => /^\d+$/.test(name));
+  return Promise.all(pids.map((pid) => readlink(`/proc/${pid}/exe`).catch(() => '')));
 }
 
 export function signalProcess(id: ProcessId, signal: NodeJS.Signals): void {

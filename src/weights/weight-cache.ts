@@ -4,7 +4,7 @@ import { mkdir, open, readdir, rm, statfs } from 'node:fs/promises';
 import { join, resolve } from 'node:path';
 import { isDeepStrictEqual } from 'node:util';
 import { unlessAborted } from '../oci/deadline.js';
-import { SPARE_BYTES } from '../oci/image-cache.js';
+import { type Cached, SPARE_BYTES } from '../oci/image-cache.js';
 import { roughSize } from '../oci/messages.js';
 import { SharedBuild, type Waiter } from '../oci/shared-build.js';
 import { codeOf, WeftError } from '../resources/errors.js';
@@ -107,6 +107,23 @@ export class WeightCache {
       .slice(0, MOST_REPORTED_SETS)
       .map(([key]) => key)
       .sort();
+  }
+
+  list(): (Cached & { projectUid: string })[] {
+    const idle = new Set(this.#idle());
+    return [...this.#disks].map(([key, { files, bytes, usedAtMs, whole }]) => {
+      const [largest] = files.toSorted((a, b) => b.bytes - a.bytes);
+      const name = `${largest?.path}${files.length > 1 ? ` and ${files.length - 1} more` : ''}${whole ? '' : ', in part'}`;
+      return {
+        key,
+        name,
+        bytes,
+        usedAtMs,
+        projectUid: projectOf(key),
+        inUse: !idle.has(key),
+        remove: () => this.#remove(key),
+      };
+    });
   }
 
   /** The path of the set's disk, once it is whole. It stays for as long as `inUse` names it. */

@@ -1,13 +1,17 @@
 // The commands that write one record from flags.
 
 import type { Collection } from '../../client/collection.js';
-import { codeOf, WeftError } from '../../resources/errors.js';
+import { codeOf, invalidField, WeftError } from '../../resources/errors.js';
+import type { Hold } from '../../resources/hold.js';
 import type { Kind, PutBody, RecordOf, Role } from '../../resources/kind.js';
 import { kinds } from '../../resources/kinds.js';
+import type { PowerBudget } from '../../resources/power-budget.js';
+import { parseDuration } from '../../resources/quantity.js';
 import { validate } from '../../resources/validation.js';
 import { readRequired } from '../../runtime/files.js';
 import { type Globals, openContext } from '../context.js';
 import { print, printRecord, printTable } from '../output.js';
+import { tell } from '../terminal.js';
 
 type SetOptions<Fields> = Globals & Partial<Fields> & { label?: Record<string, string> };
 
@@ -18,7 +22,7 @@ async function set<K extends Kind>(
   name: string,
   options: SetOptions<object>,
   fields: object,
-): Promise<void> {
+): Promise<RecordOf<K>> {
   const body = (old?: RecordOf<K>): PutBody<K> => {
     const spec = { ...Object(old?.spec), ...fields };
     validate(kind.spec, spec, `${kind.noun} ${name}`);
@@ -29,6 +33,7 @@ async function set<K extends Kind>(
     return collection.put(name, body(), { createOnly: true });
   });
   printRecord(options.output, kind, record);
+  return record;
 }
 
 function given(fields: object): object {
@@ -44,13 +49,14 @@ export async function setFlavor(
     gpuType: string;
     shm: string;
     driverImage: string;
+    watts: number;
   }>,
   name: string,
 ): Promise<void> {
-  const { vcpu, ram, scratch, gpu, gpuType, shm, driverImage } = options;
+  const { vcpu, ram, scratch, gpu, gpuType, shm, driverImage, watts } = options;
   const fields = {
     ...(gpu === 0 && { gpuType: undefined }),
-    ...given({ vcpu, ram, scratch, gpu, gpuType, shm, driverImage }),
+    ...given({ vcpu, ram, scratch, gpu, gpuType, shm, driverImage, watts }),
     ...(driverImage === '' && { driverImage: undefined }),
   };
   await set(kinds.flavors, (await openContext(options)).client.flavors, name, options, fields);
@@ -68,6 +74,55 @@ export async function setHost(options: SetOptions<{ az: string; rack: string }>,
     options,
     given({ az: options.az, rack: options.rack }),
   );
+}
+
+/** An entry of `changes` with no value is removed. */
+function edited(old: Record<string, string>, changes: Record<string, string | undefined>): Record<string, string> {
+  return Object.fromEntries(
+    Object.entries({ ...old, ...changes }).flatMap(([key, value]) => (value === undefined ? [] : [[key, value]])),
+  );
+}
+
+export async function labelHost(
+  options: Globals,
+  name: string,
+  changes: Record<string, string | undefined>,
+): Promise<void> {
+  const { hosts } = (await openContext(options)).client;
+  const host = await hosts.update(name, ({ spec, labels }) => ({ spec, labels: edited(labels, changes) }));
+  print(options.output, host, () => printTable(Object.entries(host.labels).map(([KEY, VALUE]) => ({ KEY, VALUE }))));
+}
+
+export async function setEngineBuilds(
+  options: Globals,
+  name: string,
+  changes: Record<string, string | undefined> = {},
+): Promise<void> {
+  const { hosts } = (await openContext(options)).client;
+  const host =
+    Object.keys(changes).length === 0
+      ? await hosts.get(name)
+      : await hosts.update(name, ({ spec }) => {
+          const builds = edited(spec.engineBuilds ?? {}, changes);
+          return { spec: { ...spec, engineBuilds: Object.keys(builds).length > 0 ? builds : undefined } };
+        });
+  const rows = Object.entries(host.spec.engineBuilds ?? {}).map(([ENGINE, IMAGE]) => ({ ENGINE, IMAGE }));
+  print(options.output, host, () => (rows.length > 0 ? printTable(rows) : tell(`${name} has no engine builds.`)));
+}
+
+export async function setHold(options: SetOptions<Hold['spec'] & { for: string }>, name: string): Promise<void> {
+  const { az, rack, host, reason } = options;
+  const until = options.for ? new Date(Date.now() + parseDuration(options.for)).toISOString() : options.until;
+  if (until && Date.parse(until) <= Date.now()) throw invalidField('--until', 'has passed');
+  await set(kinds.holds, (await openContext(options)).client.holds, name, options, { az, rack, host, reason, until });
+}
+
+export async function setPowerBudget(options: SetOptions<PowerBudget['spec']>, name: string): Promise<void> {
+  const { az, rack, watts } = options;
+  const { powerBudgets } = (await openContext(options)).client;
+  const { spec } = await set(kinds['power-budgets'], powerBudgets, name, options, given({ az, rack, watts }));
+  const { usedWatts = 0 } = (await powerBudgets.get(name)).status;
+  if (usedWatts > spec.watts) tell(`warning: what runs there counts for ${usedWatts} W already, and is not stopped`);
 }
 
 /** With a role it grants, and without one it revokes. */

@@ -1,6 +1,7 @@
 import { existsSync } from 'node:fs';
 import { resolve } from 'node:path';
 import { appliancePaths, STOP_GRACE_MS } from '../../appliance-keeper/layout.js';
+import { handOver } from '../../node-daemon/launcher.js';
 import { messageOf, WeftError } from '../../resources/errors.js';
 import { lockFolder } from '../../runtime/file-lock.js';
 import { stopAllGuests } from '../../vmm/stop-all.js';
@@ -9,6 +10,7 @@ import { tell } from '../terminal.js';
 export async function stopGuests(options: { dir: string }): Promise<void> {
   const dir = resolve(options.dir);
   if (!existsSync(dir)) throw new WeftError('invalid', `${dir} does not exist: give the --dir of "weft node run"`);
+  if (await handOver(dir, new AbortController().signal)) return;
   // A daemon would boot them again.
   const lock = await lockFolder(dir, 'weft node', 'stop it first');
   const problems: string[] = [];

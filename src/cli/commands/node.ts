@@ -1,6 +1,8 @@
 import { join, resolve } from 'node:path';
 import { Releases } from '../../appliance-keeper/releases.js';
 import { startNodeDaemon } from '../../node-daemon/daemon.js';
+import { launchDaemon, type Tenure } from '../../node-daemon/launcher.js';
+import { logCopier } from '../../node-daemon/own-log.js';
 import { bundleFiles } from '../../resources/bundle.js';
 import { nodeConfigSchema } from '../../resources/config.js';
 import { messageOf, WeftError } from '../../resources/errors.js';
@@ -13,17 +15,27 @@ import { aborted, stopSignal } from '../terminal.js';
 /** For the answer to whoever brought a new bundle. */
 const ANSWER_MS = 500;
 
-async function runDaemon(configFile: string, dir: string, signal: AbortSignal, releases?: Releases): Promise<void> {
+async function runDaemon(
+  configFile: string,
+  dir: string,
+  tenure: Tenure,
+  signal: AbortSignal,
+  releases?: Releases,
+): Promise<void> {
   const config = await readConfig(configFile, nodeConfigSchema);
-  const log = createLog(config.logLevel, { host: config.name });
+  const copy = logCopier(dir);
+  const log = createLog(config.logLevel, { host: config.name }, copy);
   const tools = await provide(hostTools, { signal, progress: (step, detail) => detail ?? log.info(step) });
-  const daemon = await startNodeDaemon(config, dir, tools, log, signal, releases);
+  const daemon = await startNodeDaemon(config, dir, tools, log, signal, tenure, releases).catch((error) => {
+    copy(`${JSON.stringify({ level: 'fatal', time: new Date(), host: config.name, msg: messageOf(error) })}\n`);
+    throw error;
+  });
   await aborted(signal);
   await daemon.stop();
 }
 
 /** The bundle has the host's settings too. So the daemon starts anew with each, and one that it refuses is rolled back. */
-async function runWithAppliance(releases: Releases, dir: string, stop: AbortSignal): Promise<void> {
+async function runWithAppliance(releases: Releases, dir: string, tenure: Tenure, stop: AbortSignal): Promise<void> {
   while (!stop.aborted) {
     const { bundle } = releases.wanted;
     const outdated = new AbortController();
@@ -32,7 +44,7 @@ async function runWithAppliance(releases: Releases, dir: string, stop: AbortSign
     });
     const signal = AbortSignal.any([stop, outdated.signal]);
     try {
-      await runDaemon(join(releases.bundleFolder(bundle), bundleFiles.node), dir, signal, releases);
+      await runDaemon(join(releases.bundleFolder(bundle), bundleFiles.node), dir, tenure, signal, releases);
     } catch (error) {
       if (!signal.aborted && bundle === releases.current.bundle) throw error;
       if (!signal.aborted) await releases.endTrial(`the host cannot run with the new settings: ${messageOf(error)}`);
@@ -50,15 +62,15 @@ export async function runNode(options: {
 }): Promise<void> {
   const { bundle, appliance: image } = options;
   const dir = resolve(options.dir);
-  const signal = stopSignal();
-  if (bundle && isApplianceBundle(bundle)) {
-    const releases = await Releases.open(dir, { bundle, image });
-    return runWithAppliance(releases, dir, signal).finally(() => releases.stop());
-  }
-  if (image)
+  const hasAppliance = bundle !== undefined && isApplianceBundle(bundle);
+  if (image && !hasAppliance)
     throw new WeftError(
       'invalid',
       `--appliance needs --bundle to be a DC's folder from "weft cluster init"${bundle ? `, and ${bundle} is none` : ''}`,
     );
-  await runDaemon(bundle ? join(bundle, bundleFiles.node) : options.config, dir, signal);
+  await launchDaemon(dir, stopSignal(), async (tenure, signal) => {
+    if (!hasAppliance) return runDaemon(bundle ? join(bundle, bundleFiles.node) : options.config, dir, tenure, signal);
+    const releases = await Releases.open(dir, { bundle, image });
+    await runWithAppliance(releases, dir, tenure, signal).finally(() => releases.stop());
+  });
 }

@@ -16,7 +16,7 @@ function collectionOf(
   { client, project }: Context,
   plural: Plural,
 ): Pick<Collection<Kind>, 'list' | 'get' | 'delete' | 'watch' | 'follow'> {
-  const member = client[plural === 'api-keys' ? 'apiKeys' : plural];
+  const member = client[plural === 'api-keys' ? 'apiKeys' : plural === 'power-budgets' ? 'powerBudgets' : plural];
   return typeof member === 'function' ? Reflect.apply(member, client, [project]) : member;
 }
 

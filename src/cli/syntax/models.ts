@@ -1,5 +1,6 @@
 import { type Command, InvalidArgumentError, Option } from 'commander';
-import { aliasSchema, engines, modelDefaults } from '../../resources/model.js';
+import { engines } from '../../resources/engine.js';
+import { aliasSchema, modelDefaults } from '../../resources/model.js';
 import { keySchema, nameSchema } from '../../resources/names.js';
 import { duration } from '../../resources/quantity.js';
 import { tokenRateSchema } from '../../resources/rate.js';

@@ -1,12 +1,12 @@
 import { type Command, Option } from 'commander';
-import { hostActions } from '../../resources/host.js';
 import { roles } from '../../resources/kind.js';
 import { kinds, type Plural } from '../../resources/kinds.js';
-import { duration, size } from '../../resources/quantity.js';
+import { size } from '../../resources/quantity.js';
 import { levels } from '../../resources/rule.js';
 import { keyValue, lazily, parsedBy, wholeNumber, withExamples } from '../arguments.js';
 import { addApiKey } from './api-keys.js';
 import { addFunction } from './functions.js';
+import { addHold, addHost, addPowerBudget } from './hosts.js';
 import { addMicroVm } from './microvms.js';
 import { addModel, addPeer } from './models.js';
 import { labelOption, withWait } from './options.js';
@@ -51,6 +51,7 @@ function addFlavor(flavor: Command): void {
       '--driver-image <image>',
       'an image of the project weft-system, or a registry reference, with the driver; "" for none',
     )
+    .option('--watts <count>', 'what it counts for in a power budget (default: an estimate)', wholeNumber(0, 1e6))
     .option('--shm <size>', 'the size of /dev/shm (default: half the RAM)', parsedBy(size('1Mi', '64Ti')))
     .addOption(labelOption())
     .action(lazily(async () => (await catalogues()).setFlavor));
@@ -106,43 +107,6 @@ function addRule(rule: Command): void {
     .action(lazily(async () => (await catalogues()).setRule));
 }
 
-function addHost(host: Command): void {
-  const hosts = () => import('../commands/hosts.js');
-  host.commands
-    .find((command) => command.name() === 'rm')
-    ?.description('Delete a host, and revoke its certificate')
-    .option('--force', 'even if it has microVMs, because the machine is gone for good');
-  for (const action of ['cordon', 'uncordon'] as const) {
-    withExamples(host.command(`${action} <name>`), `weft host ${action} gpu-a1`)
-      .description(hostActions[action])
-      .action(lazily(async () => (await hosts()).setCordon.bind(undefined, action)));
-  }
-  withExamples(host.command('drain <name>'), 'weft host drain gpu-a1 --deadline 10m --force')
-    .description(`${hostActions.drain}; then wait until nothing runs there`)
-    .option('--deadline <duration>', 'how long to wait', parsedBy(duration('0s', '7d')), '5m')
-    .option('--force', 'at the deadline, stop the microVMs that block it; their disks are kept')
-    .action(lazily(async () => (await hosts()).drain));
-  const strays = () => import('../commands/strays.js');
-  withExamples(host.command('strays [name]'), 'weft host strays', 'weft host strays gpu-a1')
-    .description('List the guests that a new or restored cluster has no record of, on one host or all')
-    .action(lazily(async () => (await strays()).listStrays));
-  withExamples(host.command('discard'), 'weft host discard gpu-a1 3f9c0a7be41d5a6c8e02')
-    .description('Stop a stray, and delete its scratch disk')
-    .argument('<name>', 'the host')
-    .argument('<id>', 'from "weft host strays"')
-    .action(lazily(async () => (await strays()).discardStray));
-  withExamples(host.command('set <name>'), 'weft host set gpu-a1 --az a --rack r1')
-    .description('Create a host, or change the fields given')
-    .option('--az <az>', 'its availability zone; a new host needs it')
-    .option('--rack <rack>', 'its rack')
-    .addOption(labelOption())
-    .action(lazily(async () => (await catalogues()).setHost));
-  withExamples(host.command('token <name>'), 'weft host token gpu-a1 > join.token')
-    .description('Print a token with which a host joins, once')
-    .option('--ttl <duration>', 'how long it is good for', parsedBy(duration('1s', '30d')), '1h')
-    .action(lazily(async () => (await catalogues()).hostToken));
-}
-
 export function addRecordCommands(program: Command): void {
   addMicroVm(addNoun(program, 'microvms'));
   addFunction(addNoun(program, 'functions'));
@@ -157,6 +121,8 @@ export function addRecordCommands(program: Command): void {
   addFlavor(addNoun(program, 'flavors'));
   addProject(addNoun(program, 'projects'));
   addHost(addNoun(program, 'hosts'));
+  addHold(addNoun(program, 'holds'));
+  addPowerBudget(addNoun(program, 'power-budgets'));
   addRule(addNoun(program, 'rules'));
   addNoun(program, 'users');
 }

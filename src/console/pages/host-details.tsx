@@ -49,6 +49,7 @@ export function HostDetails({ host, onClose }: { host: HostOccupancy; onClose():
       <Facts
         of={{
           State: <Badge state={conditionOf(host)} />,
+          Hold: host.hold,
           AZ: az,
           Rack: rack,
           vCPU: `${used.vcpu} of ${capacity.vcpu}`,

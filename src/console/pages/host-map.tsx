@@ -22,8 +22,8 @@ function grouped<Item>(items: readonly Item[], keyOf: (item: Item) => string): [
   return [...groups].sort(([a], [b]) => a.localeCompare(b, 'en', { numeric: true }));
 }
 
-export function conditionOf({ phase, draining, cordoned }: HostOccupancy): string {
-  return phase !== 'Ready' ? phase : draining ? 'draining' : cordoned ? 'cordoned' : phase;
+export function conditionOf({ phase, draining, cordoned, hold }: HostOccupancy): string {
+  return phase !== 'Ready' ? phase : draining ? 'draining' : cordoned ? 'cordoned' : hold ? 'on hold' : phase;
 }
 
 export function Totals({ hosts }: { hosts: readonly HostOccupancy[] }): VNode {

@@ -5,7 +5,18 @@ import { useEffect, useId, useRef } from 'preact/hooks';
 
 const TONES = {
   good: ['Running', 'Ready', 'Succeeded', 'Completed', 'healthy', 'free'],
-  busy: ['Pending', 'Starting', 'Stopping', 'Queued', 'Launched', 'Unknown', 'no quorum', 'cordoned', 'draining'],
+  busy: [
+    'Pending',
+    'Starting',
+    'Stopping',
+    'Queued',
+    'Launched',
+    'Unknown',
+    'no quorum',
+    'cordoned',
+    'draining',
+    'on hold',
+  ],
   bad: ['Failed', 'Failing', 'Errored', 'Unavailable', 'RunTimeExceeded', 'QueueTimeExceeded', 'unreachable'],
 };
 

@@ -1,9 +1,9 @@
 import type { VNode } from 'preact';
 import { parse } from 'yaml';
+import { engines } from '../../resources/engine.js';
 import { messageOf } from '../../resources/errors.js';
 import type { Flavor } from '../../resources/flavor.js';
 import { collectionPath } from '../../resources/kind.js';
-import { engines } from '../../resources/model.js';
 import { useApi } from '../data/context.js';
 import { usePolled } from '../data/polled.js';
 import { linkTo, type WorkloadKind } from '../data/route.js';
