@@ -10,6 +10,7 @@ const mocking = ['catalogue', 'pools', 'stored-path'].map((name) => `test/${name
 
 // Three agents that hold elections need both cores. They are part of the lab.
 const alone = [
+  'test/lab/chart-guests.test.ts',
   'test/lab/console.test.ts',
   'test/lab/fleet.test.ts',
   'test/lab/membership.test.ts',

@@ -3,6 +3,19 @@ set -e
 driver=/run/weft/driver
 release=$(uname -r)
 
+# PATH and LD_LIBRARY_PATH name these folders too, but a login shell or a setuid program loses those.
+for tool in $driver/bin/*; do
+  link=/usr/local/bin/${tool##*/}
+  if [ -e "$tool" ] && [ ! -e "$link" ]; then mkdir -p /usr/local/bin && ln -sf "$tool" "$link"; fi
+done
+if [ -d $driver/lib ] && [ -d /etc/ld.so.conf.d ] && [ -x /sbin/ldconfig ]; then
+  echo $driver/lib >/etc/ld.so.conf.d/00-weft-driver.conf
+  /sbin/ldconfig -X
+fi
+
+# Each container of a pod has a root of its own, and needs no more than that.
+if [ "$0" = container ]; then exit; fi
+
 if [ -d $driver/firmware ]; then printf %s $driver/firmware >/sys/module/firmware_class/parameters/path; fi
 
 if [ -f $driver/modules/load ]; then
@@ -14,16 +27,6 @@ if [ -f $driver/modules/load ]; then
     case $name in '' | '#'*) continue ;; esac
     insmod "$driver/modules/$release/$name.ko" $parameters
   done <$driver/modules/load
-fi
-
-# PATH and LD_LIBRARY_PATH name these folders too, but a login shell or a setuid program loses those.
-for tool in $driver/bin/*; do
-  link=/usr/local/bin/${tool##*/}
-  if [ -e "$tool" ] && [ ! -e "$link" ]; then mkdir -p /usr/local/bin && ln -sf "$tool" "$link"; fi
-done
-if [ -d $driver/lib ] && [ -d /etc/ld.so.conf.d ] && [ -x /sbin/ldconfig ]; then
-  echo $driver/lib >/etc/ld.so.conf.d/00-weft-driver.conf
-  /sbin/ldconfig -X
 fi
 
 if [ -f $driver/start ]; then

@@ -6,6 +6,7 @@
 //   read FD PATH, write FD PATH, append FD PATH   open a file as FD
 //   share FD PATH    the same, for a file or folder that PROGRAM opens again as /proc/self/fd/FD
 //   listen FD PATH   a listening unix socket
+//   dial FD PATH     a connection to one, which is dead if nobody listens
 //   tap FD NAME      a tap that exists
 //   point FD PATH    a way to connect to the unix socket PATH, as /proc/self/fd/FD
 //   memory FD BYTES  a file in memory, which keeps that size
@@ -108,6 +109,17 @@ static int open_socket(const char *path) {
   return fd;
 }
 
+static int dial_socket(const char *path) {
+  struct sockaddr_un address = {AF_UNIX};
+  strncpy(address.sun_path, path, sizeof address.sun_path - 1);
+  int ends[2], fd = must(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0), "make", path);
+  if (connect(fd, (struct sockaddr *)&address, sizeof address) == 0) return fd;
+  close(fd);
+  must(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), "make", path);
+  close(ends[1]);
+  return ends[0];
+}
+
 static int open_tap(const char *name) {
   struct ifreq request;
   memset(&request, 0, sizeof request);
@@ -195,6 +207,7 @@ static int take_step(char **word) {
     if (!strcmp(step, "append")) return place(open_file(word[2], O_WRONLY | O_APPEND | O_CREAT), word[1]), 3;
     if (!strcmp(step, "share")) return place(open_shared(word[2]), word[1]), 3;
     if (!strcmp(step, "listen")) return place(open_socket(word[2]), word[1]), 3;
+    if (!strcmp(step, "dial")) return place(dial_socket(word[2]), word[1]), 3;
     if (!strcmp(step, "point")) return place(open_file(word[2], O_PATH), word[1]), 3;
     if (!strcmp(step, "memory")) return place(open_memory(word[2]), word[1]), 3;
     if (!strcmp(step, "fill")) return fill(atoi(word[1]), word[2]), 3;

@@ -1,3 +1,4 @@
+import { gzipSync } from 'node:zlib';
 import { beforeAll, describe, expect, it } from 'vitest';
 import { allOperations } from '../src/gateway/operations.js';
 import { createKey, publicKeyOf } from '../src/runtime/certificates.js';
@@ -98,6 +99,7 @@ const table = {
   execInMicroVM: [401, 404, 403, 409, 409, 409],
   connectToMicroVM: [401, 404, 403, 409, 409, 409],
   importImage: members,
+  uploadChart: members,
   listRegistries: signedIn,
   getRegistry: signedIn,
   putRegistry: clusterAdmins,
@@ -250,7 +252,10 @@ describe('every route, as every role', () => {
       const { status } = await appliance.call(
         method.toUpperCase(),
         url + (id === 'connectToMicroVM' ? '?port=80' : ''),
-        { token: tokens[caller], ...(id === 'importImage' ? { raw } : { body }) },
+        {
+          token: tokens[caller],
+          ...(id === 'importImage' ? { raw } : id === 'uploadChart' ? { raw: gzipSync(raw) } : { body }),
+        },
       );
       got[caller] = status < 300 ? ok : status;
     }

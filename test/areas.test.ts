@@ -37,7 +37,7 @@ it('places nothing new under a hold, lets what is there restart, and places what
 });
 
 it('shares a power budget between hosts and racing writes, and frees it when a guest is gone', async () => {
-  const { scope, appliance, client, put, microvms, reaches } = await withOneHost({ vcpu: 2 });
+  const { scope, appliance, client, put, microvms } = await withOneHost({ vcpu: 2 });
   await addHost(scope, appliance, 'host-b', { vcpu: 2 });
   await client.flavors.put('hot', { spec: { vcpu: 1, ram: '128Mi', watts: 300 } });
   await client.powerBudgets.put('hall', { spec: { az: 'a', watts: 1000 } });
@@ -52,12 +52,11 @@ it('shares a power budget between hosts and racing writes, and frees it when a g
   const used = async () => (await client.powerBudgets.get('hall')).status.usedWatts;
   expect(await used()).toBe(900);
 
-  await microvms.delete(waiting[1].name);
+  const phases = async () => (await microvms.list()).items.map(({ status }) => status.phase).sort();
   await microvms.stop(placed[0].name);
-  await reaches(waiting[0].name, 'Running');
-  expect((await microvms.start(placed[0].name)).status.phase).toBe('Pending');
+  await expect.poll(phases).toEqual(['Pending', 'Running', 'Running', 'Running', 'Stopped']);
   await client.powerBudgets.put('hall', { spec: { az: 'a', watts: 1200 } });
-  await reaches(placed[0].name, 'Running');
+  await expect.poll(phases).toEqual(['Running', 'Running', 'Running', 'Running', 'Stopped']);
   expect(await used()).toBe(1200);
 });
 

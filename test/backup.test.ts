@@ -98,6 +98,9 @@ describe('a backup', () => {
     await client.models('acme').put('far', { spec: { peer: { name: 'west', model: 'shared/big' } } });
     await appliance.call('POST', '/v1/completions', { body: { model: 'far' } });
     await eventually(failedCalls, 1);
+    await client.hosts.put('spare', { spec: { az: 'a' } });
+    await client.holds.put('work', { spec: { host: 'spare', reason: 'new PDU' } });
+    await client.powerBudgets.put('hall', { spec: { az: 'a', watts: 9000 } });
     await client.locks('acme').acquire('held', { ttl: '1h' });
     const config = join(tempDir(scope), 'client.yaml');
     writeFileSync(config, JSON.stringify({ servers: [origin], caFile: join(dir, 'pki/ca.pem') }));

@@ -226,7 +226,7 @@ describe('against a brute-force oracle', () => {
     const isUnder = ({ az, rack }, n) => az === hosts[n].az && (rack ?? hosts[n].rack) === hosts[n].rack;
     const isKept = (budget) =>
       seats.reduce((sum, n, at) => sum + (isUnder(budget, n) ? members[at].watts : 0), 0) <= budget.watts;
-    return obeys && seats.every(fits) && hosts.budgets.every(isKept);
+    return obeys && seats.every(fits) && (hosts.budgets ?? []).every(isKept);
   }
   const exists = (hosts, members, rule, seats = []) =>
     seats.length === members.length ||

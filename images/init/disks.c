@@ -50,6 +50,13 @@ bool mount_driver(const char *device) {
   return (make_folders(path) && mount(device, path, "squashfs", MS_RDONLY, NULL) == 0) || fail("cannot mount the driver image");
 }
 
+// `options` is "image" or "scratch" for those disks, and otherwise those of a tmpfs.
+bool mount_filesystem(const char *device, const char *path, const char *options) {
+  bool image = is(options, "image"), scratch = is(options, "scratch");
+  const char *type = image ? "squashfs" : scratch ? "ext4" : "tmpfs";
+  return (make_folders(path) && mount(device, path, type, image ? MS_RDONLY : 0, image || scratch ? NULL : options) == 0) || fail("cannot mount %s", path);
+}
+
 bool mount_volume(const char *device, const char *path, bool read_only, const Account *owner) {
   struct stat covered = {.st_uid = owner->uid, .st_gid = owner->gid, .st_mode = 0755};
   stat(path, &covered);

@@ -26,6 +26,26 @@ bool write_file(const char *path, const char *text, mode_t mode) {
   return whole;
 }
 
+// What is made in it belongs to `group`, unless that is 0.
+bool make_shared_folder(const char *path, gid_t group) {
+  return (make_folders(path) && chown(path, 0, group) == 0 && chmod(path, group ? 02777 : 0777) == 0) || fail("cannot make %s", path);
+}
+
+bool write_hex(const char *path, const char *hex, mode_t mode, gid_t group) {
+  make_parents(path, NULL);
+  FILE *file = fopen(path, "we");
+  for (; file && hex[0] && hex[1]; hex += 2) putc(((hex[0] & 15) + 9 * (hex[0] > '9')) << 4 | ((hex[1] & 15) + 9 * (hex[1] > '9')), file);
+  return (file && fclose(file) == 0 && chown(path, 0, group) == 0 && chmod(path, mode) == 0) || fail("cannot write %s", path);
+}
+
+void make_mount_point(const char *path, const Account *owner) {
+  if (access(path, F_OK) == 0) return;
+  // Images often have a link that leads nowhere as their resolv.conf.
+  unlink(path);
+  make_parents(path, owner);
+  write_file(path, "", 0644);
+}
+
 // The paths of the first files that were placed, which are those that a resumed guest gets anew.
 static const char *placed[8];
 
@@ -33,16 +53,10 @@ static const char *placed[8];
 bool place_file(const char *path, const char *text, mode_t mode, const Account *owner) {
   static int count;
   char source[64];
-  struct stat found;
   if (count < 8) placed[count] = path;
   sprintf(source, "/run/weft/.files/%d", count++);
   mkdir("/run/weft/.files", 0700);
-  if (stat(path, &found)) {
-    // Images often have a link that leads nowhere as their resolv.conf.
-    unlink(path);
-    make_parents(path, owner);
-    write_file(path, "", 0644);
-  }
+  make_mount_point(path, owner);
   bool written = write_file(source, text, mode) && !(owner && chown(source, owner->uid, owner->gid));
   return (written && mount(source, path, NULL, MS_BIND, NULL) == 0) || fail("cannot put a file at %s", path);
 }

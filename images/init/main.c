@@ -11,7 +11,7 @@ static const char *state = "waiting";
 static char detail[400], config_revision[32];
 static pid_t command_pid;
 static int command_code = -1, ports[64], port_count;
-static bool stopping;
+bool stopping;
 static char *driver_script;
 
 static void say(const char *next) { send_text(state = next, 0, "%s", detail); }
@@ -46,23 +46,18 @@ static void load_modules(void) {
   }
 }
 
-static pid_t spawn_on_console(const Program *program, bool *started) {
-  int stdio[] = {open("/dev/null", O_RDONLY | O_CLOEXEC), open("/dev/console", O_WRONLY | O_CLOEXEC), 0};
-  stdio[2] = stdio[1];
-  pid_t pid = spawn(program, stdio, false, started);
-  close(stdio[0]);
-  close(stdio[1]);
-  return pid;
+// `where` is guest or container.
+bool run_driver_script(const char *where) {
+  char *args[] = {"sh", "-c", driver_script, (char *)where, NULL};
+  Program script = {.args = {args, 4}, .user = "", .workdir = "/", .builtin = true};
+  int status = 1;
+  waitpid(spawn_on_console(&script, NULL), &status, 0);
+  errno = 0;
+  return status == 0;
 }
 
 static bool load_driver(const char *device) {
-  char *args[] = {"sh", "-c", driver_script, NULL};
-  Program script = {.args = {args, 3}, .user = "", .workdir = "/", .builtin = true};
-  int status = 1;
-  if (!mount_driver(device)) return false;
-  waitpid(spawn_on_console(&script, NULL), &status, 0);
-  errno = 0;
-  return status == 0 || fail("cannot load the driver image");
+  return mount_driver(device) && (run_driver_script("guest") || fail("cannot load the driver image"));
 }
 
 // One step of the host's "run" message. `user` comes before the steps that need the account.
@@ -88,13 +83,15 @@ static void run(const Message *original) {
   size_t size = original->end - original->at;
   Message message = {.at = memcpy(malloc(size + 1), original->at, size + 1)};
   Account account = {0};
-  bool fine = true, started = false;
+  bool fine = true, started = false, is_pod = false;
   message.end = message.at + size;
-  for (char *tag; fine && *(tag = field(&message));)
-    fine = (!is(tag, "user") && read_program_field(&command, tag, &message)) || set_up(tag, &message, &account);
+  for (char *tag; fine && *(tag = field(&message));) {
+    if ((is_pod = is(tag, "pod"))) fine = read_pod(&message);
+    else fine = (!is(tag, "user") && read_program_field(&command, tag, &message)) || set_up(tag, &message, &account);
+  }
   if (fine) make_folders(command.workdir);
-  if (fine && (command_pid = spawn_on_console(&command, &started)) < 0) fail("cannot start the command");
-  if (started) say("running");
+  if (fine && (command_pid = is_pod ? start_pod() : spawn_on_console(&command, &started)) < 0) fail("cannot start the command");
+  if (started || (is_pod && command_pid > 0)) say("running");
   if (!is(state, "failed")) return;
   tcdrain(1);
   say("failed");
@@ -129,7 +126,8 @@ static void handle(Message *message) {
     stopping = true;
     if (command_pid <= 0) command_code = 128 + SIGTERM;
     else if (command_code < 0) kill(command_pid, SIGTERM);
-  } else if (is(verb, "poweroff")) power_off();
+  } else if (is(verb, "proceed")) let_pod_proceed(command_code < 0 ? command_pid : 0);
+  else if (is(verb, "poweroff")) power_off();
 }
 
 // Returns how long until it is worth looking again, in milliseconds.
@@ -148,9 +146,9 @@ static int follow_command(void) {
     sprintf(detail, "%d", command_code);
     say("exited");
   } else if (is(state, "running")) {
-    while (port_count > 0 && listens(ports[port_count - 1])) port_count--;
+    while (port_count > 0 && (listens(ports[port_count - 1]) || expose_pod_port(ports[port_count - 1]))) port_count--;
     if (port_count > 0) return ++tries < 200 ? 50 : 1000;
-    say("ready");
+    if (!pod_holds_back()) say("ready");
   }
   return -1;
 }

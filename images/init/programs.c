@@ -2,6 +2,8 @@
 #include "init.h"
 #include <grp.h>
 #include <pwd.h>
+#include <sched.h>
+#include <sys/prctl.h>
 
 int busybox = -1;
 
@@ -18,6 +20,10 @@ bool read_program_field(Program *program, const char *tag, Message *message) {
   else if (is(tag, "user")) program->user = field(message);
   else if (is(tag, "workdir")) program->workdir = field(message);
   else if (is(tag, "builtin")) program->builtin = true;
+  else if (is(tag, "group")) append(&program->groups, field(message));
+  else if (is(tag, "drop")) append(&program->dropped_capabilities, field(message));
+  else if (is(tag, "not-root")) program->not_root = true;
+  else if (is(tag, "no-new-privileges")) program->no_new_privileges = true;
   else return false;
   return true;
 }
@@ -73,8 +79,17 @@ static int complain(const char *subject, const char *cause, int code) {
 // Returns only if it fails, with the exit code.
 static int become(const Program *program, bool terminal) {
   Account account;
-  const char *flaw = find_account(program->user, &account);
-  if (flaw) return complain(program->user, flaw, 126);
+  char root[64];
+  sprintf(root, "/proc/%d/root", program->enter);
+  const char *flaw = program->prepare ? program->prepare() : program->enter && chroot(root) ? "the container" : NULL;
+  if (flaw) return fprintf(stderr, "weft: cannot set up %s: %s\n", flaw, strerror(errno)), 126;
+  if ((flaw = find_account(program->user, &account))) return complain(program->user, flaw, 126);
+  if (program->not_root && account.uid == 0) return complain("runAsNonRoot", "the image's user is root, so set runAsUser", 126);
+  for (int at = 0; at < program->groups.count && account.group_count < 256; at++)
+    account.groups[account.group_count++] = strtoul(program->groups.items[at], NULL, 10);
+  for (int at = 0; at < program->dropped_capabilities.count; at++)
+    prctl(PR_CAPBSET_DROP, atol(program->dropped_capabilities.items[at]), 0L, 0L, 0L);
+  if (program->no_new_privileges) prctl(PR_SET_NO_NEW_PRIVS, 1L, 0L, 0L, 0L);
   // So that /dev/stdout can be opened again.
   for (int fd = terminal ? 2 : 0; fd < 3; fd++) {
     struct stat kind;
@@ -92,12 +107,28 @@ static int become(const Program *program, bool terminal) {
   return errno == ENOENT ? complain(args[0], "no such program in the image", 127) : complain(args[0], strerror(errno), 126);
 }
 
+static bool join_processes(pid_t pid) {
+  char path[64];
+  sprintf(path, "/proc/%d/ns/pid", pid);
+  int space = open(path, O_RDONLY | O_CLOEXEC), failed = setns(space, CLONE_NEWPID);
+  close(space);
+  return !failed;
+}
+
+// Among the processes of a container, if the program has one.
+static pid_t fork_for(const Program *program) {
+  if (!program->prepare && !program->enter) return fork();
+  pid_t pid = (program->prepare ? unshare(CLONE_NEWPID) == 0 : join_processes(program->enter)) ? fork() : -1;
+  if (pid != 0) join_processes(getpid());
+  return pid;
+}
+
 // In a session of its own. With `started`, it waits to see whether the program itself got to run.
 pid_t spawn(const Program *program, const int stdio[3], bool terminal, bool *started) {
   int report[2];
   char code;
   if (pipe2(report, O_CLOEXEC)) return -1;
-  pid_t pid = fork();
+  pid_t pid = fork_for(program);
   if (pid == 0) {
     sigset_t none;
     sigemptyset(&none);
@@ -111,6 +142,15 @@ pid_t spawn(const Program *program, const int stdio[3], bool terminal, bool *sta
   close(report[1]);
   if (started) *started = pid > 0 && read(report[0], &code, 1) == 0;
   close(report[0]);
+  return pid;
+}
+
+pid_t spawn_on_console(const Program *program, bool *started) {
+  int stdio[] = {open("/dev/null", O_RDONLY | O_CLOEXEC), open("/dev/console", O_WRONLY | O_CLOEXEC), 0};
+  stdio[2] = stdio[1];
+  pid_t pid = spawn(program, stdio, false, started);
+  close(stdio[0]);
+  close(stdio[1]);
   return pid;
 }
 

@@ -66,10 +66,13 @@ static bool open_pipes(Session *session, int stdio[3]) {
 
 // It gets the command's user, folder and environment, unless the message gives others.
 static bool start_program(Session *session, Message *message) {
-  Program program = {.user = command.user, .workdir = command.workdir};
+  Program program = command;
+  if (!stopping) find_running_container(&program);
+  List env = program.env, none = {0};
+  program.args = program.env = none;
   int stdio[3] = {-1, -1, -1};
   bool open = true;
-  for (int index = 0; index < command.env.count; index++) append(&program.env, command.env.items[index]);
+  for (int index = 0; index < env.count; index++) append(&program.env, env.items[index]);
   for (char *tag; *(tag = field(message));)
     if (!read_program_field(&program, tag, message) && is(tag, "terminal")) open = open_terminal(session, stdio, message);
   if (!session->terminal) open = open_pipes(session, stdio);

@@ -44,7 +44,7 @@ export interface Agent extends Running {
 /** Starts one appliance. It returns once all its ports are open, which may be long before there is a quorum. */
 export function startAgent(
   config: AgentConfig,
-  tools: Record<'etcd' | 'nats' | 'skopeo', string>,
+  tools: Record<'etcd' | 'nats' | 'skopeo', string> & { findHelm(): Promise<string> },
   log: Log,
 ): Promise<Agent> {
   const { dc, dcs, zone, ports } = config;

@@ -77,6 +77,9 @@ export async function readManifests(
     const file = path === '-' ? 'stdin' : path;
     for (const piece of readPieces(file, text)) {
       for (const [value, under] of recordsIn(piece)) {
+        const spec = isMapping(value) ? value.spec : undefined;
+        // To a chart, "false" is true.
+        if (isMapping(spec) && spec.chart && spec.values) spec.values = piece.typed([...under, 'spec', 'values']);
         if (value !== null && errors.length < MOST_ERRORS)
           errors.push(...describeFlaws(piece, read(value, file), under));
       }

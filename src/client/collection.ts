@@ -41,8 +41,8 @@ export function segment(field: string, name: string): string {
 /** The gateway asks a registry, or a server of weights, before it answers a write of such a record. */
 export function lookupMs(records: readonly unknown[]): number {
   const namesRegistry = (record: unknown): boolean => {
-    const { image = '', driverImage = '', profiles } = Object(Object(record).spec);
-    return profiles !== undefined || /[/:@]/.test(`${image}${driverImage}`);
+    const { image = '', driverImage = '', profiles, chart } = Object(Object(record).spec);
+    return (profiles ?? chart) !== undefined || /[/:@]/.test(`${image}${driverImage}`);
   };
   return records.some(namesRegistry) ? 22_000 : 0;
 }

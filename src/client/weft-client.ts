@@ -84,6 +84,17 @@ export class WeftClient {
     return new Images(this.#transport, project);
   }
 
+  /** `archive` is what `helm package` writes. The answer is for a spec's `chart`, within ten minutes. */
+  async uploadChart(project: string, archive: Uint8Array, { signal }: CallOptions = {}): Promise<string> {
+    async function* open(): AsyncGenerator<Uint8Array> {
+      yield archive;
+    }
+    const path = `/api/v1/projects/${segment('project', project)}/charts`;
+    const upload = { type: 'application/gzip', open };
+    return (await this.#transport.json<{ digest: string }>({ method: 'POST', path, upload, repeatable: true, signal }))
+      .digest;
+  }
+
   secrets(project: string): Collection<typeof secretKind> {
     return new Collection(this.#transport, secretKind, project);
   }

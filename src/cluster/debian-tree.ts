@@ -68,7 +68,7 @@ export class DebianTree {
 }
 
 /** Only programs that ask for the loader have libraries. Its name is in their first page. */
-async function isDynamic(program: string): Promise<boolean> {
+export async function isDynamic(program: string): Promise<boolean> {
   const file = await open(program);
   const { buffer } = await file.read({ buffer: Buffer.alloc(4096) }).finally(() => file.close());
   return buffer.includes(LOADER);

@@ -6,12 +6,14 @@ import { sha256OfFile } from '../runtime/appliance-image.js';
 import { tryLock } from '../runtime/file-lock.js';
 import { stateText, userFolder } from '../runtime/files.js';
 import { hostPackage } from '../runtime/host-package.js';
+import { runProgram } from '../runtime/processes.js';
 import { version } from '../runtime/version.js';
 import { PrivateApt, type Unpacked } from '../toolchain/apt.js';
 import { compilerBundle, kernelBundle, squashfsBundle } from '../toolchain/bundles.js';
 import { canFetch, launcherPath, writeLaunchers } from '../toolchain/cache.js';
+import { provideHelm } from '../toolchain/helm.js';
 import { buildInitrd } from '../vmm/boot-files.js';
-import { DebianTree } from './debian-tree.js';
+import { DebianTree, isDynamic } from './debian-tree.js';
 import { addHostPrograms, type GuestKernel, hostBundles, packHostPackage } from './host-package.js';
 import { checkImageFolder, replaceImageFolder } from './image-folder.js';
 import { type Recipe, readRecipe } from './image-recipe.js';
@@ -66,6 +68,21 @@ async function addBootFiles(staged: string, tree: DebianTree): Promise<GuestKern
   return { image, modules };
 }
 
+/** Gives its version. An image without it works, but for charts. */
+async function addHelm(root: string, { progress, signal }: BuildOptions): Promise<string | undefined> {
+  try {
+    const helm = await provideHelm(signal);
+    if (await isDynamic(helm)) throw new Error(`${helm} is not linked statically`);
+    const version = await runProgram([helm, 'version', '--template', '{{.Version}}'], { signal });
+    await copyFile(helm, join(root, 'usr/bin/helm'));
+    return version;
+  } catch (error) {
+    signal.throwIfAborted();
+    progress(`warning: this image will refuse charts: ${messageOf(error)}`);
+    return undefined;
+  }
+}
+
 function debianLines(part: string, packages: Iterable<Unpacked>): string[] {
   return [...new Set(packages)].map(({ name, version }) => `${part} deb ${name} ${version}`).sort();
 }
@@ -100,11 +117,13 @@ async function build(work: string, staged: string, options: BuildOptions): Promi
   await bundleWeft(tree.find('bin/esbuild'), root, WEFT_HOME, signal);
   await writeWeftLauncher(home, BUNDLE_ENTRY, copied);
   const { packages } = await fillRoot(root, tree, recipe, copied);
+  const helm = await addHelm(root, options);
   await packRoot(root, join(staged, imageFiles.root), tree, signal);
   const contents = [
     `all program weft ${version}`,
     `all program node ${node.version}`,
     `all program kernel ${basename(kernel.image).replace('vmlinuz-', '')}`,
+    ...(helm ? [`appliance program helm ${helm}`] : []),
     ...[...node.libraries.keys()].sort().map((name) => `all node-library ${name} -`),
     ...npm.map((each) => `all npm ${each}`),
     ...debianLines('appliance', [

@@ -5,7 +5,7 @@ import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
 import type { GuestReport, HeldClaim, Instance, Launch } from '../resources/guest.js';
 import type { Claim, StoredMicroVm } from '../resources/stored.js';
-import { advance, failIfTask, withInternal, withStatus } from './lifecycle.js';
+import { advance, failIfOnce, withInternal, withStatus } from './lifecycle.js';
 
 type Vm = StoredMicroVm;
 
@@ -56,7 +56,7 @@ function claimOf(host: string, held: HeldClaim, all: readonly HeldClaim[], known
 
 /** One that is to run queues, since placing it now would come before the rest of its host is known. */
 function atRest(draft: Draft, vm: Vm): Vm {
-  const failed = failIfTask(draft, vm, 'its host no longer has it, and it may have run since the backup was made');
+  const failed = failIfOnce(draft, vm, 'its host no longer has it, and it may have run since the backup was made');
   if (failed) return failed;
   const { goal, waiting = { since: Date.parse(vm.status.createdAt), reserveAt: Date.now() } } = vm.internal;
   if (goal === 'run')
@@ -124,7 +124,7 @@ function adoptClaim(
   // A microVM that moved away left a leased instance behind. Any other that runs is not what the cluster gave up.
   const unforeseen = instance && !instance.stop && !instance.leaseMs && instance.id !== remnant?.instance?.id;
   // A replica holds nothing that is worth keeping, and its pool makes another if it wants one.
-  if (held.remove || launch?.serve || (remnant && !remnant.stray && !unforeseen)) {
+  if (held.remove || launch?.serve || (launch?.pod && !launch.task) || (remnant && !remnant.stray && !unforeseen)) {
     draft.put('remnants', held.uid, claim);
     return;
   }

@@ -12,6 +12,7 @@ import type { Manifest } from '../resources/manifest.js';
 import type { MicroVmAction } from '../resources/microvm.js';
 import { parseDuration } from '../resources/quantity.js';
 import { etagOf, publicRecord, type Tables } from '../resources/stored.js';
+import type { Release } from '../resources/stored-release.js';
 import type { UsageBatch } from '../resources/stored-usage.js';
 import type { FoundWeights } from '../resources/weights.js';
 import type { Keyring } from '../runtime/secrets.js';
@@ -65,7 +66,10 @@ export type Command =
   | { op: 'join'; name: string; tokenHash: string; keyHash: string };
 
 /** What the gateway found for each record that names an image outside the store, by `KIND ID`. */
-export type Pins = Record<string, { source: ImageSource; shared?: boolean } | FoundWeights | { problem: Problem }>;
+export type Pins = Record<
+  string,
+  { source: ImageSource; shared?: boolean } | FoundWeights | { release: Release } | { problem: Problem }
+>;
 
 export interface WriteRequest {
   identity: Identity;

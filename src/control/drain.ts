@@ -1,6 +1,6 @@
 import type { State } from '../raft-view/state.js';
 import type { Drain } from '../resources/messages.js';
-import { recordId, type StoredHost, type StoredMicroVm } from '../resources/stored.js';
+import { isPooled, recordId, type StoredHost, type StoredMicroVm } from '../resources/stored.js';
 import { chooseElsewhere } from './scheduling.js';
 import { straysOn } from './strays.js';
 
@@ -24,7 +24,7 @@ export function drainOf(state: State, { name, status }: StoredHost): Drain {
       if (reason) drain.blocking.push({ microvm: id, reason, stopping: false, results: true });
       continue;
     }
-    if (vm.internal.replica) {
+    if (isPooled(vm)) {
       drain.moving.push(id);
       continue;
     }

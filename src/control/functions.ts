@@ -4,38 +4,46 @@ import { randomUUID } from 'node:crypto';
 import { isDeepStrictEqual } from 'node:util';
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
+import { describeChart } from '../resources/chart.js';
 import { invalidField, quote, WeftError } from '../resources/errors.js';
 import { functionKind } from '../resources/function.js';
 import { jsonBytes } from '../resources/names.js';
 import { parseDuration } from '../resources/quantity.js';
 import { recordId } from '../resources/stored.js';
 import type { FunctionVersion, PoolVersion, StoredFunction, StoredPool } from '../resources/stored-pool.js';
-import { templateSchema } from '../resources/template.js';
 import { randomId } from '../runtime/secrets.js';
 import type { Policy } from './commands.js';
 import { sourceOf } from './images.js';
 import type { PoolStatus } from './pool-step.js';
 import { poolVersion, sharesReplicas, withVersion } from './pool-versions.js';
+import { admitRelease, chartStatusOf, rendersAlike } from './releases.js';
 import { type Incoming, type KindRules, revise } from './revise.js';
-import { checkAzs, whyNoHost } from './runnable.js';
+import { checkAzs, checkRelease, whyNoHost } from './runnable.js';
 import { checkSecrets } from './secrets.js';
 import { currentSize } from './starting.js';
+import { templateOf } from './templates.js';
 
 type Revised = ReturnType<typeof revise<typeof functionKind>>;
 
 /** The whole row is written at each change of its status, so large specs get a shorter history. */
 const HISTORY = { versions: 10, bytes: 256 * 1024 };
 
-function poolVersionOf({ id, spec, source }: FunctionVersion): PoolVersion {
+function poolVersionOf({ id, spec, source, release }: FunctionVersion): PoolVersion {
   const { azs, protocol, port, path, health, scale, timeout, drainTime, snapshot = false } = spec;
   const { min, max = Math.max(1, min), concurrency, idle } = scale;
   return poolVersion({
     version: id,
     protocol,
     azs,
-    template: templateSchema.parse(spec),
+    template: templateOf(spec, release),
     source,
-    serve: { port, healthPath: health.path, healthTimeoutMs: parseDuration(health.timeout) },
+    release,
+    serve: {
+      port: release?.serve?.port ?? port,
+      healthPath: health.path ?? (protocol === 'http' ? release?.serve?.healthPath : undefined),
+      healthMayRedirect: release && health.path === undefined,
+      healthTimeoutMs: parseDuration(health.timeout),
+    },
     snapshot,
     serving: { concurrency, path, timeoutMs: parseDuration(timeout), drainMs: parseDuration(drainTime) },
     scale: { min, max, idleMs: parseDuration(idle) },
@@ -44,13 +52,22 @@ function poolVersionOf({ id, spec, source }: FunctionVersion): PoolVersion {
 }
 
 /** Throws unless some host could run a replica. */
-function checkRunnable(state: State, { project, name, spec }: Revised): void {
+function checkRunnable(
+  state: State,
+  { project = '', name, internal }: Revised,
+  { template: spec, azs, snapshot, release }: PoolVersion,
+): void {
+  checkAzs(state, azs);
+  if (release) {
+    const owner = { kind: 'Function' as const, name, uid: internal.uid, launch: {}, azs };
+    checkRelease(state, { project, name, spec, source: undefined, owner }, release);
+    return;
+  }
   const size = currentSize(state, spec.flavor);
-  if (spec.snapshot && size.gpu > 0)
+  if (snapshot && size.gpu > 0)
     throw invalidField('spec.snapshot', `a guest with a GPU has no snapshot, and flavor ${spec.flavor} has one`);
   checkSecrets(state, { project, spec });
-  checkAzs(state, spec.azs);
-  const never = whyNoHost(state, name, spec, spec.azs);
+  const never = whyNoHost(state, name, spec, azs);
   if (never)
     throw new WeftError('unplaceable', `cannot place ${quote(name)} (flavor ${spec.flavor}): ${never}`, [
       { field: 'spec', message: never },
@@ -103,23 +120,25 @@ function addVersion(
   draft: Draft,
   row: Revised,
   old: StoredFunction | undefined,
-  source: FunctionVersion['source'],
+  { source, release }: Pick<FunctionVersion, 'source' | 'release'>,
 ): StoredFunction {
   const { project = '', name, spec, generation: number, internal } = row;
   const id = old?.status.id ?? randomUUID();
-  const version = { id: randomUUID(), spec, source };
+  const version = { id: randomUUID(), spec, source, release };
   const wanted = poolVersionOf(version);
   const before = draft.get('pools', id)?.row;
   // A function whose hosts or secrets have gone can still be scaled down.
   if (!before || !sharesReplicas(before.current, wanted) || spec.azs?.join() !== old?.spec.azs?.join())
-    checkRunnable(draft, row);
+    checkRunnable(draft, row, wanted);
   const pool: StoredPool = before
     ? withVersion(before, wanted)
     : { project, owner: { kind: 'Function', name, uid: internal.uid }, current: wanted, hosts: [] };
   draft.put('pools', id, pool);
   const kept = historyOf([version, ...(old?.internal.versions ?? [])], pool.current.version);
+  const chart = release && chartStatusOf(draft, release);
+  const image = chart ? describeChart(chart) : wanted.template.image;
   const versions: StoredFunction['status']['versions'] = [
-    { id: version.id, number, image: spec.image, state: 'RollingOut', createdAt: new Date().toISOString() },
+    { id: version.id, number, image, state: 'RollingOut', createdAt: new Date().toISOString() },
     ...(old?.status.versions ?? []).filter((each) => kept.some((other) => other.id === each.id)),
   ];
   const { ready = 0, replicas = 0 } = old?.status ?? {};
@@ -133,7 +152,7 @@ function addVersion(
   return showing(
     {
       ...row,
-      status: { ...row.status, ...status, id, version: pool.current.version, versions },
+      status: { ...row.status, ...status, id, version: pool.current.version, versions, chart },
       internal: { ...internal, versions: kept },
     },
     pool,
@@ -151,12 +170,16 @@ function admitFunction(
   if (old?.generation === row.generation)
     return { ...old, labels: row.labels, internal: { ...old.internal, tag: row.internal.tag } };
   const { image } = row.spec;
+  if (image === undefined) {
+    const kept = rendersAlike(row.spec, old?.spec) ? old?.internal.versions[0]?.release : undefined;
+    return addVersion(draft, row, old, { release: admitRelease(draft, row, policy, kept) });
+  }
   // The pin holds for as long as the spec names the same image.
   const source =
     image === old?.spec.image
       ? old.internal.versions[0]?.source
       : sourceOf(draft, row, 'spec.image', image, row.project ?? '', policy);
-  return addVersion(draft, row, old, source);
+  return addVersion(draft, row, old, { source });
 }
 
 export const functionRules: KindRules<StoredFunction> = {
@@ -192,5 +215,5 @@ export function rollBack(draft: Draft, old: StoredFunction, to: number | undefin
     status: { ...old.status, observedGeneration: generation },
     internal: { ...old.internal, tag: randomId() },
   };
-  return addVersion(draft, row, old, target.source);
+  return addVersion(draft, row, old, target);
 }

@@ -11,6 +11,7 @@ import { parseReference } from '../resources/image-reference.js';
 import type { Blob, ImageSource, RegistryAccess } from '../resources/image-source.js';
 import { type Registry, registryKind } from '../resources/registry.js';
 import { recordId, type Tables } from '../resources/stored.js';
+import type { Release } from '../resources/stored-release.js';
 import { randomId } from '../runtime/secrets.js';
 import type { Policy, Target } from './commands.js';
 import { refuseWhileRestoring } from './restore.js';
@@ -41,7 +42,7 @@ export function sourceOf(
 ): ImageSource | undefined {
   if (parseReference(image)) {
     const pin = pins[pinKey(record, image)];
-    if (!pin || 'files' in pin)
+    if (!pin || 'files' in pin || 'release' in pin)
       throw new WeftError('unavailable', 'the record changed while its image was looked up: try again');
     if ('source' in pin) return pin.source;
     throw pin.problem.code === 'invalid' ? invalidField(field, pin.problem.detail) : new WeftError(pin.problem);
@@ -168,10 +169,16 @@ export function blobsInUse(state: State, microVms = state.all('microvms')): Map<
   for (const { id, row } of state.all('flavors')) note(`flavor ${id}`, true, row.internal.driver);
   for (const { id, row } of state.all('hosts')) note(`host ${id}`, true, ...Object.values(row.internal.builds ?? {}));
   for (const { id, row } of microVms) {
-    const { source, size, claim } = row.internal;
+    const { source, size, claim, pod } = row.internal;
     note(`microvm ${id}`, true, source, size.driver);
+    if (pod) note(`microvm ${id}`, true, { blob: pod.specs }, ...pod.images.map((image) => image.source));
     note(`microvm ${id}`, false, claim?.instance?.launch.source, claim?.instance?.launch.driver);
   }
+  const noteRelease = (user: string, release: Release | undefined): void =>
+    note(user, true, release?.chart, { blob: release?.specs });
+  for (const { id, row } of state.all('functions'))
+    for (const { release } of row.internal.versions) noteRelease(`function ${id}`, release);
+  for (const { id, row } of state.find('tasks', 'live', 'yes')) noteRelease(`task ${id}`, row.internal.release);
   for (const { user, source } of templateUses(state)) note(user, true, source);
   for (const { id, row } of state.all('tasks'))
     note(`task ${id}`, true, { blob: row.internal.results }, { blob: row.internal.log });

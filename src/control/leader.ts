@@ -22,6 +22,7 @@ import { showOnModels } from './model-status.js';
 import { Moves } from './moves.js';
 import { PoolController } from './pool-controller.js';
 import { snapshotKeepers } from './pool-versions.js';
+import { tendReleases } from './release-controller.js';
 import { controlRemotes } from './remote-models.js';
 import { isRestoring, RESTORING } from './restore.js';
 import { markUnknown } from './silence.js';
@@ -39,6 +40,7 @@ export class Leader {
   readonly #moves: Moves;
   readonly #pools: PoolController;
   readonly #pending: Loop;
+  readonly #releases: Loop;
 
   constructor(
     readonly term: GroupCommit,
@@ -58,6 +60,7 @@ export class Leader {
     const every = (everyMs: number, pass: () => Promise<void>): Loop =>
       startLoop(() => (isRestoring(view) ? undefined : pass()), { everyMs, signal, onError });
     this.#pending = every(5000, () => this.#placePending());
+    this.#releases = every(5000, () => term.reconcile(tendReleases));
     every(250, async () => (this.#attention.mayJudge() ? this.#markSilentHosts() : undefined));
     every(200, () => this.#moves.pass(this.#attention.mayJudge()));
     every(500, () => term.reconcile(listAppliances));
@@ -113,6 +116,7 @@ export class Leader {
     const keepers = commit ? snapshotKeepers(this.options.view, commit) : [];
     for (const host of new Set([...hosts, ...holders, ...remnants, ...keepers]))
       this.#sessions.get(host ?? '')?.sendDesired();
+    if (vms.some(({ before }) => before?.row.internal.pod)) this.#releases.wake();
     const freed = vms.some(
       ({ before, after }) =>
         (before?.row.internal.claim && !after?.row.internal.claim?.instance) ||

@@ -68,9 +68,9 @@ export function hurried(vm: Vm, force: boolean | undefined): Vm {
   return force ? withInternal(vm, { killed: vm.internal.claim?.instance?.id }) : vm;
 }
 
-/** Only its task may decide on another attempt, so a task's microVM that has lost its guest is not started again. */
-export function failIfTask(state: State, vm: Vm, reason: string): Vm | undefined {
-  if (vm.internal.owner?.kind !== 'Task' || vm.internal.goal !== 'run') return undefined;
+/** Only its task may decide on another attempt, and a pod cannot join its release again. So neither is started a second time. */
+export function failIfOnce(state: State, vm: Vm, reason: string): Vm | undefined {
+  if ((vm.internal.owner?.kind !== 'Task' && !vm.internal.pod) || vm.internal.goal !== 'run') return undefined;
   return withStatus(state, withInternal(vm, { goal: 'ended', waiting: undefined }), { phase: 'Failed', reason });
 }
 
@@ -83,6 +83,8 @@ export function advance(state: Draft, vm: Vm): Vm {
     return withStatus(state, retire(vm), { phase: 'Stopping', reason });
   }
   if (claim?.instance) return silent ? withStatus(state, vm, { phase: 'Unknown', reason }) : vm;
+  const failure = vm.internal.pod?.failure;
+  if (failure) return withStatus(state, withInternal(vm, { goal: 'ended' }), { phase: 'Failed', ...failure });
   if (goal === 'stop') return withStatus(state, vm, { phase: 'Stopped', exitCode: vm.status.exitCode });
   if (goal === 'ended') return vm;
   if (vm.internal.waiting)
@@ -190,12 +192,12 @@ export function applyReport(state: Draft, vm: Vm, { instance: reported, state: g
   const freed = withInternal(vm, { claim: { ...claim, instance: undefined } });
   const isTask = vm.internal.owner?.kind === 'Task';
   // The attempt has not begun, so it may still be made, on any host.
-  if (isTask && guest.neverRan && goal === 'run') return advance(state, leave(state, freed));
+  if (isTask && guest.neverRan && goal === 'run' && !vm.internal.pod) return advance(state, leave(state, freed));
   // A host says "exited" only of a command that ended before the stop reached it.
   const outranStop = isTask && guest.phase === 'exited' && goal !== 'delete';
   if ((claim.instance.stop && !outranStop) || guest.phase === 'stopped')
     return (
-      failIfTask(state, freed, 'its host stopped it') ??
+      failIfOnce(state, freed, 'its host stopped it') ??
       advance(state, { ...freed, status: { ...freed.status, exitCode: guest.exitCode } })
     );
   const { exitCode, reason = `the command exited with code ${exitCode}` } = guest;

@@ -1,7 +1,7 @@
 import type { Draft } from '../raft-view/draft.js';
 import type { GroupCommit } from '../raft-view/group-commit.js';
 import type { State } from '../raft-view/state.js';
-import type { StoredMicroVm } from '../resources/stored.js';
+import { isPooled, type StoredMicroVm } from '../resources/stored.js';
 import { pause } from '../runtime/waiting.js';
 import { drainOf } from './drain.js';
 import { afterHostRemoval, afterLease, evict, keep } from './lifecycle.js';
@@ -128,7 +128,7 @@ export class Moves {
     const claim = vm?.internal.claim;
     if (!vm || !claim || (claim.instance?.leaseMs && this.#lapsesAt(vm) >= performance.now())) return;
     // A replica would end as Failed, which its pool would hold against its version.
-    if (!draft.get('hosts', claim.host)) keep(draft, id, vm.internal.replica ? undefined : afterHostRemoval(draft, vm));
+    if (!draft.get('hosts', claim.host)) keep(draft, id, isPooled(vm) ? undefined : afterHostRemoval(draft, vm));
     else if (claim.instance?.leaseMs) keep(draft, id, afterLease(draft, vm));
   }
 }
@@ -140,7 +140,7 @@ function drainNext(draft: Draft, host: string): void {
   // Replicas are moved by their pools.
   const moving = drainOf(draft, row)
     .moving.flatMap((id) => draft.get('microvms', id) ?? [])
-    .filter(({ row: vm }) => !vm.internal.replica);
+    .filter(({ row: vm }) => !isPooled(vm));
   const [next] = moving;
   if (next && !moving.some(({ row: vm }) => vm.internal.claim?.instance?.stop))
     keep(draft, next.id, evict(draft, next.row));

@@ -72,6 +72,8 @@ export function removeReplicas(draft: Draft, vms: readonly Vm[]): void {
 }
 
 function exitOf({ internal, status }: Vm): Failure | undefined {
+  const failure = internal.goal === 'delete' ? undefined : internal.pod?.failure;
+  if (failure) return { reason: failure.reason, console: failure.console };
   if (internal.goal !== 'ended') return undefined;
   return { reason: status.reason ?? `the command exited with code ${status.exitCode}`, console: status.console ?? [] };
 }
@@ -85,7 +87,8 @@ function afterFailureOf(pool: StoredPool, vm: Vm, failure: Failure, now: number)
   if (versionOf(vm, pool) === 'current') return { ...noted, current: blamed(pool.current) };
   if (!pool.next || !runs(vm, pool.next)) return noted;
   const next = blamed(pool.next);
-  const tries = (vm.internal.goal === 'ended' ? MOST_EXITS : 1) + (next.alternatives?.length ?? 0);
+  const tries =
+    (vm.internal.goal === 'ended' || vm.internal.pod?.failure ? MOST_EXITS : 1) + (next.alternatives?.length ?? 0);
   const mayRetry = (next.failures?.count ?? 0) < tries;
   return mayRetry ? { ...noted, next } : withoutNext({ ...noted, next }, reason);
 }

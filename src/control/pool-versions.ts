@@ -16,8 +16,9 @@ export function hashOf(value: unknown): string {
 }
 
 export function poolVersion(fields: Omit<PoolVersion, 'guest' | 'proven' | 'failures'>): PoolVersion {
-  const { template, source, protocol, serve, snapshot } = fields;
-  return { ...fields, guest: hashOf([template, source?.digest, protocol, serve, snapshot]) };
+  const { template, source, protocol, serve, snapshot, release } = fields;
+  const pods = release ? [release.hash, release.pods] : [];
+  return { ...fields, guest: hashOf([template, source?.digest, protocol, serve, snapshot, ...pods]) };
 }
 
 /** Whether `allowed` has all of `azs`. Undefined stands for every AZ. */

@@ -6,11 +6,13 @@ import { WeftError } from '../resources/errors.js';
 import type { Serving } from '../resources/guest.js';
 import { recordId, type StoredMicroVm } from '../resources/stored.js';
 import type { PoolGuest, PoolVersion, StoredPool } from '../resources/stored-pool.js';
+import { isCompanion } from '../resources/stored-release.js';
 import { randomId } from '../runtime/secrets.js';
 import { retire } from './lifecycle.js';
-import { startOwned } from './owned.js';
+import { startOwned, withCompanions } from './owned.js';
 import type { ReplicaFacts } from './pool-plan.js';
 import { covers, hasGuest, snapshotKey } from './pool-versions.js';
+import { membersOf } from './releases.js';
 
 type Vm = StoredMicroVm;
 
@@ -80,17 +82,21 @@ function specOf(state: State, { template, gpusOption }: PoolGuest): PoolGuest['t
 function tryGuest(trial: Draft, { id, pool, version, prefer, reserveAfterMs }: Start, chosen: PoolGuest): Started {
   const { project, owner } = pool;
   const { azs, protocol } = version;
-  const { source, guest, weights, profile } = chosen;
+  const { source, guest, weights, profile, release } = chosen;
   const name = `${owner.name.slice(0, 52)}-${randomId().slice(0, 10)}`;
   const serve = { ...chosen.serve, pool: id, protocol, snapshot: snapshotKey(trial, id, project, version) };
   const proves = (version === pool.next && hasGuest(pool.current, guest)) || undefined;
   const replica = { pool: id, serving: servingOf(version), guest, azs, prefer, profile, proves };
   try {
-    startOwned(
-      trial,
-      { project, name, spec: specOf(trial, chosen), source, owner: { ...owner, launch: { serve, weights } }, replica },
-      reserveAfterMs,
-    );
+    const lead = {
+      project,
+      name,
+      spec: specOf(trial, chosen),
+      source,
+      owner: { ...owner, launch: { serve, weights } },
+      replica,
+    };
+    startOwned(trial, membersOf(trial, lead, release), reserveAfterMs);
   } catch (error) {
     if (!(error instanceof WeftError)) throw error;
     // The error names the replica, which differs at each try, and so would change the status each time.
@@ -140,11 +146,20 @@ const MOST_YIELDING = 8;
 export function whoMakesRoom(state: State, start: Start, waiting: readonly Vm[], candidates: readonly Vm[]): Vm[] {
   const helps = (going: readonly Vm[]): boolean => {
     const trial = new Draft(state);
-    for (const vm of [...waiting, ...going]) trial.delete('microvms', recordId(vm));
+    for (const vm of [...waiting, ...going].flatMap((each) => withCompanions(state, each)))
+      trial.delete('microvms', recordId(vm));
     return startReplica(trial, start).placed !== undefined;
   };
   let going = candidates.slice(0, MOST_YIELDING);
-  if (going.length === 0 || !helps(going) || helps([])) return [];
+  if (going.length === 0) return [];
+  // A release frees its room only some time after its lead has gone.
+  const remains = state
+    .find('microvms', 'pod', 'yes')
+    .flatMap(({ row }) =>
+      row.project === start.pool.project && withCompanions(state, row).every(isCompanion) ? row : [],
+    );
+  if (remains.length > 0 && helps(remains) && !helps([])) return remains.slice(0, 1);
+  if (!helps(going) || helps([])) return [];
   for (const vm of going.toReversed()) {
     const fewer = going.filter((each) => each !== vm);
     if (helps(fewer)) going = fewer;

@@ -24,6 +24,8 @@ const QUEUE_DEPTH = 1000;
 /** So that one project's backlog does not idle the whole cluster. */
 const RESERVATIONS_PER_PROJECT = 8;
 
+const ONE_HOST: Group['rule'] = { name: 'one-host-for-a-chart', spec: { host: 'same' } };
+
 /** The part of its launch that its controller decides. */
 function ownerLaunchOf(
   state: State,
@@ -50,6 +52,7 @@ function requestFor(state: State, vm: Vm, where: Where): Request {
     azs: replica?.azs ?? owner?.azs,
     replica: (replica ?? owner) && true,
     engine: owner?.launch.serve?.keyVariable ? true : undefined,
+    pod: vm.internal.pod && true,
     build: buildOf(vm),
     weights: weightsOf(ownerLaunchOf(state, vm)),
   };
@@ -64,6 +67,7 @@ function requestFor(state: State, vm: Vm, where: Where): Request {
 export function groupOf(state: State, vms: readonly Vm[], where: Where): Group {
   const members = vms.map((vm) => requestFor(state, vm, where));
   const [first] = vms;
+  if (first?.internal.pod) return { members, rule: ONE_HOST, peers: [] };
   const ruleId = `${first?.project}/${first?.spec.rule}`;
   const rule = first?.spec.rule === undefined ? undefined : state.get('rules', ruleId)?.row;
   const own = new Set(members.map(({ id }) => id));
@@ -108,13 +112,33 @@ function placeReplica(scheduler: Scheduler, state: State, vm: Vm, { pool, prefer
   return scheduler.place({ members: [{ ...request, ...wish }], peers: [] });
 }
 
+function placeRelease(
+  scheduler: Scheduler,
+  state: State,
+  vms: readonly Vm[],
+  { pool, prefer = [] }: Membership,
+): Decision {
+  const group = groupOf(state, vms, 'home');
+  const among = state.get('pools', pool)?.row.hosts ?? [];
+  for (const wish of prefer.flatMap((az) => [{ az, among }, { az }])) {
+    const decision = scheduler.place({ ...group, members: group.members.map((member) => ({ ...member, ...wish })) });
+    if (decision.spots) return decision;
+  }
+  return scheduler.place(group);
+}
+
 /** A microVM starts where its disk is. One that may move leaves if that host is draining or cannot take it. */
 export function choose(scheduler: Scheduler, state: State, vms: readonly Vm[]): Decision {
   const unsettled = whyUnsettled(state);
   if (unsettled) return { reasons: [unsettled] };
   const busy = vms.flatMap((vm) => whyVolumesAreBusy(state, vm) ?? whyNameIsBusy(state, vm) ?? []);
   if (busy.length > 0) return { reasons: busy.slice(0, 1) };
-  if (vms[0]?.internal.replica) return placeReplica(scheduler, state, vms[0], vms[0].internal.replica);
+  const lead = vms.find(({ internal }) => internal.replica);
+  const replica = lead?.internal.replica;
+  if (lead && replica)
+    return vms.length > 1
+      ? placeRelease(scheduler, state, vms, replica)
+      : placeReplica(scheduler, state, lead, replica);
   const claim = vms[0]?.spec.onHostLoss === 'move' ? vms[0].internal.claim : undefined;
   const place = (where: Where): Decision => scheduler.place(groupOf(state, vms, where));
   if (!claim) return place('home');
@@ -176,7 +200,7 @@ export function openQueue(state: State, newcomers: readonly Vm[]): Scheduler {
 
 /** A claim with a new instance. */
 export function claimOn(state: State, vm: Vm, { host, gpus }: Spot): Claim {
-  const { claim, size, uid, leaseMs } = vm.internal;
+  const { claim, size, uid, leaseMs, pod } = vm.internal;
   const build = buildOf(vm);
   const source = build ? state.get('hosts', host)?.row.internal.builds?.[build] : vm.internal.source;
   const held = claim?.host === host ? claim : undefined;
@@ -201,7 +225,7 @@ export function claimOn(state: State, vm: Vm, { host, gpus }: Spot): Claim {
   const launch: Launch = {
     project: vm.project ?? '',
     hostname: vm.name,
-    image,
+    image: pod ? 'busybox' : image,
     source,
     driver: size.driver,
     entrypoint: entrypoint && { args: entrypoint },
@@ -221,6 +245,10 @@ export function claimOn(state: State, vm: Vm, { host, gpus }: Spot): Claim {
     gpuType: size.gpuType,
     ...ownerLaunchOf(state, vm),
   };
+  if (pod) {
+    const { release, index, count, job, images } = pod;
+    launch.pod = { release, index, count, job, images: images.map(({ name, source }) => ({ name, source })) };
+  }
   return {
     uid: held?.uid ?? randomId(),
     host,

@@ -1,31 +1,35 @@
 // What any agent gives a host for a boot: secrets, the engine key, the way to images and weights, and imported archives.
 
-import type { handleUnaryCall, ServerUnaryCall, ServerWritableStream } from '@grpc/grpc-js';
+import type { ServerUnaryCall, ServerWritableStream } from '@grpc/grpc-js';
 import type { BlobStore } from '../jetstream/blob-store.js';
 import type { State } from '../raft-view/state.js';
 import { WeftError } from '../resources/errors.js';
-import type { Launch, Supplies } from '../resources/guest.js';
-import type { ImageSource, RegistryAccess } from '../resources/image-source.js';
+import { type Launch, type Supplies, sourcesOf } from '../resources/guest.js';
+import type { RegistryAccess } from '../resources/image-source.js';
 import type { StoredMicroVm } from '../resources/stored.js';
 import { weightSetsOf } from '../resources/stored-pool.js';
+import type { PodImage } from '../resources/stored-release.js';
 import type { WeightSupply } from '../resources/weights.js';
 import type { ArchiveRequest, Chunk, SuppliesRequest } from '../rpc/contract.js';
-import { answerWith, asChunks, statusOf } from '../rpc/streams.js';
+import { answering, answerWith, asChunks } from '../rpc/streams.js';
 import { callerOf } from '../rpc/transport.js';
 import { engineKeyOf } from '../runtime/engine-keys.js';
 import type { Keyring } from '../runtime/secrets.js';
 import { allowanceOf } from './images.js';
+import { readPodSpecs } from './pod-specs.js';
 import { credentialsOf, valuesOf } from './secrets.js';
 import { registryHostsOf } from './weights.js';
 
-type Needs = Pick<Launch, 'secrets' | 'source' | 'driver' | 'serve' | 'weights'> & { pullSecret?: string | undefined };
+type Needs = Pick<Launch, 'secrets' | 'source' | 'driver' | 'serve' | 'weights' | 'pod'> & {
+  pullSecret?: string | undefined;
+};
 
 /** Of an adopted launch, only what the record itself names. */
 function needsOf({ spec, internal }: StoredMicroVm, launch: Launch): Needs {
   // A host's own build is from a registry that the tenant did not choose.
   if (!internal.claim?.adopted) return { ...launch, pullSecret: internal.source && spec.pullSecret };
   // Its host chose the instance's id, and so could ask for the key of another replica.
-  if (launch.serve?.keyVariable || launch.weights)
+  if (launch.serve?.keyVariable || launch.weights || launch.pod)
     throw new WeftError('invalid', 'it had not booted when the cluster was restored: a new replica takes its place');
   const isNamed = ({ name, key }: Launch['secrets'][number]): boolean =>
     (spec.secrets ?? []).some((use) => use.name === name && use.key === key);
@@ -85,35 +89,30 @@ function weightsFor(
   return [...servers.values()];
 }
 
-function suppliesFor(state: State, keyring: Keyring, { project }: StoredMicroVm, needs: Needs): Supplies {
-  const allowed = (source: ImageSource | undefined): RegistryAccess['allowed'] =>
-    allowanceOf(state.find('registries', 'host', source?.registry?.host ?? '')[0]?.row.spec);
-  const secrets = needs.secrets.map(({ name, key }) => secretValue(state, keyring, project, name, key));
-  const credentials = needs.pullSecret ? credentialsOf(valuesOf(state, keyring, project, needs.pullSecret)) : undefined;
-  return {
-    secrets,
-    image: { credentials, allowed: allowed(needs.source) },
-    driver: { allowed: allowed(needs.driver) },
-  };
-}
-
 export function supplyHandlers(state: State, keyring: Keyring, blobs: BlobStore) {
-  const supplies: handleUnaryCall<SuppliesRequest, Supplies> = (call, answer) => {
-    try {
-      const { vm, needs } = assignedTo(state, call);
-      answer(null, {
-        ...suppliesFor(state, keyring, vm, needs),
-        engineKey: needs.serve?.keyVariable && engineKeyOf(keyring, call.request.instance),
-        weights: call.request.weights ? weightsFor(state, keyring, vm, needs) : [],
-      });
-    } catch (error) {
-      answer(statusOf(error));
-    }
-  };
+  const supplies = answering(async (call: ServerUnaryCall<SuppliesRequest, Supplies>): Promise<Supplies> => {
+    const { vm, needs } = assignedTo(state, call);
+    const { project } = vm;
+    const pod = needs.pod && vm.internal.pod;
+    const accessTo = ({ source, pullSecret }: Pick<PodImage, 'source' | 'pullSecret'>): RegistryAccess => ({
+      credentials: pullSecret ? credentialsOf(valuesOf(state, keyring, project, pullSecret)) : undefined,
+      allowed: allowanceOf(state.find('registries', 'host', source?.registry?.host ?? '')[0]?.row.spec),
+    });
+    return {
+      secrets: needs.secrets.map(({ name, key }) => secretValue(state, keyring, project, name, key)),
+      image: accessTo(needs),
+      driver: accessTo({ source: needs.driver }),
+      engineKey: needs.serve?.keyVariable && engineKeyOf(keyring, call.request.instance),
+      weights: call.request.weights ? weightsFor(state, keyring, vm, needs) : [],
+      pod: pod && {
+        images: pod.images.map(accessTo),
+        spec: JSON.stringify((await readPodSpecs(blobs, keyring, pod.specs))[pod.index]),
+      },
+    };
+  });
   const archive = (call: ServerWritableStream<ArchiveRequest, Chunk>): Promise<void> =>
     answerWith(call, async () => {
-      const { source, driver } = assignedTo(state, call).needs;
-      const blob = [source?.blob, driver?.blob].find((each) => each?.id === call.request.blob);
+      const blob = sourcesOf(assignedTo(state, call).needs).find((each) => each.blob?.id === call.request.blob)?.blob;
       if (!blob) throw new WeftError('forbidden', 'the instance has no such image');
       return asChunks(blobs.read(blob));
     });

@@ -3,17 +3,15 @@
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
 import { taskFolders } from '../resources/guest.js';
-import { microVmKind } from '../resources/microvm.js';
 import { recordId, type StoredMicroVm } from '../resources/stored.js';
+import { isCompanion } from '../resources/stored-release.js';
 import type { StoredTask } from '../resources/stored-task.js';
 import { PROGRESS_FILE } from '../resources/task.js';
-import { templateSchema } from '../resources/template.js';
 import { advance, withInternal } from './lifecycle.js';
 import { type Owned, removeOwned } from './owned.js';
-import { revise } from './revise.js';
 import { latestRestore } from './settling.js';
-import { currentSize } from './starting.js';
 import { type Moment, settle } from './task-life.js';
+import { templateOf } from './templates.js';
 
 type Vm = StoredMicroVm;
 
@@ -23,7 +21,9 @@ export function momentOf(state: State, now = Date.now()): Moment {
 
 export function microVmOf(state: State, { internal }: StoredTask): Vm | undefined {
   if (!internal.holding) return undefined;
-  return state.find('microvms', 'owner', internal.uid).find(({ row }) => row.internal.goal !== 'delete')?.row;
+  return state
+    .find('microvms', 'owner', internal.uid)
+    .find(({ row }) => row.internal.goal !== 'delete' && !isCompanion(row))?.row;
 }
 
 /** Its name follows from the task's row, so a guest that a restored cluster has no record of holds it back. */
@@ -40,7 +40,7 @@ export function attemptOf(task: StoredTask, attempt: number): Owned {
   return {
     project,
     name: `${name.slice(0, 50)}-${internal.uid.slice(0, 8)}-${attempt}`,
-    spec: { ...templateSchema.parse(spec), env, volumes: spec.volumes },
+    spec: { ...templateOf(spec, internal.release), env, volumes: spec.volumes },
     source: internal.source,
     owner: {
       kind: 'Task',
@@ -49,16 +49,6 @@ export function attemptOf(task: StoredTask, attempt: number): Owned {
       azs: spec.azs,
       launch: { task: { resultsBytes: internal.resultsBytes } },
     },
-  };
-}
-
-/** The row that it would have, to ask placement about. */
-export function probeOf(state: State, { project, name, spec, owner }: Owned): Vm {
-  const common = revise(microVmKind, { project, name, spec, labels: {} }, undefined);
-  return {
-    ...common,
-    status: { ...common.status, phase: 'Pending' },
-    internal: { ...common.internal, owner, goal: 'run', size: currentSize(state, spec.flavor) },
   };
 }
 

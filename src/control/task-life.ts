@@ -60,11 +60,11 @@ function retryDeadline(task: StoredTask): number {
 }
 
 function launched(task: StoredTask, vm: Vm, now: number): StoredTask {
-  const { id, createdAt, observedGeneration, attempt } = task.status;
+  const { id, createdAt, observedGeneration, attempt, chart } = task.status;
   return {
     ...changed(task, {}, { results: undefined, log: undefined, releaseAt: undefined, overdue: undefined }),
     status: {
-      ...{ id, createdAt, observedGeneration },
+      ...{ id, createdAt, observedGeneration, chart },
       phase: 'Launched',
       attempt: attempt + 1,
       microvm: vm.name,

@@ -6,6 +6,7 @@ import { listSome, WeftError } from '../resources/errors.js';
 import type { StoredMicroVm } from '../resources/stored.js';
 import type { StoredTask } from '../resources/stored-task.js';
 import { startOwned } from './owned.js';
+import { membersOf, sizeOfPod } from './releases.js';
 import { currentSize } from './starting.js';
 import { tallyOf } from './tallies.js';
 import { attemptOf, microVmOf } from './task-attempts.js';
@@ -15,8 +16,9 @@ import { changed, finish, isLaunched, type Moment, observe } from './task-life.j
 const MOST_AT_FRONT = 32;
 
 /** Tasks with the same shape fit in the same places. */
-function shapeOf({ spec: { flavor, azs, hostSelector, volumes = [] } }: StoredTask): string {
-  return JSON.stringify([flavor, azs, hostSelector, volumes.map(({ name }) => name)]);
+function shapeOf({ spec: { flavor, azs, hostSelector, volumes = [] }, internal }: StoredTask): string {
+  const pods = internal.release?.pods.map((pod) => [pod.requests, pod.hostSelector]);
+  return JSON.stringify([flavor, azs, hostSelector, volumes.map(({ name }) => name), pods]);
 }
 
 /** One project's queue, for one pass. Its queued tasks must be given their turns in order. */
@@ -87,13 +89,16 @@ export class TaskQueue {
     }
   }
 
-  #claimQuota({ spec }: StoredTask): void {
+  #claimQuota({ spec, internal }: StoredTask): void {
     const { draft, project } = this;
     const quota = draft.get('projects', project)?.row.spec.quota;
     if (!quota) return;
     const plusOwn = (tally: Tally): Tally => {
       const sum = new Map(tally);
-      addTo(sum, [currentSize(draft, spec.flavor)]);
+      const sizes = internal.release?.pods.map((pod) => sizeOfPod(draft, pod)) ?? [
+        currentSize(draft, spec.flavor ?? ''),
+      ];
+      for (const size of sizes) addTo(sum, [size]);
       return sum;
     };
     const exceeds = (tally: Tally): string | undefined => whyOverQuota(project, quota, tally, plusOwn(tally));
@@ -109,7 +114,11 @@ export class TaskQueue {
 
   #start(task: StoredTask): StoredTask {
     const { draft } = this;
-    startOwned(draft, attemptOf(task, task.status.attempt + 1), this.reserveAfterMs);
+    startOwned(
+      draft,
+      membersOf(draft, attemptOf(task, task.status.attempt + 1), task.internal.release),
+      this.reserveAfterMs,
+    );
 
     const holding = changed(task, {}, { holding: true });
     return observe(holding, microVmOf(draft, holding), this.moment);

@@ -10,12 +10,14 @@ import type { StoredTask } from '../resources/stored-task.js';
 import { isFinished, taskKind } from '../resources/task.js';
 import type { Policy } from './commands.js';
 import { sourceOf } from './images.js';
-import { removeOwned } from './owned.js';
+import { removeOwned, rowOf } from './owned.js';
+import { admitRelease, chartStatusOf } from './releases.js';
 import { type Incoming, type KindRules, revise } from './revise.js';
+import { checkRelease } from './runnable.js';
 import { openScheduler } from './scheduling.js';
 import { checkSecrets } from './secrets.js';
 import { unplaceable, whyNever } from './starting.js';
-import { attemptOf, microVmOf, momentOf, probeOf, tendMicroVm } from './task-attempts.js';
+import { attemptOf, microVmOf, momentOf, tendMicroVm } from './task-attempts.js';
 import { finish, observe } from './task-life.js';
 import { checkVolumesFit } from './volumes.js';
 
@@ -24,8 +26,13 @@ export const MOST_UNFINISHED = 10_000;
 
 /** Throws unless it could run some day. It may read a volume that one of those `ahead` has yet to fill. */
 function checkRunnable(state: State, task: StoredTask, ahead: readonly StoredTask[]): void {
-  const probe = { ...probeOf(state, attemptOf(task, 1 + (task.spec.retries ?? 0))), name: task.name };
-  checkSecrets(state, task);
+  const attempt = attemptOf(task, 1 + (task.spec.retries ?? 0));
+  if (task.internal.release) {
+    checkRelease(state, attempt, task.internal.release);
+    return;
+  }
+  const probe = { ...rowOf(state, attempt), name: task.name };
+  checkSecrets(state, probe);
   checkVolumesFit(state, probe, (volume) =>
     ahead.some(({ spec }) => spec.volumes?.some(({ name, readOnly }) => name === volume && !readOnly)),
   );
@@ -54,12 +61,15 @@ function admitTask(draft: Draft, incoming: Incoming, old: StoredTask | undefined
       `project ${project} has ${MOST_UNFINISHED} unfinished tasks: wait, or cancel some`,
     );
   const { now, backup } = momentOf(draft);
+  const release = spec.image === undefined ? admitRelease(draft, common, policy) : undefined;
+  const chart = release && chartStatusOf(draft, release);
   const task: StoredTask = {
     ...common,
-    status: { ...common.status, id: randomUUID(), phase: 'Queued', reason: 'it waits for its turn', attempt: 0 },
+    status: { ...common.status, id: randomUUID(), phase: 'Queued', reason: 'it waits for its turn', attempt: 0, chart },
     internal: {
       ...common.internal,
-      source: sourceOf(draft, common, 'spec.image', spec.image, project, policy),
+      source: spec.image === undefined ? undefined : sourceOf(draft, common, 'spec.image', spec.image, project, policy),
+      release,
       // Many come in the same millisecond, and a new leader's clock may be behind.
       order: ahead.reduce((last, { internal }) => Math.max(last, internal.order + 1 / 1024), now),
       dueAt: now,

@@ -3,10 +3,50 @@
 import type { State } from '../raft-view/state.js';
 import type { ImageSource } from '../resources/image-source.js';
 import { imageOf, type StoredModel } from '../resources/stored-model.js';
-import { guestsOf } from '../resources/stored-pool.js';
+import { type FunctionVersion, guestsOf } from '../resources/stored-pool.js';
+import type { Release, ReleasePod } from '../resources/stored-release.js';
 import { isFinished } from '../resources/task.js';
-import type { Template } from '../resources/template.js';
+import { type Template, templateSchema } from '../resources/template.js';
 import type { WeightSource } from '../resources/weights.js';
+
+type Loose = Partial<Omit<Template, 'image' | 'flavor'>> & { image?: string | undefined; flavor?: string | undefined };
+
+/** What stands for the flavor of a pod that has none. */
+const NO_FLAVOR = 'from-requests';
+
+export function podTemplate(
+  { images, flavor = NO_FLAVOR, secrets, graceMs, ...pod }: ReleasePod,
+  hostSelector?: Template['hostSelector'],
+): Template {
+  return {
+    image: images[0]?.name ?? '',
+    flavor,
+    // Its containers' own variables and files are in its `PodSpec`.
+    secrets: secrets.map((use, index) => ({ ...use, env: `SECRET_${index}` })),
+    stopGrace: `${graceMs / 1000}s`,
+    hostSelector: { ...pod.hostSelector, ...hostSelector },
+  };
+}
+
+/** Of a function or a task. With a chart it has the fields that hold for all pods, and the image and flavor of the lead. */
+export function templateOf(spec: Loose, release: Release | undefined): Template {
+  const lead = release?.pods.at(-1);
+  return templateSchema.parse(lead ? { ...podTemplate(lead), hostSelector: spec.hostSelector } : spec);
+}
+
+/** One for each image that it runs. */
+export function usesOf(
+  spec: Loose,
+  { source, release }: Pick<FunctionVersion, 'source' | 'release'>,
+): Pick<TemplateUse, 'spec' | 'source'>[] {
+  if (!release) return [{ spec: { ...spec, image: spec.image ?? '', flavor: spec.flavor ?? '' }, source }];
+  return release.pods.flatMap((pod) =>
+    pod.images.map(({ name: image, source, pullSecret }) => ({
+      spec: { ...podTemplate(pod), image, pullSecret },
+      source,
+    })),
+  );
+}
 
 export interface TemplateUse {
   /** Such as "function acme/hello". */
@@ -56,18 +96,16 @@ export function templateUses(state: State, project?: string): TemplateUse[] {
         ];
   return [
     ...functions.flatMap(({ id, row }) =>
-      row.internal.versions.map(({ spec, source }, index) => ({
-        user: `function ${id}`,
-        spec,
-        source,
-        live: index === 0 || row.status.versions[index]?.state === 'Serving',
-      })),
+      row.internal.versions.flatMap((version, index) => {
+        const live = index === 0 || row.status.versions[index]?.state === 'Serving';
+        return usesOf(version.spec, version).map((use) => ({ ...use, user: `function ${id}`, live }));
+      }),
     ),
     ...models.flatMap(({ id, row }) =>
       templatesOfModel(state, row).map((use) => ({ ...use, user: `model ${id}`, live: true })),
     ),
     ...tasks.flatMap(({ id, row }) =>
-      isFinished(row) ? [] : [{ user: `task ${id}`, spec: row.spec, source: row.internal.source, live: true }],
+      isFinished(row) ? [] : usesOf(row.spec, row.internal).map((use) => ({ ...use, user: `task ${id}`, live: true })),
     ),
   ];
 }

@@ -70,7 +70,7 @@ function checkToken(state: State, project: string | undefined, field: string, { 
 
 function foundAt(key: string, field: string, { pins }: Policy): FoundWeights {
   const pin = pins[key];
-  if (!pin || 'source' in pin)
+  if (!pin || 'source' in pin || 'release' in pin)
     throw new WeftError('unavailable', 'the record changed while its weights were looked up: try again');
   if ('files' in pin) return pin;
   const { code, detail, errors: [cause] = [] } = pin.problem;

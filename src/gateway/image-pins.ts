@@ -1,26 +1,22 @@
 import type { Pins, Target } from '../control/commands.js';
 import { allowanceOf, pinKey } from '../control/images.js';
 import { credentialsOf, valuesOf } from '../control/secrets.js';
+import { pullChart } from '../oci/chart-pull.js';
 import { resolveDigest } from '../oci/registry.js';
 import type { State } from '../raft-view/state.js';
-import { WeftError } from '../resources/errors.js';
+import type { Problem } from '../resources/errors.js';
 import { SYSTEM_PROJECT } from '../resources/image.js';
 import { parseReference, type RegistryReference } from '../resources/image-reference.js';
-import type { RegistryAccess } from '../resources/image-source.js';
+import type { ImageSource, RegistryAccess } from '../resources/image-source.js';
 import type { Manifest } from '../resources/manifest.js';
 import { recordId } from '../resources/stored.js';
 import type { Outbound } from '../runtime/outbound.js';
 import type { Keyring } from '../runtime/secrets.js';
-import { Notifier } from '../runtime/waiting.js';
-
-/** For all the images of one request. The client waits a little longer. */
-const LOOKUP_MS = 20_000;
-/** Each is a process, and one project's slow registry must not hold up the others. */
-const MOST_AT_ONCE = { all: 8, project: 3 };
+import { LOOKUP_MS, LookupTurns, noAnswerFrom } from './lookup-turns.js';
 
 const tables = { MicroVM: 'microvms', Function: 'functions', Task: 'tasks' } as const;
 
-type Pin = Pins[string];
+type Pin = { source: ImageSource } | { problem: Problem };
 
 interface Wanted extends Target {
   kind: string;
@@ -30,12 +26,14 @@ interface Wanted extends Target {
   pullSecret?: string | undefined;
 }
 
+type Asker = Pick<Wanted, 'owner' | 'pullSecret'>;
+
 /** The images that `record` names, but for those that are pinned already. */
 function wantedBy(state: State, record: Manifest): Wanted[] {
   const { kind, project, name } = record;
   if (record.kind === 'MicroVM' || record.kind === 'Function' || record.kind === 'Task') {
     const { image, pullSecret } = record.spec;
-    return image === state.get(tables[record.kind], recordId(record))?.row.spec.image
+    return image === undefined || image === state.get(tables[record.kind], recordId(record))?.row.spec.image
       ? []
       : [{ kind, project, name, image, pullSecret, owner: project ?? '' }];
   }
@@ -59,8 +57,8 @@ function wantedBy(state: State, record: Manifest): Wanted[] {
 
 /** Asks registries what references stand for. That is also the proof that a project may have the image. */
 export class ImagePins {
-  readonly #freed = new Notifier();
-  readonly #busy: string[] = [];
+  /** Each is a process. */
+  readonly #turns = new LookupTurns({ all: 8, project: 3 });
 
   constructor(
     private readonly view: State,
@@ -81,62 +79,60 @@ export class ImagePins {
     if (wanted.length === 0) return undefined;
     // The secret or the registry may have been written a moment ago, through another DC.
     await this.catchUp();
-    const signal = AbortSignal.timeout(LOOKUP_MS);
-    const lookups = new Map<string, Promise<Pin>>();
-    const pins = wanted.map(async (each) => {
-      const key = JSON.stringify([each.owner, each.image, each.pullSecret]);
-      const lookup =
-        lookups.get(key) ??
-        this.#lookUp(each.owner, each.reference, this.#accessFor(each, each.reference, records), signal);
-      lookups.set(key, lookup);
-      return [pinKey(each, each.image), await lookup];
-    });
-    return Object.fromEntries(await Promise.all(pins));
+    const lookUp = this.lookups(records, AbortSignal.timeout(LOOKUP_MS));
+    return Object.fromEntries(
+      await Promise.all(wanted.map(async (each) => [pinKey(each, each.image), await lookUp(each, each.reference)])),
+    );
+  }
+
+  /** For one request, which asks for each image once. */
+  lookups(
+    records: readonly Manifest[],
+    signal: AbortSignal,
+  ): (wanted: Asker & { image: string }, reference: RegistryReference) => Promise<Pin> {
+    const made = new Map<string, Promise<Pin>>();
+    return (wanted, reference) => {
+      const { host, repository } = reference;
+      const key = JSON.stringify([wanted.owner, wanted.image, wanted.pullSecret]);
+      const resolve = async (): Promise<Pin> => {
+        const digest = await resolveDigest(
+          reference,
+          this.#accessFor(wanted, reference, records),
+          this.tools,
+          signal,
+          this.outbound,
+        );
+        return { source: { digest, registry: { host, repository } } };
+      };
+      const lookup = made.get(key) ?? this.#turns.take(wanted.owner, signal, noAnswerFrom(host), resolve);
+      made.set(key, lookup);
+      return lookup;
+    };
+  }
+
+  pullChart(
+    asker: Asker,
+    reference: RegistryReference,
+    records: readonly Manifest[],
+    signal: AbortSignal,
+  ): Promise<Buffer> {
+    const access = this.#accessFor(asker, reference, records);
+    return pullChart({ reference, access, outbound: this.outbound, skopeo: this.tools.skopeo, signal });
   }
 
   /** Records of the same request come before those that are stored. */
-  #accessFor({ owner, pullSecret }: Wanted, { host }: RegistryReference, records: readonly Manifest[]): RegistryAccess {
-    const registry = records.filter((each) => each.kind === 'Registry').find(({ spec }) => spec.host === host);
-    const secret = records
+  secretOf(project: string, name: string, records: readonly Manifest[]): Record<string, string> | undefined {
+    const given = records
       .filter((each) => each.kind === 'Secret')
-      .find(({ project, name }) => project === owner && name === pullSecret);
-    return {
-      allowed: allowanceOf((registry ?? this.view.find('registries', 'host', host)[0]?.row)?.spec),
-      credentials: pullSecret
-        ? credentialsOf(secret?.spec.data ?? valuesOf(this.view, this.keyring, owner, pullSecret))
-        : undefined,
-    };
+      .find((each) => each.project === project && each.name === name);
+    return given?.spec.data ?? valuesOf(this.view, this.keyring, project, name);
   }
 
-  async #lookUp(
-    owner: string,
-    reference: RegistryReference,
-    access: RegistryAccess,
-    signal: AbortSignal,
-  ): Promise<Pin> {
-    const { host, repository } = reference;
-    const late = {
-      problem: new WeftError('registry_unreachable', `${host} did not answer within ${LOOKUP_MS / 1000} s`).toProblem(),
+  #accessFor({ owner, pullSecret }: Asker, { host }: RegistryReference, records: readonly Manifest[]): RegistryAccess {
+    const registry = records.filter((each) => each.kind === 'Registry').find(({ spec }) => spec.host === host);
+    return {
+      allowed: allowanceOf((registry ?? this.view.find('registries', 'host', host)[0]?.row)?.spec),
+      credentials: pullSecret ? credentialsOf(this.secretOf(owner, pullSecret, records)) : undefined,
     };
-    const takeTurn = (): boolean =>
-      this.#busy.length < MOST_AT_ONCE.all &&
-      this.#busy.filter((each) => each === owner).length < MOST_AT_ONCE.project &&
-      this.#busy.push(owner) > 0;
-    if (!(await this.#freed.until(takeTurn, LOOKUP_MS, signal))) return late;
-    try {
-      return {
-        source: {
-          digest: await resolveDigest(reference, access, this.tools, signal, this.outbound),
-          registry: { host, repository },
-        },
-      };
-    } catch (error) {
-      if (signal.aborted) return late;
-      if (error instanceof WeftError) return { problem: error.toProblem() };
-      throw error;
-    } finally {
-      this.#busy.splice(this.#busy.indexOf(owner), 1);
-      this.#freed.notify();
-    }
   }
 }

@@ -12,9 +12,10 @@ import { imageKind } from '../resources/image.js';
 import type { Blob, ImageSource } from '../resources/image-source.js';
 import { collectionPath, recordSchema } from '../resources/kind.js';
 import { nameSchema } from '../resources/names.js';
-import { parseDuration, parseSize, roundSize } from '../resources/quantity.js';
+import { parseDuration, parseSize } from '../resources/quantity.js';
 import { validate } from '../resources/validation.js';
 import { randomId } from '../runtime/secrets.js';
+import { checkBlobRoom } from './chart-store.js';
 import type { Call, Operation, Reply } from './operation.js';
 
 /** Each takes up to `limits.archive` of this appliance's disk. */
@@ -74,7 +75,7 @@ function twinOf({ services, project = '' }: Call, digest: string, stored: readon
 async function importImage(call: Call): Promise<Reply> {
   const { project = '', name, incoming, outgoing } = call;
   const { config, blobs, view } = call.services;
-  const { archive, projectBlobs, requestTime } = config.limits;
+  const { archive, requestTime } = config.limits;
   validate(z.object({ name: nameSchema }), { name });
   requireProject(view, project);
   call.takeTime();
@@ -83,12 +84,7 @@ async function importImage(call: Call): Promise<Reply> {
   outgoing.on('close', () => left.abort());
   const file = join(uploadsFolder(config), randomId());
   const store = async (digest: string, bytes: number): Promise<ImageSource> => {
-    const usedBytes = stored.reduce((sum, blob) => sum + blob.bytes, 0);
-    if (usedBytes + bytes > parseSize(projectBlobs))
-      throw new WeftError(
-        'quota_exceeded',
-        `project ${project} may store ${projectBlobs} of images and results, and has ${roundSize(usedBytes)}: remove some, and allow ten minutes for that to count`,
-      );
+    checkBlobRoom(config.limits, project, stored, bytes);
     await checkArchive(file, left.signal);
     return { digest, blob: await blobs.write(project, file, left.signal) };
   };

@@ -1,6 +1,7 @@
 import { kinds } from '../resources/kinds.js';
 import { auditRoutes } from './audit-routes.js';
 import { backupRoutes } from './backup-routes.js';
+import { chartRoutes } from './chart-routes.js';
 import { clusterRoutes } from './cluster-routes.js';
 import { eventRoutes } from './event-routes.js';
 import { fleetRoutes } from './fleet-routes.js';
@@ -46,6 +47,7 @@ export function allOperations(): Operation[] {
     ...eventRoutes(),
     ...auditRoutes(),
     ...imageRoutes(),
+    ...chartRoutes(),
     ...lockRoutes(),
     ...manifestRoutes(),
   ];

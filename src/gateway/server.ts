@@ -15,6 +15,7 @@ import { openFrontDoors } from '../serving/front-doors.js';
 import type { EnginePath, StoredPath, WarmPath } from '../serving/paths.js';
 import { createApp } from './app.js';
 import { BodyDeadlines } from './body-deadlines.js';
+import { ChartPins } from './chart-pins.js';
 import { acceptConnections, type Handlers, refuseConnection } from './connections.js';
 import { serveConsole } from './console-files.js';
 import { admitOrigins, gatewayOrigins } from './cross-origin.js';
@@ -38,7 +39,7 @@ export function startGateway(
     models,
     ...parts
   }: Omit<Services, 'tokens' | 'pins'> & {
-    tools: { skopeo: string };
+    tools: { skopeo: string; findHelm(): Promise<string> };
     paths: { warm: WarmPath & EnginePath; stored: StoredPath };
     models: { remotes: RemoteModels; metering: Metering };
   },
@@ -92,10 +93,11 @@ export function startGateway(
     const catchUp = (): Promise<unknown> => parts.replica.catchUp();
     const images = new ImagePins(parts.view, parts.pki.keyring, tools, outbound, catchUp);
     const weights = new WeightPins(parts.view, parts.pki.keyring, outbound, catchUp);
+    const charts = new ChartPins(parts, images, tools.findHelm);
     const pins: Services['pins'] = {
       async pin(records) {
-        const [ofImages, ofWeights] = await Promise.all([images.pin(records), weights.pin(records)]);
-        return ofWeights ? { ...ofImages, ...ofWeights } : ofImages;
+        const found = await Promise.all([images.pin(records), weights.pin(records), charts.pin(records)]);
+        return found.some(Boolean) ? Object.assign({}, ...found) : undefined;
       },
     };
     const tokens = new TokenVerifier(oidc, jwks, parts.pki.adminPublicKey, parts.replica);

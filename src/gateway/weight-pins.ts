@@ -11,13 +11,10 @@ import { recordId } from '../resources/stored.js';
 import type { WeightSource } from '../resources/weights.js';
 import type { Outbound } from '../runtime/outbound.js';
 import type { Keyring } from '../runtime/secrets.js';
-import { Notifier } from '../runtime/waiting.js';
 import { FileServer, type ServerAccess } from '../weights/file-server.js';
 import { lookUp, urlOf } from '../weights/look-up.js';
+import { LOOKUP_MS, LookupTurns, noAnswerFrom } from './lookup-turns.js';
 
-/** For all the sources of one request. The client waits a little longer. */
-const LOOKUP_MS = 20_000;
-/** One project's slow server must not hold up the others. */
 const MOST_AT_ONCE = { all: 24, project: 6 };
 /** What one request finds goes to the leader whole, and into rows twice or more. */
 const MOST_BYTES = 1.5 * MiB;
@@ -45,8 +42,7 @@ function wantedBy(state: State, records: readonly Manifest[]): Map<string, Wante
 
 /** Asks servers which files the sources of models stand for. */
 export class WeightPins {
-  readonly #freed = new Notifier();
-  readonly #busy: Wanted['project'][] = [];
+  readonly #turns = new LookupTurns(MOST_AT_ONCE);
 
   constructor(
     private readonly view: State,
@@ -99,29 +95,9 @@ export class WeightPins {
   async #lookUp(wanted: Wanted, records: readonly Manifest[], signal: AbortSignal): Promise<Pins[string]> {
     const { project, source, commit } = wanted;
     const url = new URL(urlOf(source));
-    const late = {
-      problem: new WeftError(
-        'registry_unreachable',
-        `${url.host} did not answer within ${LOOKUP_MS / 1000} s`,
-      ).toProblem(),
-    };
-    const takeTurn = (): boolean =>
-      this.#busy.length < MOST_AT_ONCE.all &&
-      this.#busy.filter((each) => each === project).length < MOST_AT_ONCE.project &&
-      this.#busy.push(project) > 0;
-    if (signal.aborted || !(await this.#freed.until(takeTurn, LOOKUP_MS, signal))) return late;
-    let server: FileServer | undefined;
-    try {
-      server = new FileServer(url, this.#accessFor(wanted, records), this.outbound);
-      return await lookUp(source, server, signal, commit);
-    } catch (error) {
-      if (signal.aborted) return late;
-      if (error instanceof WeftError) return { problem: error.toProblem() };
-      throw error;
-    } finally {
-      this.#busy.splice(this.#busy.indexOf(project), 1);
-      this.#freed.notify();
-      await server?.stop();
-    }
+    return this.#turns.take(project, signal, noAnswerFrom(url.host), async () => {
+      const server = new FileServer(url, this.#accessFor(wanted, records), this.outbound);
+      return lookUp(source, server, signal, commit).finally(() => server.stop());
+    });
   }
 }

@@ -10,6 +10,7 @@ import {
   hasEnded,
   type Instance,
   type Launch,
+  sourcesOf,
   weightsKeyOf,
 } from '../resources/guest.js';
 import type { ImageSource } from '../resources/image-source.js';
@@ -24,6 +25,7 @@ import { heldState } from './held.js';
 import { Leases } from './leases.js';
 import { takeOver } from './left-behind.js';
 import { dueToBoot, type Holding, type HostAction, planHost, reportOn } from './plan.js';
+import { foldersBefore, releaseLeads } from './pods.js';
 import { Preparations, type Sources } from './preparations.js';
 import type { ReplicaGate, ReplicaSource, RunningReplica } from './replica-source.js';
 import { type Restart, restartAfter } from './restarts.js';
@@ -165,7 +167,7 @@ export class Guests implements Running, ReplicaSource {
   }
 
   imagesInUse(): ImageSource[] {
-    return this.#launches().flatMap(({ source, driver }) => [source ?? [], driver ?? []].flat());
+    return this.#launches().flatMap(sourcesOf);
   }
 
   weightsInUse(): string[] {
@@ -214,11 +216,14 @@ export class Guests implements Running, ReplicaSource {
     const mostBooting = availableParallelism() * (this.options.machine.accelerator.kind === 'kvm' ? 4 : 1);
     this.#preparations.keep(dueToBoot(assignments, this.holdings()).map(({ instance }) => instance));
     const mayBoot = (instance: Instance): boolean =>
-      this.#preparations.resultOf(instance.id) !== undefined && this.#leases.allows(instance);
+      this.#preparations.resultOf(instance.id) !== undefined &&
+      this.#leases.allows(instance) &&
+      foldersBefore(this.#slots, instance.launch) !== undefined;
     const resumes = ({ launch }: Instance): boolean => this.#snapshots.resumes(launch);
     for (const action of planHost(assignments, this.holdings(), mostBooting, mayBoot, resumes)) this.#begin(action);
     for (const { uid, instance, config } of assignments)
       if (instance && config) this.find(uid, instance.id)?.link.configure(config);
+    releaseLeads(this.#slots);
     this.changed.notify();
   }
 
@@ -251,6 +256,7 @@ export class Guests implements Running, ReplicaSource {
   async #launch(slot: Slot, { uid, instance }: Extract<HostAction, { act: 'launch' }>): Promise<void> {
     const materials = this.#preparations.resultOf(instance.id);
     if (!materials) return;
+    if ('pod' in materials && materials.pod) materials.pod.earlier = foldersBefore(this.#slots, instance.launch) ?? [];
     const restarts = slot.guest?.instance === instance.id ? this.#restarts.get(slot.guest)?.restarts : undefined;
     slot.launching = {
       instance: instance.id,

@@ -15,8 +15,8 @@ export interface CheckFailure {
   silent: boolean;
 }
 
-function judge(status: number): string | undefined {
-  return status >= 200 && status < 300 ? undefined : `answered ${status}`;
+function judge(status: number, mayRedirect = false): string | undefined {
+  return status >= 200 && status < (mayRedirect ? 400 : 300) ? undefined : `answered ${status}`;
 }
 
 async function overHttp2(socket: Socket, path: string): Promise<string | undefined> {
@@ -39,7 +39,7 @@ async function overHttp2(socket: Socket, path: string): Promise<string | undefin
 export async function checkHealth(
   socket: Socket,
   path: string,
-  { protocol, healthTimeoutMs }: Serve,
+  { protocol, healthTimeoutMs, healthMayRedirect }: Serve,
 ): Promise<CheckFailure | undefined> {
   let silent = false;
   const timer = setTimeout(() => {
@@ -50,7 +50,7 @@ export async function checkHealth(
     await once(socket, 'connect');
     if (protocol === 'grpc') return overHttp2(socket, path);
     const answer = await askGuest(socket, { method: 'GET', path, headers: ['user-agent', 'weft-health-check'] });
-    return judge(answer.resume().statusCode ?? 0);
+    return judge(answer.resume().statusCode ?? 0, healthMayRedirect);
   };
   const problem = await ask().catch((error) => `failed: ${messageOf(error)}`);
   clearTimeout(timer);

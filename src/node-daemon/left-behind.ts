@@ -19,7 +19,8 @@ export async function takeOver(
   }
   // One that vanished without a word went down with its host.
   await releaseGuest(dir, machine);
-  if (!record?.launch.task) return undefined;
+  // A pod that was launched again would have no links to the pods after it.
+  if (!record?.launch.task && !record?.launch.pod) return undefined;
   const failed: GuestRecord = { ...record, outcome: { phase: 'failed', reason: 'its host went down while it ran' } };
   // If the disk is full, the next daemon comes to the same end.
   await writeGuestRecord(dir, failed).catch(() => {});

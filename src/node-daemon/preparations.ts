@@ -1,7 +1,9 @@
 import type { ImageCache, RootImage } from '../oci/image-cache.js';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { type Instance, type Supplies, weightsKeyOf } from '../resources/guest.js';
-import type { ImageSource } from '../resources/image-source.js';
+import type { ImageSource, RegistryAccess } from '../resources/image-source.js';
+import { podSpecSchema } from '../resources/pod.js';
+import { validate } from '../resources/validation.js';
 import { pause } from '../runtime/waiting.js';
 import type { BootFiles } from '../vmm/boot-files.js';
 import type { Materials } from '../vmm/guest-setup.js';
@@ -132,6 +134,7 @@ export class Preparations {
     const mustAsk =
       lacksWeights ||
       needsKey ||
+      launch.pod !== undefined ||
       launch.secrets.length > 0 ||
       [source, driver].some((each) => each?.registry && !cache.has(each));
     const supplies: Supplies = mustAsk
@@ -143,27 +146,39 @@ export class Preparations {
     );
     if ((needsKey && !engineKey) || (lacksWeights && files.length === 0))
       throw new WeftError('unavailable', 'the appliance that answered has a release that cannot run models');
-    const acquire = async (source: ImageSource, which: 'image' | 'driver'): Promise<RootImage> => {
+    const acquire = async (source: ImageSource, access: RegistryAccess, title = ''): Promise<RootImage> => {
       const image = await cache.acquire({
         project: launch.project,
         source,
-        access: supplies[which],
+        access,
         openBlob: (reading) => supplier.archive(id, source.blob?.id ?? '', reading),
-        onProgress: (text) => onProgress(which === 'driver' ? `driver image: ${text}` : text),
+        onProgress: (text) => onProgress(title + text),
         signal,
       });
       // From here on it is kept because its instance is assigned to this host.
       image.release();
       return image;
     };
-    const root = source ? await acquire(source, 'image') : builtIn.get(launch.image);
-    if (!root) throw new WeftError('invalid', `this host has no built-in image ${launch.image}`);
-    const driverDisk = driver && (await acquire(driver, 'driver')).disk;
+    const builtInImage = (name: string): Pick<RootImage, 'disk' | 'config'> => {
+      const image = builtIn.get(name);
+      if (!image) throw new WeftError('invalid', `this host has no built-in image ${name}`);
+      return image;
+    };
+    const root = source ? await acquire(source, supplies.image) : builtInImage(launch.image);
+    const driverDisk = driver && (await acquire(driver, supplies.driver, 'driver image: ')).disk;
+    const pod: Materials['pod'] = launch.pod && {
+      spec: validate(podSpecSchema, JSON.parse(supplies.pod?.spec ?? '{}')),
+      images: [],
+    };
+    for (const [index, { name, source }] of (launch.pod?.images ?? []).entries())
+      pod?.images.push(
+        source ? await acquire(source, supplies.pod?.images[index] ?? {}, `${name}: `) : builtInImage(name),
+      );
     const weightsDisk =
       set &&
       (await weights.acquire({ key: set, files, onProgress, signal }).catch((error) => {
         throw this.#unlessStalled(preparation, set, error);
       }));
-    return { rootDisk: root.disk, imageConfig: root.config, driverDisk, weightsDisk, secrets, engineKey };
+    return { rootDisk: root.disk, imageConfig: root.config, driverDisk, weightsDisk, secrets, engineKey, pod };
   }
 }

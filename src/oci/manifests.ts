@@ -20,7 +20,7 @@ const descriptorSchema = z.object({
 });
 export type Descriptor = z.output<typeof descriptorSchema>;
 
-const manifestSchema = z.object({
+export const manifestSchema = z.object({
   config: descriptorSchema,
   layers: z
     .array(descriptorSchema)

@@ -48,7 +48,10 @@ export function resolveDigest(
   });
 }
 
-async function readManifest(skopeo: Skopeo, { tag = 'latest', digest }: Partial<RegistryReference>): Promise<Buffer> {
+export async function readManifest(
+  skopeo: Skopeo,
+  { tag = 'latest', digest }: Partial<RegistryReference>,
+): Promise<Buffer> {
   let received = 0;
   skopeo.relay.onBytes = (count) => {
     received += count;

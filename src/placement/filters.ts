@@ -73,6 +73,7 @@ const filters: Filter[] = [
     replica && !info.proxies ? 'with no proxy for replicas or tasks (an old release, or its port is taken)' : undefined,
   ({ info }, { engine, weights }) =>
     (engine || weights) && info.weightCache === undefined ? 'with a release that cannot run models' : undefined,
+  ({ info }, { pod }) => (pod && !info.pods ? 'with a release that cannot run charts' : undefined),
   ({ info }, { build }) => (build && !info.builds?.includes(build) ? `with no build of ${build}` : undefined),
   ({ info }, { home }) => (info.cordoned && !home ? 'cordoned' : undefined),
   ({ info }, { home }) => (info.hold && !home ? `under hold ${info.hold}` : undefined),

@@ -36,6 +36,8 @@ export interface HostInfo {
   hypervisor: string | undefined;
   /** Whether its release can run replicas. */
   proxies?: boolean;
+  /** Whether its release can run the pods of a chart. */
+  pods?: boolean;
   /** Its room for weights, in bytes. Undefined if its release cannot run models. */
   weightCache?: number | undefined;
   /** If it is an HGX board: whether all its cards and NVSwitches can go to one guest. */
@@ -59,6 +61,7 @@ export interface Request {
   leaving?: string | undefined;
   plainHostsOnly?: boolean;
   replica?: boolean;
+  pod?: boolean | undefined;
   /** Whether it needs an engine key. A host of an older release would start it with none. */
   engine?: boolean | undefined;
   /** The engine that its host must have a build of. */
@@ -139,6 +142,7 @@ export function hostInfoOf(
     hold: holdOn({ name, spec }, holds),
     builds: spec.engineBuilds && Object.keys(spec.engineBuilds),
     hypervisor: status.hypervisor,
+    pods: status.release !== undefined,
     proxies: status.proxyPort !== undefined,
     weightCache: status.weightCache === undefined ? undefined : parseSize(status.weightCache),
     board: !status.nvSwitches ? undefined : status.boardProblem ? 'incomplete' : 'whole',

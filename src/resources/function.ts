@@ -1,9 +1,10 @@
 import { z } from 'zod';
+import { chartStatusSchema, checkImageOrChart, imageOrChartFields } from './chart.js';
 import { commonStatus, declareKind, type RecordOf } from './kind.js';
-import { portSchema, urlPathSchema } from './names.js';
+import { nameSchema, portSchema, urlPathSchema } from './names.js';
 import { duration } from './quantity.js';
 import { rateSchema } from './rate.js';
-import { azsSchema, templateFields, withCommandChecks } from './template.js';
+import { azsSchema, withCommandChecks } from './template.js';
 
 const scale = z
   .strictObject({
@@ -26,7 +27,8 @@ const health = z.strictObject({
 
 const spec = withCommandChecks(
   z.strictObject({
-    ...templateFields,
+    ...imageOrChartFields,
+    service: nameSchema.optional().describe('With a chart: the Service that takes the calls, at its `port`.'),
     azs: azsSchema,
     port: portSchema,
     protocol: z.enum(['http', 'grpc']).default('http').describe('What the port speaks: HTTP/1.1, or gRPC without TLS.'),
@@ -39,7 +41,7 @@ const spec = withCommandChecks(
     rateLimit: rateSchema.optional().describe('For all callers together.'),
     callerRateLimit: rateSchema.optional().describe('For each user or API key.'),
   }),
-);
+).check(checkImageOrChart('service'));
 
 export const functionKind = declareKind({
   name: 'Function',
@@ -57,6 +59,7 @@ export const functionKind = declareKind({
     reason: z.string().optional().describe('Why a replica or a new version does not come up.'),
     ready: z.int().describe('Replicas that take calls.'),
     replicas: z.int().describe('With those that are starting.'),
+    chart: chartStatusSchema.optional(),
     versions: z
       .array(
         z.object({
@@ -73,7 +76,7 @@ export const functionKind = declareKind({
     PHASE: phase,
     READY: `${ready}/${replicas}`,
     VERSION: versions.find(({ state }) => state === 'Serving')?.number,
-    IMAGE: image,
+    IMAGE: image ?? versions[0]?.image,
     FLAVOR: flavor,
     REASON: reason,
   }),

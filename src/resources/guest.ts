@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import { pciAddressSchema } from './gpu.js';
-import { imageSourceSchema, registryAccessSchema } from './image-source.js';
+import { type ImageSource, imageSourceSchema, registryAccessSchema } from './image-source.js';
 import { nameSchema, portSchema } from './names.js';
 import { weightSupplySchema } from './weights.js';
 
@@ -18,6 +18,8 @@ const serveSchema = z.object({
   protocol: z.enum(['http', 'grpc']),
   /** Without one, it is healthy while it listens. */
   healthPath: z.string().optional(),
+  /** Whether 3xx counts as healthy too, as for a chart's probe. */
+  healthMayRedirect: z.boolean().optional(),
   healthTimeoutMs: z.int(),
   /** Set if it may start from a snapshot, or leave one. It changes with the image, the spec and the secrets. */
   snapshot: idSchema.optional(),
@@ -100,9 +102,25 @@ export const launchSchema = z.object({
   projectUid: idSchema.optional(),
   /** What makes an instance a task's. It is never launched twice. */
   task: z.object({ resultsBytes: z.int() }).optional(),
+  /** Set if it runs a pod of a chart in place of its command. The host asks for the containers at each boot. */
+  pod: z
+    .object({
+      /** The same for the pods that were placed together. */
+      release: idSchema,
+      index: z.int().min(0),
+      count: z.int().min(1),
+      job: z.boolean(),
+      images: z.array(z.object({ name: z.string(), source: imageSourceSchema.optional() })),
+    })
+    .optional(),
 });
 
 export type Launch = z.output<typeof launchSchema>;
+
+/** All the images that a launch boots from, but for built-in ones. */
+export function sourcesOf({ source, driver, pod }: Pick<Launch, 'source' | 'driver' | 'pod'>): ImageSource[] {
+  return [source, driver, ...(pod?.images ?? []).map((image) => image.source)].flatMap((each) => each ?? []);
+}
 
 /** The name under which a host keeps and reports a launch's weights. */
 export function weightsKeyOf({ weights, projectUid }: Pick<Launch, 'weights' | 'projectUid'>): string | undefined {
@@ -208,6 +226,8 @@ export const suppliesSchema = z.object({
   engineKey: z.string().optional(),
   /** If the host asked for them. */
   weights: z.array(weightSupplySchema).optional(),
+  /** `spec` is a `PodSpec` in JSON. `images` are in the order of the launch's. */
+  pod: z.object({ spec: z.string(), images: z.array(registryAccessSchema) }).optional(),
 });
 
 export type Supplies = z.output<typeof suppliesSchema>;

@@ -6,6 +6,7 @@ import type { Launch, Serve, Serving } from './guest.js';
 import type { ImageSource } from './image-source.js';
 import type { Stored } from './kind.js';
 import type { MicroVM } from './microvm.js';
+import type { Release } from './stored-release.js';
 import type { Template } from './template.js';
 import type { WeightSet } from './weights.js';
 
@@ -14,6 +15,7 @@ export interface FunctionVersion {
   spec: FunctionRecord['spec'];
   /** What `spec.image` was pinned to. A built-in image has none. */
   source?: ImageSource | undefined;
+  release?: Release | undefined;
   /** Whether it ever took the calls. */
   served?: true | undefined;
 }
@@ -41,7 +43,9 @@ export interface PoolGuest {
   setup?: string | undefined;
   template: Template & Pick<MicroVM['spec'], 'volumes' | 'config'>;
   source?: ImageSource | undefined;
-  serve: Pick<Serve, 'port' | 'healthPath' | 'healthTimeoutMs' | 'keyVariable'>;
+  serve: Pick<Serve, 'port' | 'healthPath' | 'healthMayRedirect' | 'healthTimeoutMs' | 'keyVariable'>;
+  /** With one, `template` is that of its lead. */
+  release?: Release | undefined;
   weights?: Launch['weights'];
   /** The option that tells its command the number of GPUs. That is known only at a start, since a flavor can change. */
   gpusOption?: string | undefined;

@@ -2,6 +2,7 @@
 
 import type { Blob, ImageSource } from './image-source.js';
 import type { Stored } from './kind.js';
+import type { Release } from './stored-release.js';
 import { isFinished, type taskKind } from './task.js';
 
 /** Times are milliseconds since 1970. */
@@ -10,6 +11,7 @@ export type StoredTask = Stored<
   {
     /** What `spec.image` was pinned to. A built-in image has none. */
     source?: ImageSource | undefined;
+    release?: Release | undefined;
     /** Its place in the queue, which a retry keeps. */
     order: number;
     /** From when its next attempt may start, and its queue time counts. */

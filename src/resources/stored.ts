@@ -8,6 +8,7 @@ import type { Kinds, Plural } from './kinds.js';
 import { apiKeyIndexes, type StoredApiKey } from './stored-api-key.js';
 import { modelIndexes, type StoredModel } from './stored-model.js';
 import { functionIndexes, type Membership, type StoredFunction, type StoredPool } from './stored-pool.js';
+import type { PodRole } from './stored-release.js';
 import { type StoredTask, taskIndexes } from './stored-task.js';
 import { type StoredUsage, usageIndexes } from './stored-usage.js';
 
@@ -105,6 +106,7 @@ export type StoredMicroVm = Stored<
     /** Set if a controller runs it, and so no user may change it. */
     owner?: Owner;
     replica?: Membership;
+    pod?: PodRole;
   }
 >;
 
@@ -196,6 +198,11 @@ export function hasDnsName({ status, spec, internal }: StoredMicroVm): boolean {
   return status.phase === 'Running' || (status.phase === 'Unknown' && spec.onHostLoss === 'stay');
 }
 
+/** Whether it is a replica, or a pod of one. */
+export function isPooled({ internal: { replica, owner } }: StoredMicroVm): boolean {
+  return replica !== undefined || owner?.kind === 'Function';
+}
+
 /** Whether a gateway may send it calls. */
 export function isRoutable({ status, internal: { replica, goal, claim } }: StoredMicroVm): boolean {
   return (
@@ -218,6 +225,8 @@ export const indexes = {
       vm.spec.volumes?.length || vm.internal.claim?.instance?.launch.volumes.length ? vm.project : undefined,
     owner: (vm) => vm.internal.owner?.uid,
     pool: (vm) => vm.internal.replica?.pool,
+    release: (vm) => vm.internal.pod?.release,
+    pod: (vm) => vm.internal.pod && 'yes',
     leasedOn: ({ internal: { claim } }) => (claim?.instance?.leaseMs ? claim.host : undefined),
     leased: (vm) => (vm.internal.claim?.instance?.leaseMs ? 'yes' : undefined),
   },

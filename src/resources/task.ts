@@ -1,8 +1,9 @@
 import { z } from 'zod';
+import { chartStatusSchema, checkImageOrChart, describeChart, imageOrChartFields } from './chart.js';
 import { taskFolders } from './guest.js';
 import { commonStatus, declareKind, type RecordOf } from './kind.js';
 import { duration, size } from './quantity.js';
-import { azsSchema, templateFields, volumeUsesSchema, withCommandChecks } from './template.js';
+import { azsSchema, volumeUsesSchema, withCommandChecks } from './template.js';
 
 export const DEFAULT_MAX_QUEUE_TIME = '3d';
 export const MOST_RETRIES = 100;
@@ -32,7 +33,7 @@ export const taskKind = declareKind({
   access: { read: 'viewer', write: 'member', delete: 'member' },
   spec: withCommandChecks(
     z.strictObject({
-      ...templateFields,
+      ...imageOrChartFields,
       azs: azsSchema,
       volumes: volumeUsesSchema,
       retries: z.int().min(0).max(MOST_RETRIES).optional().describe('How often to try again. Default: 0.'),
@@ -44,7 +45,7 @@ export const taskKind = declareKind({
         .optional()
         .describe("How much of its results folder is kept, as a tar. Default and most: the cluster's limit."),
     }),
-  ),
+  ).check(checkImageOrChart()),
   status: z.object({
     ...commonStatus,
     id: z.uuid().describe('Its NVCT_TASK_ID.'),
@@ -59,12 +60,13 @@ export const taskKind = declareKind({
     launchedAt: z.iso.datetime().optional().describe('When it was given a host.'),
     startedAt: z.iso.datetime().optional().describe('When its command was first seen to run.'),
     finishedAt: z.iso.datetime().optional(),
+    chart: chartStatusSchema.optional(),
     results: results.optional().describe('Present once the attempt is over.'),
   }),
   columns: ({ image, flavor }, status) => ({
     PHASE: status.phase,
     PROGRESS: status.progress === undefined ? undefined : `${status.progress}%`,
-    IMAGE: image,
+    IMAGE: status.chart ? describeChart(status.chart) : image,
     FLAVOR: flavor,
     HOST: status.host,
     ATTEMPT: status.attempt > 1 ? status.attempt : undefined,

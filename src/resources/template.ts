@@ -90,7 +90,9 @@ export const azsSchema = z
   .optional()
   .describe('Only hosts of these AZs. Default: any.');
 
-export function withCommandChecks<Spec extends z.ZodType<Template>>(spec: Spec): Spec {
+export function withCommandChecks<Spec extends z.ZodType<Pick<Template, 'entrypoint' | 'command' | 'env'>>>(
+  spec: Spec,
+): Spec {
   return spec
     .refine(({ entrypoint = [], command = [] }) => [...entrypoint, ...command][0] !== '', {
       path: ['command'],

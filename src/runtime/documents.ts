@@ -1,9 +1,9 @@
 // The one reader of files that people write: YAML or JSON, in UTF-8 or UTF-16.
 import { createReadStream } from 'node:fs';
-import { Composer, type Document, isMap, isNode, isScalar, isSeq, Parser, parseDocument } from 'yaml';
+import { Composer, type Document, isMap, isNode, isScalar, isSeq, Parser, parseDocument, visit } from 'yaml';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { formatSize } from '../resources/quantity.js';
-import type { Flaw, Path } from './loose-input.js';
+import { BOOLEANS, type Flaw, type Path } from './loose-input.js';
 
 const MOST_NESTING = 64;
 const MOST_ALIASES = 10_000;
@@ -22,6 +22,8 @@ export interface Piece {
   value: unknown;
   /** "FILE:LINE" of what is at `path`, or of the nearest thing above it. */
   place(path: Path): string;
+  /** What is at `path`, with numbers and booleans, for a part that no schema describes. */
+  typed(path: Path): unknown;
 }
 
 export function describeFlaws(piece: Piece, flaws: readonly Flaw[], under: Path = []): string[] {
@@ -75,6 +77,19 @@ function offsetIn(document: Document, path: Path): number {
   return offset;
 }
 
+/** Only scalars without quotes change. */
+function typedIn(original: Document, path: Path): unknown {
+  const document = original.clone();
+  visit(document, {
+    Scalar(key, scalar) {
+      if (key === 'key' || scalar.type !== 'PLAIN' || scalar.tag || typeof scalar.value !== 'string') return;
+      const isNumber = /^[-+]?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?$/.test(scalar.value);
+      scalar.value = isNumber ? Number(scalar.value) : (BOOLEANS.get(scalar.value.toLowerCase()) ?? scalar.value);
+    },
+  });
+  return path.reduce<unknown>((value, step) => Object(value)[step], document.toJS({ maxAliasCount: MOST_ALIASES }));
+}
+
 /** The pieces of a file, one at a time, so that only one is ever parsed in memory. Empty documents are left out. */
 export function* readPieces(name: string, text: string): Generator<Piece> {
   const at = (offset: number): string => {
@@ -85,8 +100,10 @@ export function* readPieces(name: string, text: string): Generator<Piece> {
   const fail = (offset: number, message: string): WeftError => new WeftError('invalid', `${at(offset)}: ${message}`);
   const json = /^\s*[[{]/.test(text) ? readJson(text, fail) : undefined;
   if (json) {
-    for (const { value, start, end } of json)
-      yield { value, place: (path) => at(start + offsetIn(parseDocument(text.slice(start, end), yamlOptions), path)) };
+    for (const { value, start, end } of json) {
+      const parsed = (): Document => parseDocument(text.slice(start, end), yamlOptions);
+      yield { value, place: (path) => at(start + offsetIn(parsed(), path)), typed: (path) => typedIn(parsed(), path) };
+    }
     return;
   }
   for (const [start, end] of cutLongList(text)) {
@@ -122,7 +139,7 @@ export function* readPieces(name: string, text: string): Generator<Piece> {
       }
       if (isTooDeep(value, 0))
         throw fail(start + offsetIn(document, []), `it is nested deeper than ${MOST_NESTING} levels`);
-      if (value !== null && value !== '') yield { value, place };
+      if (value !== null && value !== '') yield { value, place, typed: (path) => typedIn(document, path) };
     }
   }
 }

@@ -6,7 +6,9 @@ type JsonSchema = z.core.JSONSchema.JSONSchema;
 export type Path = (string | number)[];
 export type Flaw = FieldError & { path: Path };
 
-const BOOLEANS = new Map(Object.entries({ true: true, yes: true, on: true, false: false, no: false, off: false }));
+export const BOOLEANS = new Map(
+  Object.entries({ true: true, yes: true, on: true, false: false, no: false, off: false }),
+);
 
 function editDistance(a: string, b: string): number {
   let row = Array.from({ length: b.length + 1 }, (_, at) => at);

@@ -7,6 +7,7 @@ import { type Pulse, startPulse } from './pulse.js';
 
 /** What each thread runs. The appliance's bundle keeps a file at each of these paths. */
 export const THREAD_FILES = {
+  chart: 'dist/charts/thread-main.js',
   dns: 'dist/dns-server/thread-main.js',
   tls: 'dist/gateway/tls-thread-main.js',
 } as const;

@@ -14,7 +14,7 @@ export interface FetchOptions {
   signal?: AbortSignal;
 }
 
-function cacheFolder(): string {
+export function cacheFolder(): string {
   return join(userFolder('CACHE'), 'programs-v1');
 }
 

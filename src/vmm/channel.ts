@@ -1,7 +1,7 @@
 // The host's half of the protocol with images/init/. A guest may outlive the release that booted it, so each line
 // starts with a version. Stream 0 is the guest itself, and every other is a session.
 //
-//   host to guest   0: hello | run STEP... | resume STEP... | config REVISION KEY VALUE... | stop | poweroff
+//   host to guest   0: hello | run STEP... | resume STEP... | config REVISION KEY VALUE... | proceed | stop | poweroff
 //                   N: exec FIELD... | connect PORT | in BYTES | eof | resize ROWS COLUMNS | credit COUNT | close
 //   guest to host   0: waiting | running | ready | exited CODE | failed REASON | configured REVISION | resumed
 //                   N: opened | refused REASON | out BYTES | err BYTES | eof | credit COUNT | exit CODE

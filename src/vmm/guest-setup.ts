@@ -7,6 +7,7 @@ import type { ImageConfig } from '../resources/image-source.js';
 import { weightFolders } from '../resources/weights.js';
 import type { Fields } from './channel.js';
 import type { Link } from './guest-network.js';
+import { type PodMaterials, podSteps } from './pod-setup.js';
 
 const DEFAULT_PATH = '/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin';
 const DRIVER = '/run/weft/driver';
@@ -24,6 +25,7 @@ export interface Materials {
   volumeDisks?: string[];
   /** In the order of the launch's `secrets`. */
   secrets: string[];
+  pod?: PodMaterials | undefined;
 }
 
 /** As under Docker, a new entrypoint drops the image's cmd. */
@@ -51,13 +53,13 @@ function environmentOf(launch: Launch, { imageConfig, secrets, engineKey }: Mate
   return [...env].map((pair) => pair.join('='));
 }
 
-/** Disks come in the order of QEMU's arguments: the root, the scratch disk, the volumes, the driver, and the weights. */
+/** Disks come in the order of QEMU's arguments: the root, the scratch disk, the volumes, the driver, and the weights or a pod's images. */
 function deviceAfterScratch(index: number): string {
   return `/dev/vd${'cdefghijkl'[index]}`;
 }
 
-function nameFiles(hostname: string, link: Link): Fields {
-  const hosts = `127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n${link.address} ${hostname}\n`;
+function nameFiles(hostname: string, link: Link, lines = [`${link.address} ${hostname}`]): Fields {
+  const hosts = `127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n${lines.join('\n')}\n`;
   return [
     ...['file', '/etc/hostname', `${hostname}\n`],
     ...['file', '/etc/hosts', hosts],
@@ -65,9 +67,31 @@ function nameFiles(hostname: string, link: Link): Fields {
   ];
 }
 
+function commandSteps(launch: Launch, materials: Materials): Fields {
+  const { pod, secrets, imageConfig } = materials;
+  if (!pod || !launch.pod)
+    return [
+      ...environmentOf(launch, materials).flatMap((pair) => ['env', pair]),
+      ...commandOf(launch, imageConfig).flatMap((arg) => ['arg', arg]),
+    ];
+  return podSteps({
+    role: launch.pod,
+    pod,
+    secrets,
+    deviceOfImage: (index) => deviceAfterScratch(index + (launch.driver ? 1 : 0)),
+    folders: [...(launch.driver ? [DRIVER] : []), ...(launch.task ? [taskFolders.progress] : [])],
+    environment: (image, own) =>
+      environmentOf(
+        { ...launch, hostname: pod.spec.hostname, secrets: [], env: { ...launch.env, ...Object.fromEntries(own) } },
+        { ...materials, imageConfig: image },
+      ),
+  });
+}
+
 export function setupSteps(launch: Launch, materials: Materials, link: Link): Fields {
-  const { hostname, volumes, shmBytes } = launch;
-  const { imageConfig, secrets } = materials;
+  const { volumes, shmBytes } = launch;
+  const { imageConfig, secrets, pod } = materials;
+  const { hostname } = pod?.spec ?? launch;
   const mounts = volumes
     .map(({ path, readOnly }, index) => ({
       path,
@@ -80,7 +104,7 @@ export function setupSteps(launch: Launch, materials: Materials, link: Link): Fi
     ...['workdir', launch.workdir ?? (imageConfig.workdir || '/')],
     ...['hostname', hostname],
     ...['network', link.address, link.prefixLength, link.gateway],
-    ...nameFiles(hostname, link),
+    ...nameFiles(hostname, link, pod?.spec.hosts),
     ...(shmBytes ? ['shm', `size=${shmBytes}`] : []),
     ...(launch.driver ? ['driver', deviceAfterScratch(volumes.length)] : []),
     ...(materials.weightsDisk
@@ -91,8 +115,7 @@ export function setupSteps(launch: Launch, materials: Materials, link: Link): Fi
     ...(launch.task ? Object.values(taskFolders).flatMap((path) => ['folder', path]) : []),
     ...launch.ports.flatMap(({ guest }) => ['port', guest]),
     ...(launch.serve ? ['port', launch.serve.port] : []),
-    ...environmentOf(launch, materials).flatMap((pair) => ['env', pair]),
-    ...commandOf(launch, imageConfig).flatMap((arg) => ['arg', arg]),
+    ...commandSteps(launch, materials),
   ];
 }
 

@@ -9,6 +9,8 @@ export interface Handover {
   /** Options of a -chardev. */
   log(path: string): string;
   socket(path: string): string;
+  /** Options of a -netdev of the type stream. */
+  stream(path: string, listens: boolean): string;
   /** The value of -netdev. */
   netdev(link: { netdev: string; tap?: string }): string;
   /** Arguments that the text given so far depends on. */
@@ -25,6 +27,7 @@ export const byPath: Handover = {
   disk: (path) => `file=${optionValue(path)}`,
   log: (path) => `path=${optionValue(path)}`,
   socket: (path) => `path=${optionValue(path)}`,
+  stream: (path) => `addr.type=unix,addr.path=${optionValue(path)}`,
   netdev: ({ netdev }) => netdev,
   args: () => [],
 };
@@ -54,6 +57,10 @@ export class ByDescriptor implements Handover {
 
   socket(path: string): string {
     return `fd=${this.#open('listen', path)}`;
+  }
+
+  stream(path: string, listens: boolean): string {
+    return `addr.type=fd,addr.str=${this.#open(listens ? 'listen' : 'dial', path)}`;
   }
 
   netdev({ netdev, tap }: { netdev: string; tap?: string }): string {

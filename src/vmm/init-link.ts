@@ -47,7 +47,7 @@ export class InitLink {
     }
   }
 
-  send(verb: 'stop' | 'poweroff'): void {
+  send(verb: 'stop' | 'poweroff' | 'proceed'): void {
     this.setup = undefined;
     this.#channel?.send(verb);
   }

@@ -71,7 +71,7 @@ export async function launchGuest(
   let launchedUntil: number | undefined;
   try {
     if (materials instanceof Error) throw materials;
-    const { rootDisk, driverDisk, weightsDisk } = materials;
+    const { rootDisk, driverDisk, weightsDisk, pod } = materials;
     commandOf(launch, materials.imageConfig);
     for (const { guest, host } of launch.ports) {
       await checkPort('', { address, port: host }).catch(() => {
@@ -96,7 +96,8 @@ export async function launchGuest(
     const devices = launch.gpus.length > 0 ? await passthrough.attach(dir, launch.gpus) : undefined;
     const link = await network.attach(dir, launch);
     record.reach = link.reach;
-    const plan = { instance, launch, link, rootDisk, volumeDisks, driverDisk, weightsDisk, devices, snapshot };
+    const plan = { instance, launch, link, rootDisk, volumeDisks, driverDisk, weightsDisk, pod, devices, snapshot };
+    const setup = setupSteps(launch, materials, link);
     launchedUntil = leaseMs === undefined ? undefined : leaseEndsAt();
     const child = await spawnRecorded({
       keeper: launchedUntil === undefined ? undefined : watchdogCommand(launchedUntil),
@@ -111,7 +112,7 @@ export async function launchGuest(
       },
     });
     child.unref();
-    return { record, link, setup: setupSteps(launch, materials, link) };
+    return { record, link, setup };
   } catch (error) {
     // The lease ran out first. That is no fault of the guest's, so the leader starts another instance.
     if (launchedUntil !== undefined && launchedUntil <= uptimeMs())

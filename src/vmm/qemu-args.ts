@@ -4,6 +4,7 @@ import type { Accelerator } from './accelerator.js';
 import type { BootFiles } from './boot-files.js';
 import type { Link } from './guest-network.js';
 import { byPath, type Handover, optionValue } from './handover.js';
+import { type PodMaterials, peersOf } from './pod-setup.js';
 
 /** Files in a guest's folder. QEMU runs there, so that long folder names cannot overflow a socket's path. */
 export const guestFiles = {
@@ -105,6 +106,7 @@ export interface GuestPlan {
   volumeDisks: string[];
   driverDisk?: string | undefined;
   weightsDisk?: string | undefined;
+  pod?: PodMaterials | undefined;
   devices?: Devices | undefined;
   snapshot?: SnapshotRole | undefined;
 }
@@ -131,7 +133,7 @@ function snapshotArgs(launch: Launch, { as }: SnapshotRole): string[] {
 
 /** Of what a tenant chose, only numbers get here. The command and environment travel over the channel. */
 export function qemuArgs(
-  { instance, launch, link, rootDisk, volumeDisks, driverDisk, weightsDisk, devices, snapshot }: GuestPlan,
+  { instance, launch, link, rootDisk, volumeDisks, driverDisk, weightsDisk, pod, devices, snapshot }: GuestPlan,
   boot: BootFiles,
   accelerator: Accelerator,
   files: Handover = byPath,
@@ -145,6 +147,17 @@ export function qemuArgs(
     `id=${id},if=none,format=raw,${readOnly ? 'readonly=on' : 'cache=writeback,werror=report'},${files.disk(file, readOnly)}`,
     ...virtio('blk', `,drive=${id}`),
   ];
+  // A cable to each other pod of its release. It needs no daemon and no root, and nobody else can get onto it.
+  const cable = (own: number, other: number): string[] => {
+    const listens = own < other;
+    const socket = listens ? `pod${other}.sock` : `${pod?.earlier?.[other]}/pod${own}.sock`;
+    const mac = `02:57:00:00:${[own, other].map((each) => each.toString(16).padStart(2, '0')).join(':')}`;
+    return [
+      ...['-netdev', `stream,id=pod${other},server=${listens ? 'on' : 'off'},${files.stream(socket, listens)}`],
+      ...virtio('net', `,netdev=pod${other},mac=${mac}${devices ? ',romfile=' : ''}`),
+    ];
+  };
+  const role = launch.pod;
   const args = [
     ...['-name', `weft-${instance}`],
     ...machineArgs(accelerator, files.image(boot.kernel), BOOT_WORDS, {
@@ -166,12 +179,14 @@ export function qemuArgs(
     ...volumeDisks.flatMap((file, index) => disk(`volume${index}`, file, launch.volumes[index]?.readOnly ?? true)),
     ...(driverDisk ? disk('driver', driverDisk, true) : []),
     ...(weightsDisk ? disk('weights', weightsDisk, true) : []),
+    ...(pod?.images ?? []).flatMap((image, index) => disk(`image${index}`, image.disk, true)),
     ...['-netdev', files.netdev(link)],
     ...virtio('net', `,netdev=net${link.mac ? `,mac=${link.mac}` : ''}${devices ? ',romfile=' : ''}`),
     ...virtio('rng'),
     ...['-chardev', `socket,id=channel,${files.socket(guestFiles.channel)},server=on,wait=off`],
     ...[...virtio('serial', ',max_ports=2'), '-device', 'virtserialport,chardev=channel,name=weft'],
     ...(devices ? deviceArgs(devices, files) : []),
+    ...(role ? peersOf(role).flatMap((other) => cable(role.index, other)) : []),
   ];
   return [...args, ...files.args()];
 }

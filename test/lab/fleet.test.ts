@@ -54,7 +54,7 @@ it('keeps a microVM out of a held AZ and an AZ without power, until its host has
   await weft('hold', 'set', 'work', '--az', 'a', '--reason', 'new PDU', '--for', '1h');
   await weft('power-budget', 'set', 'hall', '--az', 'c', '--watts', '1');
   await fails(/there is no host "host-z"/, 'hold', 'set', 'typo', '--host', 'host-z', '--reason', 'none');
-  expect(await weft('hold', 'ls')).toMatch(/^NAME.*\nwork +Active +AZ a +\S+Z +new PDU.*\n$/);
+  expect(await weft('hold', 'ls')).toMatch(/^NAME.*\nwork +Active +AZ a +\S+Z .*new PDU.*\n$/);
   for (const host of ['host-a', 'host-b', 'host-c'])
     await dev.client.hosts.update(host, ({ spec }) => ({ spec, labels: { disk: 'fast' } }));
   expect(await weft('host', 'label', 'host-b', 'disk-', 'fabric=ib')).toMatch(/^KEY +VALUE\nfabric +ib\n$/);

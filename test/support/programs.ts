@@ -3,6 +3,7 @@ import { join } from 'node:path';
 import { userFolder } from '../../src/runtime/files.js';
 import { runProgram } from '../../src/runtime/processes.js';
 import { findOnPath } from '../../src/toolchain/cache.js';
+import { provideHelm } from '../../src/toolchain/helm.js';
 import { agentTools, hostTools, program, provide } from '../../src/toolchain/tools.js';
 
 export function debian(name, packageName, path) {
@@ -26,8 +27,8 @@ const testTools = {
 };
 
 /** The path of every program that tests use. It throws if one cannot be had. */
-export function programs(options?) {
-  return provide({ ...agentTools, ...hostTools, ...testTools }, options);
+export async function programs(options?) {
+  return { ...(await provide({ ...agentTools, ...hostTools, ...testTools }, options)), findHelm: provideHelm };
 }
 
 /** For the lab only: a program that Debian lacks. `spec` is its package, if that has another name. */

@@ -109,6 +109,7 @@ export function connectHost(scope, { address, config, ca, dc = 'a' }, credential
       weightCache: '1Ti',
       publishedPorts: { from: 20000, to: 29999 },
       version: 'test',
+      release: '1.0.0',
       startedAt: new Date().toISOString(),
       ...inventory,
     },

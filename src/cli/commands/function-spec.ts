@@ -1,13 +1,16 @@
 // What "weft function deploy" makes of its options and of the spec that is there.
 
+import { foreignFields } from '../../resources/chart.js';
 import { invalidField, quote } from '../../resources/errors.js';
 import { type FunctionRecord, functionKind } from '../../resources/function.js';
-import { isField, merged, mergedSecrets, without } from './spec-edits.js';
+import { mergedValues } from './charts.js';
+import { type Fields, isField, merged, mergedSecrets, without } from './spec-edits.js';
 import { specOf, type TemplateOptions, templateOf } from './template.js';
 
 type Spec = FunctionRecord['spec'];
 
 export interface SpecOptions extends Partial<TemplateOptions> {
+  service?: string;
   port?: number;
   protocol?: string;
   path?: string;
@@ -33,27 +36,36 @@ function checkUnset(field: string): void {
 }
 
 /** Maps are changed key by key, and secrets target by target. Any other list is replaced. */
-export function specToDeploy(old: Spec | undefined, options: SpecOptions, command: string[]): Spec {
-  const { image = old?.image, flavor = old?.flavor, port = old?.port, unset = [] } = options;
-  if (image === undefined || flavor === undefined || port === undefined) {
-    const missing = Object.entries({ image, flavor, port }).flatMap(([name, value]) =>
-      value === undefined ? [`--${name}`] : [],
-    );
-    throw invalidField(missing.join(', '), 'must be given for a new function');
-  }
+export function specToDeploy(
+  before: Spec | undefined,
+  options: SpecOptions,
+  command: string[],
+  named: Partial<Pick<Spec, 'chart' | 'values'>> = {},
+): Spec {
+  const hasChart = named.chart !== undefined || (options.image === undefined && before?.chart !== undefined);
+  // What went with its image is dropped when it gets a chart, and the other way round.
+  const old: Partial<Spec> = foreignFields(hasChart).reduce(without, { ...before });
+  const { image = old.image, flavor = old.flavor, service = old.service, port = old.port, unset = [] } = options;
+  const missing = Object.entries(hasChart ? { service, port } : { image, flavor, port }).flatMap(([name, value]) =>
+    value === undefined ? [`--${name}`] : [],
+  );
+  if (missing.length > 0) throw invalidField(missing.join(', '), 'must be given for a new function');
   const { protocol, path, min, max, concurrency, idle, drainTime, snapshot, rateLimit, callerRateLimit } = options;
-  const template = templateOf({ ...options, image, flavor }, command);
+  const template = templateOf(options, command);
   unset.forEach(checkUnset);
   const given = {
     ...template,
+    chart: named.chart,
+    service: options.service,
     ...{ port, protocol, path, drainTime, rateLimit, callerRateLimit },
-    secrets: mergedSecrets(unset.includes('secrets') ? [] : old?.secrets, template.secrets),
+    secrets: mergedSecrets(unset.includes('secrets') ? [] : old.secrets, template.secrets),
     azs: options.az,
     timeout: options.callTimeout,
     snapshot: snapshot || undefined,
     health: { path: options.health, startTime: options.startTime },
     scale: { min, max, concurrency, idle },
   };
-  const kept = [...unset, ...(snapshot === false ? ['snapshot'] : [])].reduce(without, { ...old });
-  return specOf(functionKind.spec, merged(kept, given));
+  const kept: Fields = [...unset, ...(snapshot === false ? ['snapshot'] : [])].reduce(without, { ...old });
+  const values = named.values ? mergedValues(Object(kept.values), named.values) : kept.values;
+  return specOf(functionKind.spec, { ...merged(kept, given), values });
 }

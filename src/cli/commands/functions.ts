@@ -3,6 +3,7 @@ import { type FunctionRecord, functionKind } from '../../resources/function.js';
 import { type Globals, openContext } from '../context.js';
 import { print, printTable } from '../output.js';
 import { tell } from '../terminal.js';
+import { type ChartOptions, chartOf, tellNotices } from './charts.js';
 import { type SpecOptions, specToDeploy } from './function-spec.js';
 import type { WaitOptions } from './records.js';
 import { type Rollout, type RolloutRules, reportRollout } from './rollout.js';
@@ -44,12 +45,16 @@ const rollouts: RolloutRules<typeof functionKind> = {
 };
 
 export async function deploy(
-  options: SpecOptions & WaitOptions & { label?: Record<string, string> },
+  options: SpecOptions & ChartOptions & WaitOptions & { label?: Record<string, string> },
   name: string,
   command: string[],
 ): Promise<void> {
   const functions = await openFunctions(options);
-  const written = await writeSpec(functions, name, options.label, (old) => specToDeploy(old?.spec, options, command));
+  const chart = await chartOf(options);
+  const written = await writeSpec(functions, name, options.label, (old) =>
+    specToDeploy(old?.spec, options, command, chart),
+  );
+  tellNotices(written.status.chart);
   await reportRollout(rollouts, functions, written, options);
   const url = await functions.url(name);
   tell(

@@ -9,7 +9,7 @@ const MOST_ATTEMPTS = 20;
 
 export type Fields = Record<string, unknown>;
 
-function isMap(value: unknown): value is Fields {
+export function isMap(value: unknown): value is Fields {
   return typeof value === 'object' && value !== null && !Array.isArray(value);
 }
 

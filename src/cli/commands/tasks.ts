@@ -8,6 +8,7 @@ import { type Globals, openContext } from '../context.js';
 import { print, printRecord } from '../output.js';
 import { unpackTo } from '../tar-files.js';
 import { progressLines, tell } from '../terminal.js';
+import { type ChartOptions, chartOf, tellNotices } from './charts.js';
 import { printConsole } from './microvms.js';
 import type { WaitOptions } from './records.js';
 import { specOf, type TemplateOptions, templateOf } from './template.js';
@@ -44,7 +45,8 @@ async function waitFor(tasks: Tasks, name: string, timeout: string | undefined):
 
 interface RunOptions
   extends Globals,
-    TemplateOptions,
+    Partial<TemplateOptions>,
+    ChartOptions,
     Pick<Task['spec'], 'retries' | 'maxRunTime' | 'maxQueueTime' | 'maxResultsSize'> {
   volume?: Task['spec']['volumes'];
   az?: string[];
@@ -56,7 +58,7 @@ interface RunOptions
 export async function run(options: RunOptions, name: string, command: string[]): Promise<void> {
   const { volume: volumes, az: azs, retries, maxRunTime, maxQueueTime, maxResultsSize, label: labels = {} } = options;
   const own = { volumes, azs, retries, maxRunTime, maxQueueTime, maxResultsSize };
-  const spec = specOf(taskKind.spec, { ...templateOf(options, command), ...own });
+  const spec = specOf(taskKind.spec, { ...templateOf(options, command), ...(await chartOf(options)), ...own });
   const tasks = await openTasks(options);
   const written = await tasks.put(name, { spec, labels }, { createOnly: true }).catch(async (error) => {
     if (codeOf(error) !== 'precondition_failed') throw error;
@@ -64,6 +66,7 @@ export async function run(options: RunOptions, name: string, command: string[]):
     tell(`Task ${name} exists already, and is not run again`);
     return same;
   });
+  tellNotices(written.status.chart);
   const task = options.wait ? await waitFor(tasks, name, options.timeout) : written;
   printRecord(options.output, taskKind, task);
   if (!options.wait) return;

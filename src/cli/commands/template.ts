@@ -16,7 +16,10 @@ export interface TemplateOptions {
   hostSelector?: Record<string, string>;
 }
 
-export function templateOf(options: TemplateOptions, command: string[]): Template {
+export function templateOf<Options extends Partial<TemplateOptions>>(
+  options: Options,
+  command: string[],
+): Omit<Template, 'image' | 'flavor'> & Pick<Options, 'image' | 'flavor'> {
   const { image, flavor, env, entrypoint, user, workdir, pullSecret, secret, stopGrace, hostSelector } = options;
   return {
     ...{ image, flavor, env, user, workdir, pullSecret, secrets: secret, stopGrace, hostSelector },

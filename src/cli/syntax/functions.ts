@@ -2,7 +2,7 @@ import { type Command, InvalidArgumentError, Option } from 'commander';
 import { lazily, nonEmpty, repeated, wholeNumber, withExamples } from '../arguments.js';
 import { labelOption, withWait } from './options.js';
 import { neededOnlyFor, withPool, withReplicaLogs } from './pools.js';
-import { withTemplate } from './template.js';
+import { withChart, withTemplate } from './template.js';
 
 const functions = () => import('../commands/functions.js');
 
@@ -27,13 +27,19 @@ function addDeploy(noun: Command): void {
       noun.command('deploy <name> [command...]'),
       'weft function deploy web --image nginx:1.27 --flavor small --port 80 --health / --max 3 --wait',
       'weft function deploy web --image nginx:1.28 --wait',
+      'weft function deploy shop --chart shop-1.2.0.tgz --service shop-front --port 80 --set replicaCount=1',
       'weft function deploy web --min 1 --unset rateLimit',
     ),
   );
-  neededOnlyFor(deploy, 'a new function');
-  withWait(deploy, ROLLED_OUT)
+  neededOnlyFor(deploy, 'a new function without a chart');
+  withWait(withChart(deploy), ROLLED_OUT)
     .description('Create a function, or change what is given of one')
-    .option('-p, --port <port>', 'where the command listens; a new function needs it', wholeNumber(1, 65_535))
+    .option('--service <name>', "the chart's Service that takes the calls")
+    .option(
+      '-p, --port <port>',
+      'where the command or the Service listens; a new function needs it',
+      wholeNumber(1, 65_535),
+    )
     .addOption(new Option('--protocol <protocol>', 'what the port speaks (default: http)').choices(['http', 'grpc']))
     .option('--path <path>', 'where exec and pexec deliver (default: /)')
     .option('--health <path>', 'a GET of it must answer 2xx (default: the port must be open)');

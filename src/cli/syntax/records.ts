@@ -11,7 +11,7 @@ import { addMicroVm } from './microvms.js';
 import { addModel, addPeer } from './models.js';
 import { labelOption, withWait } from './options.js';
 import { addTask } from './tasks.js';
-import { addImage, addRegistry, addSecret, addVolume } from './workload-parts.js';
+import { addChart, addImage, addRegistry, addSecret, addVolume } from './workload-parts.js';
 
 const records = () => import('../commands/records.js');
 const catalogues = () => import('../commands/catalogues.js');
@@ -114,6 +114,7 @@ export function addRecordCommands(program: Command): void {
   addTask(addNoun(program, 'tasks'));
   addApiKey(addNoun(program, 'api-keys'));
   addImage(addNoun(program, 'images'));
+  addChart(program);
   addSecret(addNoun(program, 'secrets'));
   addVolume(addNoun(program, 'volumes'));
   addRegistry(addNoun(program, 'registries'));

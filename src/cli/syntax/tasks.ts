@@ -4,18 +4,24 @@ import { duration } from '../../resources/quantity.js';
 import { DEFAULT_MAX_QUEUE_TIME, MOST_RETRIES, resultsSizeSchema, timeLimitSchema } from '../../resources/task.js';
 import { lazily, parsedBy, repeated, wholeNumber, withExamples } from '../arguments.js';
 import { labelOption, withWait } from './options.js';
-import { volumeOption, withTemplate } from './template.js';
+import { volumeOption, withChart, withTemplate } from './template.js';
 
 const tasks = () => import('../commands/tasks.js');
 
 export function addTask(task: Command): void {
   withExamples(
-    withTemplate(task.command('run <name> [command...]')),
+    withChart(withTemplate(task.command('run <name> [command...]'))),
     "weft task run hello --image busybox --flavor tiny --wait -- sh -c 'date > $NVCT_RESULTS_DIR/date.txt'",
     'weft task run train --image trainer --flavor ai-h200 -v corpus:/in:ro --retries 2 --max-run-time 8h',
   )
-    .usage('<name> --image <image> --flavor <flavor> [options] [-- command...]')
+    .usage('<name> (--image <image> --flavor <flavor> | --chart <chart>) [options] [-- command...]')
     .description('Queue a task')
+    .hook('preAction', (command) => {
+      const given = command.opts();
+      const missing = ['image', 'flavor'].find((name) => given[name] === undefined);
+      if (missing && !given.chart)
+        command.error(`error: required option '--${missing} <${missing}>' not specified, nor --chart`);
+    })
     .addOption(volumeOption())
     .option('--az <az>', 'only hosts of this AZ (repeatable)', repeated(parsedBy(nameSchema)))
     .option('--retries <count>', 'how often to try again after a failure (default: 0)', wholeNumber(0, MOST_RETRIES))

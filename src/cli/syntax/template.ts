@@ -45,3 +45,22 @@ export function withTemplate(command: Command): Command {
     )
     .option('--host-selector <key=value>', 'only hosts with this label (repeatable)', keyValue);
 }
+
+/** After `withTemplate`. `chartOf` in commands/charts.ts reads them. */
+export function withChart(command: Command): Command {
+  for (const option of command.options) option.makeOptionMandatory(false);
+  return command
+    .addOption(
+      new Option(
+        '--chart <chart>',
+        'in place of an image: a Helm chart, as an archive, a folder or oci://HOST/NAME:VERSION',
+      ).conflicts('image'),
+    )
+    .option('--values <file>', "a YAML file of the chart's values (repeatable)", repeated(String))
+    .option(
+      '--set <key=value>',
+      'one value, such as image.tag=2; true, false, null and whole numbers are not text (repeatable)',
+      keyValue,
+    )
+    .option('--set-string <key=value>', 'one value that is text (repeatable)', keyValue);
+}

@@ -12,6 +12,13 @@ export function addImage(image: Command): void {
     .action(lazily(async () => (await import('../commands/images.js')).importImage));
 }
 
+export function addChart(program: Command): void {
+  const chart = program.command('chart').description('A Helm chart, which a function or a task can run');
+  withExamples(chart.command('upload <path>'), 'weft chart upload shop-1.2.0.tgz')
+    .description('Upload an archive or a folder, and print the digest that a manifest gives as its chart')
+    .action(lazily(async () => (await import('../commands/charts.js')).upload));
+}
+
 export function addRegistry(registry: Command): void {
   withExamples(
     registry.command('set <name>'),

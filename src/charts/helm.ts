@@ -1,0 +1,105 @@
+// Runs "helm template" on a tenant's chart.
+
+import { mkdtemp, rm, writeFile } from 'node:fs/promises';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { startChild } from '../oci/child.js';
+import { withDeadline } from '../oci/deadline.js';
+import { WeftError } from '../resources/errors.js';
+import { plain } from '../resources/plain-text.js';
+import { formatSize, MiB } from '../resources/quantity.js';
+
+export const renderLimits = { ms: 10_000, memoryBytes: 384 * MiB, outputBytes: MiB };
+
+/** Each is run by sh in the work folder, with helm as $0. A limit on addresses would not do: Go reserves far more than it uses. */
+const LIMIT = `ulimit -d ${renderLimits.memoryBytes / 1024} && ulimit -t ${(3 * renderLimits.ms) / 1000}`;
+const IN_CELL = `${LIMIT} && touch helm && mount --bind "$0" helm && exec chroot . /helm "$@"`;
+const IN_THE_OPEN = `{ ${LIMIT}; } 2>/dev/null; cd "$1" && shift && exec "$0" "$@"`;
+
+export interface Rendering {
+  archive: Uint8Array;
+  values: object;
+  release: string;
+  namespace: string;
+}
+
+async function run(command: readonly string[], signal: AbortSignal): Promise<string> {
+  const env = {
+    PATH: `${process.env.PATH}:/usr/sbin:/sbin`,
+    HOME: '/nonexistent',
+    GOMAXPROCS: '2',
+    GOMEMLIMIT: '192MiB',
+  };
+  const child = startChild(command, { env, signal });
+  child.stdin.end();
+  const chunks: Buffer[] = [];
+  let bytes = 0;
+  try {
+    for await (const chunk of child.stdout) {
+      bytes += chunk.length;
+      if (bytes > renderLimits.outputBytes)
+        throw new WeftError('invalid', `it renders to more than ${formatSize(renderLimits.outputBytes)}`);
+      chunks.push(chunk);
+    }
+  } catch (error) {
+    child.kill();
+    await child.ended;
+    throw error;
+  }
+  const complaint = await child.ended;
+  if (complaint === undefined) return Buffer.concat(chunks).toString();
+  const [, said] = /^Error: (.*?)(?:\s*Use --debug.*)?$(?![\s\S])/ms.exec(complaint) ?? [];
+  // Go's runtime prints no such line when it is refused memory.
+  if (said === undefined && /out of memory|cannot allocate|runtime\./.test(complaint))
+    throw new WeftError('invalid', `helm ran out of its ${formatSize(renderLimits.memoryBytes)} of memory`);
+  throw new WeftError('invalid', `helm: ${plain((said ?? complaint).replace(/\s+/g, ' ')).slice(0, 1000)}`);
+}
+
+async function inFolder<Result>(work: (dir: string) => Promise<Result>): Promise<Result> {
+  const dir = await mkdtemp(join(tmpdir(), 'weft-chart-'));
+  return work(dir).finally(() => rm(dir, { recursive: true, force: true }));
+}
+
+export class Helm {
+  private constructor(
+    private readonly program: string,
+    /** Whether it gets no network, and no file but the chart. That takes Linux's namespaces, and a helm that is linked statically. */
+    readonly isConfined: boolean,
+  ) {}
+
+  static async open(program: string, signal: AbortSignal): Promise<Helm> {
+    const confined = new Helm(program, true);
+    return inFolder((dir) => run(confined.#command(dir, ['version']), signal)).then(
+      () => confined,
+      (error) => (signal.aborted ? Promise.reject(error) : new Helm(program, false)),
+    );
+  }
+
+  render({ archive, values, release, namespace }: Rendering, outer: AbortSignal): Promise<string> {
+    const late = new WeftError('invalid', `helm did not render it within ${renderLimits.ms / 1000} s`);
+    return inFolder(async (dir) => {
+      await writeFile(join(dir, 'chart.tgz'), archive);
+      await writeFile(join(dir, 'values.json'), JSON.stringify(values));
+      // A schema's $ref is a chart's one way to a URL or a file.
+      const guard = this.isConfined ? [] : ['--skip-schema-validation'];
+      const args = [
+        'template',
+        release,
+        './chart.tgz',
+        '--namespace',
+        namespace,
+        '--values',
+        'values.json',
+        '--include-crds',
+        ...guard,
+      ];
+      return withDeadline(outer, renderLimits.ms, late, (signal) => run(this.#command(dir, args), signal));
+    });
+  }
+
+  #command(dir: string, args: readonly string[]): string[] {
+    if (!this.isConfined) return ['sh', '-c', IN_THE_OPEN, this.program, dir, ...args];
+    const asRoot = process.geteuid?.() === 0 ? [] : ['-r'];
+    return ['unshare', ...asRoot, '-n', '-m', 'sh', '-c', `cd "$1" && shift && ${IN_CELL}`, this.program, dir, ...args];
+  }
+}
