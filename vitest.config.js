@@ -34,7 +34,8 @@ export default defineConfig({
       project('main-heavy', 2, 2, { include: heavy }),
       project('lab', 3, 2, { include: ['test/lab/*.test.ts'], exclude: alone, testTimeout: 600_000 }),
       project('lab-alone', 4, 1, { include: alone, testTimeout: 600_000 }),
-      // Each runs in a network namespace of its own: see `npm run test:faults` and `test:deployed`.
+      // Each runs in a network namespace of its own: see `npm run test:lab`.
+      project('manual', 5, 1, { include: ['test/manual/*.test.ts'], testTimeout: 600_000 }),
       project('faults', 5, 1, { include: ['test/faults/*.test.ts'], testTimeout: 900_000 }),
       project('deployed', 6, 1, { include: ['test/deployed/*.test.ts'], testTimeout: 1_200_000, bail: 1 }),
     ],

@@ -265,7 +265,7 @@ describe('a watch', () => {
 });
 
 describe('the appliance', () => {
-  it('serves the OpenAPI file that is committed (run "npm run schemas" after a change)', async () => {
+  it('serves the OpenAPI file that is committed (run "npm run docs" after a change)', async () => {
     expect((await call('GET', '/openapi.json')).body).toEqual(
       JSON.parse(readFileSync(packageFile('docs/openapi.json'), 'utf8')),
     );

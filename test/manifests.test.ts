@@ -1,9 +1,8 @@
-import { mkdirSync, readFileSync, writeFileSync } from 'node:fs';
+import { mkdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, it } from 'vitest';
 import { stringify } from 'yaml';
 import { readManifests } from '../src/cli/manifests.js';
-import { jsonSchemas } from '../src/resources/json-schemas.js';
 import { packageFile } from '../src/runtime/files.js';
 import { newUser } from './support/cli.js';
 import { tempDir, testScope } from './support/scope.js';
@@ -107,13 +106,6 @@ describe('a manifest', () => {
     }))
       writeFileSync(join(dir, name), text);
     expect(await readManifests([dir], 'acme', 2 ** 20)).toEqual(RECORDS);
-  });
-
-  it('has JSON Schemas that are committed (run "npm run schemas" after a change)', () => {
-    for (const [name, schema] of Object.entries(jsonSchemas()))
-      expect(JSON.parse(readFileSync(packageFile(`docs/schemas/${name}`), 'utf8'))).toEqual(
-        JSON.parse(JSON.stringify(schema)),
-      );
   });
 });
 

@@ -13,11 +13,17 @@ function ip(machine, ...lines) {
 /** The kernel looks up its own addresses before any rule, unless that lookup is moved back. */
 const RULES_FIRST = ['rule add pref 1000 lookup local', 'rule del pref 0'];
 
-export async function createNetwork(scope) {
+export async function requireEmptyNamespace() {
   const links = JSON.parse(await runProgram(['ip', '-json', 'link']));
   if (links.some(({ ifname, flags }) => ifname !== 'lo' && flags.includes('UP'))) {
-    throw new Error('this suite needs an empty network namespace: use "npm run test:faults" or "test:deployed"');
+    throw new Error(
+      'this suite needs an empty network namespace: use "npm run test:manual", "test:faults" or "test:deployed"',
+    );
   }
+}
+
+export async function createNetwork(scope) {
+  await requireEmptyNamespace();
   const clients = { name: 'clients', address: '10.99.0.1', enter: [] };
   await ip(
     clients,
