@@ -38,6 +38,7 @@ export default defineConfig({
       project('manual', 5, 1, { include: ['test/manual/*.test.ts'], testTimeout: 600_000 }),
       project('faults', 5, 1, { include: ['test/faults/*.test.ts'], testTimeout: 900_000 }),
       project('deployed', 6, 1, { include: ['test/deployed/*.test.ts'], testTimeout: 1_200_000, bail: 1 }),
+      project('formats', 7, 1, { include: ['test/formats/write-sample.ts'], testTimeout: 600_000 }),
     ],
   },
 });

@@ -40,7 +40,7 @@ export function cpuMicrosOf(pid, thread) {
   return (Number(fields[11]) + Number(fields[12])) * 10_000;
 }
 
-export class Stage extends Teardown {
+class Stage extends Teardown {
   dir = mkdtempSync(join(tmpdir(), 'weft-bench-'));
   #logs = new Map();
   #addresses = 0;

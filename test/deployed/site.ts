@@ -17,7 +17,7 @@ import { startIssuer } from '../support/issuer.js';
 export const DCS = ['a', 'b', 'c'];
 
 /** One bare host. `daemon` is its `weft node run`. */
-export function hostOn(scope, user, enter, dc, image) {
+function hostOn(scope, user, enter, dc, image) {
   const dir = join(user.home, `state-${dc}`);
   const { guest } = appliancePaths(dir);
   const record = () =>

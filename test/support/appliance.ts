@@ -12,11 +12,11 @@ import { programs } from './programs.js';
 import { freshAddress, quietLog, tempDir } from './scope.js';
 
 /** The config and keys of a one-DC appliance, and a way to reach its etcd. Nothing is started. */
-export async function prepareAppliance(scope, { otherAddress, host, oidc, ...settings } = {}) {
+export async function prepareAppliance(scope, { otherAddress, host, oidc, keysFile, ...settings } = {}) {
   const dir = tempDir(scope);
   const address = freshAddress();
   const dc = { name: 'a', address, otherAddress, host };
-  const keys = await loadOrCreateClusterKeys(join(dir, 'keys.json'));
+  const keys = await loadOrCreateClusterKeys(keysFile ?? join(dir, 'keys.json'));
   const config = agentConfigSchema.parse({
     dc: 'a',
     dcs: [dc],
