@@ -129,6 +129,21 @@ describe("the issuer's keys", () => {
     expect(issuer.keyFetches).toBe(2);
   });
 
+  it('are fetched again for a key that a fetch under way has just missed', async () => {
+    const { issuer, open, clock } = await setUp();
+    const verifier = await open(50);
+    await verifier.verify(await issuer.sign());
+    let release;
+    issuer.delay = new Promise((resolve) => (release = resolve));
+    issuer.keyFetches = 0;
+    clock.ms += 5000;
+    await expect.poll(() => issuer.keyFetches).toBe(1);
+    issuer.keys.push(newKey());
+    const verified = verifier.verify(await issuer.sign());
+    setImmediate(release);
+    expect((await verified).user).toBe('ana');
+  });
+
   it('come from disk while the issuer is down, up to their age limit', async () => {
     const { issuer, open, clock, file, keys } = await setUp();
     await open();

@@ -67,7 +67,11 @@ export class JwksCache {
 
   /** For a token that the keys at hand do not cover. Callers share one fetch, and there is at most one in 5 s. */
   async refetch(): Promise<JWTVerifyGetKey> {
-    if (!this.#fetching && this.#now() - this.#demandedAt >= REFETCH_GAP_MS) {
+    const [lacking, joined] = [this.current, this.#fetching];
+    await joined;
+    // A fetch that was under way may have read the keys just before the new one was added.
+    const settled = joined !== undefined && (this.current !== lacking || this.#failure !== undefined);
+    if (!settled && !this.#fetching && this.#now() - this.#demandedAt >= REFETCH_GAP_MS) {
       this.#demandedAt = this.#now();
       void this.#fetch();
     }

@@ -18,6 +18,8 @@ export async function startIssuer(scope, address, tls?) {
     keys: [newKey()],
     down: false,
     keyFetches: 0,
+    /** The key set is read, and then held back until this settles. */
+    delay: undefined,
     discovery: {
       issuer: url,
       jwks_uri: `${url}/keys`,
@@ -39,9 +41,9 @@ export async function startIssuer(scope, address, tls?) {
   const server = (tls ? createTlsServer(tls) : createServer()).on('request', async (request, response) => {
     if (issuer.down) return void response.writeHead(502).end();
     if (request.url === '/keys') issuer.keyFetches++;
-    response
-      .setHeader('content-type', 'application/json')
-      .end(JSON.stringify((await answers[request.url]?.()) ?? issuer.discovery));
+    const body = JSON.stringify((await answers[request.url]?.()) ?? issuer.discovery);
+    if (request.url === '/keys') await issuer.delay;
+    response.setHeader('content-type', 'application/json').end(body);
   });
   scope.add(await listen(server, 'the test issuer', { address, port: 7457 }));
   return issuer;
