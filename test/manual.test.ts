@@ -20,7 +20,7 @@ const proseOf = (page) => textOf(page).replace(/^```.*?^```/gms, '');
 function callsIn(lines) {
   const cwd = tempDir(testScope());
   const script = [
-    String.raw`weft() { printf '%s\0' "$@" $'\n' >&3; }; command_not_found_handle() { echo word; }`,
+    String.raw`weft() { printf '%s\0' "$@" END >&3; }; command_not_found_handle() { echo word; }`,
     ...lines.map((line) => line.replace(/\S*\/bin\/weft/g, 'weft').replace(/ [<>] [\w./-]+/g, '')),
   ];
   writeFileSync(join(cwd, 'script'), `${script.join('\n')}\n`);
@@ -28,7 +28,7 @@ function callsIn(lines) {
   const { output } = spawnSync(findOnPath('bash'), ['script'], options);
   expect(output[2]).not.toContain('syntax error');
   return output[3]
-    .split('\n\0')
+    .split('END\0')
     .filter(Boolean)
     .map((call) => call.split('\0').slice(0, -1));
 }
