@@ -10,8 +10,8 @@ import { randomId } from '../runtime/secrets.js';
 import { pause } from '../runtime/waiting.js';
 import { MAKE_STREAM_MS, type Nats } from './connection.js';
 import { findObject } from './direct-read.js';
+import { BLOB_BUCKET, isStoreFull } from './streams.js';
 
-const BUCKET = 'weft-blobs-v1';
 /**
  * A blob is the objects PROJECT/ID/0, 1 and so on, each of this size but the last. An object is read whole, to check
  * it, and one that fails half-way is cheap to try again.
@@ -91,7 +91,7 @@ export class BlobStore {
   async *read({ project, id, bytes }: Blob): AsyncGenerator<Uint8Array> {
     for (let part = 0; part * PART_BYTES < bytes; part++) {
       yield await this.#retry(async (connection) => {
-        const read = await findObject(connection, BUCKET, `${project}/${id}/${part}`);
+        const read = await findObject(connection, `${project}/${id}/${part}`);
         // A member that is catching up may not have it yet.
         if (!read) throw new Error('a part of the archive is missing; if that lasts, import the image again');
         return read();
@@ -102,7 +102,7 @@ export class BlobStore {
   /** Whether its last part is there, which is written last. Like `read`, it needs no quorum. */
   async has({ project, id, bytes }: Blob): Promise<boolean> {
     const last = `${project}/${id}/${Math.ceil(bytes / PART_BYTES) - 1}`;
-    return (await this.#retry((connection) => findObject(connection, BUCKET, last))) !== undefined;
+    return (await this.#retry((connection) => findObject(connection, last))) !== undefined;
   }
 
   async list(): Promise<StoredBlob[]> {
@@ -126,11 +126,11 @@ export class BlobStore {
     const options = { storage: StorageType.File, replicas: this.nats.servers.length };
     const stores = (timeout: number): Objm => new Objm(jetstream(connection, { timeout }));
     return stores(3000)
-      .open(BUCKET)
+      .open(BLOB_BUCKET)
       .catch(async (error) => {
         if (!this.nats.makesStreams || !/not found/.test(messageOf(error))) throw error;
-        await stores(MAKE_STREAM_MS).create(BUCKET, options);
-        return stores(3000).open(BUCKET);
+        await stores(MAKE_STREAM_MS).create(BLOB_BUCKET, options);
+        return stores(3000).open(BLOB_BUCKET);
       });
   }
 
@@ -154,7 +154,7 @@ export class BlobStore {
       try {
         return await within(work(connection));
       } catch (error) {
-        if (/insufficient (storage )?resources|resource limits exceeded/.test(messageOf(error))) throw full();
+        if (isStoreFull(error)) throw full();
         if (performance.now() > deadline) throw unavailable(error);
         await pause(250);
       }

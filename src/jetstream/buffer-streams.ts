@@ -1,21 +1,13 @@
 // The request buffer's streams. They are read by asking each stream's leader, and have no consumers: making one takes a
 // quorum and time, NATS may place it on a member that is down, and one can stall after an election.
 
-import {
-  JetStreamApiCodes,
-  JetStreamApiError,
-  type JetStreamManager,
-  jetstreamManager,
-  StorageType,
-} from '@nats-io/jetstream';
+import { JetStreamApiCodes, type JetStreamManager, jetstreamManager, StorageType } from '@nats-io/jetstream';
 import { type NatsConnection, nanos } from '@nats-io/transport-node';
 import { messageOf, WeftError } from '../resources/errors.js';
 import { randomId } from '../runtime/secrets.js';
 import { pause } from '../runtime/waiting.js';
 import { MAKE_STREAM_MS, type Nats } from './connection.js';
-
-const STREAMS = ['queue', 'calls', 'bodies', 'results'] as const;
-export type Stream = (typeof STREAMS)[number];
+import { apiCodeOf, BUFFER_STREAMS, isStoreFull, isStreamMissing, nameOf, prefixOf, type Stream } from './streams.js';
 
 const ATTEMPT_MS = 2000;
 /** A stream takes up to 7 s to get a new leader, and longer after a split vote. */
@@ -47,13 +39,6 @@ export interface Counts {
   lastSeq: number;
 }
 
-const nameOf = (stream: Stream): string => `weft-${stream}-v1`;
-const prefixOf = (stream: Stream): string => `weft.v1.${stream}.`;
-
-function apiCodeOf(error: unknown): number | undefined {
-  return error instanceof JetStreamApiError ? error.code : undefined;
-}
-
 /** Every method goes on through a change of leader, and throws `unavailable` at once if NATS is plainly down. */
 export class BufferStreams {
   readonly #managers = new WeakMap<NatsConnection, Promise<JetStreamManager>>();
@@ -78,7 +63,7 @@ export class BufferStreams {
 
   /** Throws if any stream has been failing for longer than an election takes. */
   requireUp(): void {
-    const down = STREAMS.find((stream) => this.#isDown(stream));
+    const down = BUFFER_STREAMS.find((stream) => this.#isDown(stream));
     if (down) throw unavailable(this.#outage(down)?.cause ?? down);
   }
 
@@ -168,7 +153,7 @@ export class BufferStreams {
         const { config } = await manager.streams.info(name);
         if (config.max_age !== ages.max_age) await manager.streams.update(name, ages);
       } catch (error) {
-        if (apiCodeOf(error) !== JetStreamApiCodes.StreamNotFound) throw error;
+        if (!isStreamMissing(error)) throw error;
         const patient = await jetstreamManager(connection, { checkAPI: false, timeout: MAKE_STREAM_MS });
         await patient.streams.add({
           name,
@@ -180,7 +165,7 @@ export class BufferStreams {
         });
       }
     };
-    for (const stream of this.nats.makesStreams ? STREAMS : []) await make(stream);
+    for (const stream of this.nats.makesStreams ? BUFFER_STREAMS : []) await make(stream);
     return manager;
   }
 
@@ -220,7 +205,7 @@ export class BufferStreams {
         await manager.streams.getMessage(nameOf(stream), { seq: 1 });
         this.#outages.delete(stream);
       } catch (error) {
-        if (apiCodeOf(error) === JetStreamApiCodes.StreamNotFound) this.#outages.delete(stream);
+        if (isStreamMissing(error)) this.#outages.delete(stream);
         else if (this.#outage(stream)) this.#noteFailure(stream, messageOf(error));
       }
     }
@@ -239,8 +224,8 @@ export class BufferStreams {
         return result;
       } catch (error) {
         const cause = messageOf(error);
-        if (/insufficient (storage )?resources|resource limits exceeded/.test(cause)) throw bufferFull();
-        if (apiCodeOf(error) === JetStreamApiCodes.StreamNotFound) this.#managers.delete(connection);
+        if (isStoreFull(error)) throw bufferFull();
+        if (isStreamMissing(error)) this.#managers.delete(connection);
         this.#noteFailure(stream, cause);
         if (this.#isDown(stream) || performance.now() > deadline) {
           void this.#watchOutage(stream);

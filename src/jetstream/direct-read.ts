@@ -5,6 +5,7 @@ import { createHash } from 'node:crypto';
 import { jetstreamManager } from '@nats-io/jetstream';
 import type { NatsConnection } from '@nats-io/transport-node';
 import { z } from 'zod';
+import { BLOB_BUCKET, BLOB_STREAM } from './streams.js';
 
 const CALL_MS = 3000;
 
@@ -22,20 +23,18 @@ function paddedBase64Url(bytes: Buffer): string {
 /** The way to read the object, or undefined if the member that answers does not have it. */
 export async function findObject(
   connection: NatsConnection,
-  bucket: string,
   name: string,
 ): Promise<(() => Promise<Uint8Array>) | undefined> {
   const { direct } = await jetstreamManager(connection, { checkAPI: false, timeout: CALL_MS });
-  const stream = `OBJ_${bucket}`;
-  const meta = await direct.getMessage(stream, {
-    last_by_subj: `$O.${bucket}.M.${paddedBase64Url(Buffer.from(name))}`,
+  const meta = await direct.getMessage(BLOB_STREAM, {
+    last_by_subj: `$O.${BLOB_BUCKET}.M.${paddedBase64Url(Buffer.from(name))}`,
   });
   const object = meta && objectSchema.parse(meta.json());
   if (!object || object.deleted) return undefined;
   return async () => {
     const chunks: Uint8Array[] = [];
     for (let seq = 1; chunks.length < object.chunks; ) {
-      const chunk = await direct.getMessage(stream, { seq, next_by_subj: `$O.${bucket}.C.${object.nuid}` });
+      const chunk = await direct.getMessage(BLOB_STREAM, { seq, next_by_subj: `$O.${BLOB_BUCKET}.C.${object.nuid}` });
       if (!chunk) break;
       chunks.push(chunk.data);
       seq = chunk.seq + 1;

@@ -1,12 +1,13 @@
 // Claiming or ending a call is itself a write, so a full store could never empty. NATS's own limit for each stream is no
 // help: it splits the store for good, and setting one drops what a stream already holds above it.
 
-import { JetStreamApiCodes, JetStreamApiError, jetstreamManager } from '@nats-io/jetstream';
+import { jetstreamManager } from '@nats-io/jetstream';
 import type { NatsConnection } from '@nats-io/transport-node';
 import { MiB } from '../resources/quantity.js';
 import { pause } from '../runtime/waiting.js';
+import { BLOB_STREAM, BUFFER_STREAMS, isStreamMissing, nameOf } from './streams.js';
 
-const STREAMS = ['OBJ_weft-blobs-v1', 'weft-queue-v1', 'weft-calls-v1', 'weft-bodies-v1', 'weft-results-v1'];
+const STREAMS = [BLOB_STREAM, ...BUFFER_STREAMS.map(nameOf)];
 /** How many margins each kind of write leaves free. The last is for the records of the calls that were accepted. */
 const MARGINS = { blob: 3, call: 2, result: 1 };
 const MOST_MARGIN_BYTES = 512 * MiB;
@@ -68,7 +69,7 @@ export class Room {
       try {
         this.#sizes.set(name, (await manager.streams.info(name)).state.bytes);
       } catch (error) {
-        if (!(error instanceof JetStreamApiError && error.code === JetStreamApiCodes.StreamNotFound)) throw error;
+        if (!isStreamMissing(error)) throw error;
         this.#sizes.delete(name);
       }
     };
