@@ -1,6 +1,5 @@
 // OpenAI's routes. Like those of functions, they pass by the API's router.
 
-import { randomUUID } from 'node:crypto';
 import type { IncomingMessage } from 'node:http';
 import { unescape as percentDecode } from 'node:querystring';
 import { finished } from 'node:stream/promises';
@@ -12,9 +11,10 @@ import type { StoredModel } from '../resources/stored-model.js';
 import { valueIn } from '../rpc/header-lists.js';
 import { type CallLog, callLog, type Log } from '../runtime/log.js';
 import { type Bodies, SMALL_BODY_BYTES } from '../serving/bodies.js';
-import { type Caller, type Entrance, requestIdOf } from '../serving/entrance.js';
+import { type Caller, type Entrance, identityOf } from '../serving/entrance.js';
 import { Exchange } from '../serving/exchange.js';
 import type { FrontDoorOptions, FrontDoors } from '../serving/front-doors.js';
+import { stated } from '../serving/refusals.js';
 import { askedIn, tagsOf, viaOf } from './call-input.js';
 import { Catalogue, noSuchModel } from './catalogue.js';
 import { Fallbacks, takesRoute } from './fallbacks.js';
@@ -76,15 +76,10 @@ class ModelDoor {
     const { entrance, bodies, remotes } = this.options;
     const { incoming, outgoing, life } = exchange;
     const cameAt = performance.now();
-    const chosen = incoming.headers[REQUEST_ID_HEADER];
-    const id = chosen === undefined ? randomUUID() : requestIdOf(chosen, 'Weft-Request-Id');
+    const { id } = identityOf(incoming.headers);
     exchange.headers.push(REQUEST_ID_HEADER, id, 'x-request-id', id);
     const target = targetOf(incoming);
-    const method = 'route' in target ? 'POST' : 'GET';
-    if (incoming.method !== method) {
-      exchange.headers.push('allow', method);
-      throw new WeftError('method_not_allowed', `${incoming.method} is not allowed here; use ${method}`);
-    }
+    exchange.requireMethod('route' in target ? 'POST' : 'GET');
     if (upgrade) throw new WeftError('bad_request', 'this route takes no upgrade');
     const caller = await entrance.identify(incoming.headers);
     const via = viaOf(incoming.headers, remotes.clusterId);
@@ -119,11 +114,7 @@ class ModelDoor {
         { err: error, requestId: valueIn(exchange.headers, REQUEST_ID_HEADER) },
         'a call to a model failed',
       );
-    const { status, headers, body } = refusalOf(
-      error instanceof WeftError
-        ? error
-        : new WeftError('internal', 'something went wrong in the appliance; its log has the cause'),
-    );
+    const { status, headers, body } = refusalOf(stated(error));
     exchange.send(status, body, headers, false);
     // Closing with input unread would reset the connection, and lose the answer.
     incoming.resume();

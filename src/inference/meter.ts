@@ -1,5 +1,6 @@
 import { finished, Readable } from 'node:stream';
 import type { StoredModel } from '../resources/stored-model.js';
+import { valueIn } from '../rpc/header-lists.js';
 import type { Answer, WholeAnswer } from '../serving/paths.js';
 import type { TokenTab } from '../serving/rate-limits.js';
 import { type CallHead, type Meter, type Progress, type Served, usageOptionsFor } from './model-call.js';
@@ -41,8 +42,7 @@ const OVER_LIMIT = `\ndata: ${JSON.stringify({
 })}\n\n`;
 
 function isEventStream(headers: readonly string[]): boolean {
-  const at = headers.findIndex((name, index) => index % 2 === 0 && name === 'content-type');
-  return at >= 0 && /^\s*text\/event-stream/i.test(headers[at + 1] ?? '');
+  return /^\s*text\/event-stream/i.test(valueIn(headers, 'content-type') ?? '');
 }
 
 export class CallMeter implements Meter {

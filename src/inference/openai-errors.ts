@@ -1,9 +1,8 @@
 // Errors as OpenAI's clients expect them.
 
 import { z } from 'zod';
-import { ERROR_HEADER } from '../resources/call-headers.js';
 import type { WeftError } from '../resources/errors.js';
-import { RateLimited } from '../serving/entrance.js';
+import { refusalHeaders } from '../serving/refusals.js';
 
 /** A model takes its time to start, and OpenAI's clients try only twice more. */
 export const RETRY_AFTER_SECONDS = 10;
@@ -25,13 +24,9 @@ export function refusalOf(error: WeftError): { status: number; headers: string[]
   const status = error.status === 422 ? 400 : error.status;
   const param = error.errors[0]?.field;
   const code = error.code === 'not_found' && param === 'model' ? 'model_not_found' : (CODES[error.code] ?? error.code);
-  const headers = [ERROR_HEADER, error.code];
-  if (status === 401) headers.push('www-authenticate', 'Bearer');
+  const isStarting = error.code === 'no_replica' || error.code === 'model_unavailable';
+  const headers = refusalHeaders(error, isStarting ? RETRY_AFTER_SECONDS : undefined);
   if (error.code === 'loop_detected') headers.push('x-should-retry', 'false');
-  if (error instanceof RateLimited) headers.push('retry-after', `${Math.ceil(error.waitMs / 1000)}`);
-  else if (error.code === 'no_replica' || error.code === 'model_unavailable')
-    headers.push('retry-after', `${RETRY_AFTER_SECONDS}`);
-  else if (status === 429 || status === 503) headers.push('retry-after', '1');
   return { status, headers, body: errorBody(status, error.message, code, param) };
 }
 

@@ -1,6 +1,6 @@
 import type { StoredModel } from '../resources/stored-model.js';
-import { RateLimited } from '../serving/entrance.js';
 import { type Limit, RateLimits, type TokenTab } from '../serving/rate-limits.js';
+import { RateLimited } from '../serving/refusals.js';
 import type { CallHead } from './model-call.js';
 
 function limitsOf(

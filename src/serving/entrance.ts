@@ -14,6 +14,7 @@ import { FairStart } from './fair-start.js';
 import { forFunction } from './headers.js';
 import type { Life } from './life.js';
 import { RateLimits } from './rate-limits.js';
+import { RateLimited } from './refusals.js';
 
 const CATCH_UP_MS = 1000;
 const RECHECK_MS = 1000;
@@ -52,15 +53,6 @@ export interface Admitted {
   named: boolean;
 }
 
-export class RateLimited extends WeftError {
-  constructor(
-    message: string,
-    readonly waitMs: number,
-  ) {
-    super('rate_limited', message);
-  }
-}
-
 export interface EntranceOptions {
   view: View;
   identify(headers: IncomingHttpHeaders): Caller | Promise<Caller>;
@@ -73,6 +65,14 @@ export function requestIdOf(text: unknown, what: string): string {
   const id = invocationSchema.shape.id.safeParse(text).data;
   if (!id) throw new WeftError('bad_request', `${what} must be a UUID`);
   return id.toLowerCase();
+}
+
+/** The id that the caller chose, or else a new one. */
+export function identityOf(headers: IncomingHttpHeaders): { id: string; named: boolean } {
+  const chosen = headers[REQUEST_ID_HEADER];
+  return chosen === undefined
+    ? { id: randomUUID(), named: false }
+    : { id: requestIdOf(chosen, 'Weft-Request-Id'), named: true };
 }
 
 export class Entrance {
@@ -120,8 +120,7 @@ export class Entrance {
     const { project } = pool;
     if (pool.current.protocol !== arrival.protocol)
       throw new WeftError('bad_request', `function ${row.name} has the protocol ${pool.current.protocol}`);
-    const chosen = arrival.headers[REQUEST_ID_HEADER];
-    const id = chosen === undefined ? randomUUID() : requestIdOf(chosen, 'Weft-Request-Id');
+    const { id, named } = identityOf(arrival.headers);
     this.#count(row, pool, caller);
     this.watch(life, () => caller.authorize(project, row.name));
     const headers = forFunction(arrival.rawHeaders);
@@ -130,7 +129,7 @@ export class Entrance {
     if (arrival.from) headers.push('x-forwarded-for', arrival.from);
     const { method, path } = arrival;
     const version = 'version' in target ? target.version : undefined;
-    return { call: { id, project, pool: row.status.id, version, method, path, headers }, named: chosen !== undefined };
+    return { call: { id, project, pool: row.status.id, version, method, path, headers }, named };
   }
 
   /** What `find` misses may have been deployed, or granted, a moment ago through another DC. */

@@ -1,11 +1,12 @@
 import { type IncomingMessage, type ServerResponse, STATUS_CODES } from 'node:http';
-import { ERROR_HEADER, REQUEST_ID_HEADER } from '../resources/call-headers.js';
+import { REQUEST_ID_HEADER } from '../resources/call-headers.js';
 import { type Problem, WeftError } from '../resources/errors.js';
 import { flushHead, lengthLast, lengthOf } from '../rpc/header-lists.js';
-import { type Admitted, type Callee, type Entrance, RateLimited } from './entrance.js';
+import type { Admitted, Callee, Entrance } from './entrance.js';
 import { forCaller, SANDBOX } from './headers.js';
 import { Life } from './life.js';
 import type { Answer, Flowing, WholeAnswer } from './paths.js';
+import { refusalHeaders } from './refusals.js';
 
 /** Limits how long the rest of a body may take to arrive. */
 export interface Deadlines {
@@ -42,6 +43,12 @@ export class Exchange {
 
   get body(): Flowing {
     return { stream: this.incoming, length: lengthOf(this.incoming) };
+  }
+
+  requireMethod(method: string): void {
+    if (this.incoming.method === method) return;
+    this.headers.push('allow', method);
+    throw new WeftError('method_not_allowed', `${this.incoming.method} is not allowed here; use ${method}`);
   }
 
   async admit(target: Callee, path: string | undefined): Promise<Admitted> {
@@ -122,11 +129,7 @@ export class Exchange {
     const problem: Problem = error.toProblem();
     const trouble = error.code === 'no_replica' && admitted && this.entrance.troubleOf(admitted.call);
     if (trouble) problem.detail += `: ${trouble}`;
-    const headers = [...extra, ERROR_HEADER, error.code];
-    if (error.status === 401) headers.push('www-authenticate', 'Bearer');
-    if (error.status === 429 || error.status === 503)
-      headers.push('retry-after', `${error instanceof RateLimited ? Math.ceil(error.waitMs / 1000) : 1}`);
-    this.send(error.status, `${JSON.stringify(problem)}\n`, headers);
+    this.send(error.status, `${JSON.stringify(problem)}\n`, [...extra, ...refusalHeaders(error)]);
     // Closing with input unread would reset the connection, and lose the answer.
     incoming.unpipe().resume();
   }

@@ -17,6 +17,7 @@ import { refuseGrpc, serveGrpc } from './grpc.js';
 import { NVCF_ERRORED, serveNvcf } from './nvcf.js';
 import { passThrough } from './passthrough.js';
 import type { StoredPath, WarmPath } from './paths.js';
+import { stated } from './refusals.js';
 
 const IDLE_SESSION_MS = 60_000;
 const STREAMS_PER_SESSION = 1000;
@@ -69,12 +70,9 @@ export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
       const left = hasLeft();
       if (!(error instanceof WeftError) && !left)
         log.error({ err: error, requestId: result().call?.id }, 'a call failed');
-      const stated =
-        error instanceof WeftError
-          ? error
-          : new WeftError('internal', 'something went wrong in the appliance; its log has the cause');
-      outcome = left ? 'cancelled' : stated.code;
-      if (!left) refuse(stated);
+      const refusal = stated(error);
+      outcome = left ? 'cancelled' : refusal.code;
+      if (!left) refuse(refusal);
     }
     const latencyMs = performance.now() - startedAt;
     seconds.observe({ route, outcome }, latencyMs / 1000);

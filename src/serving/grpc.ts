@@ -6,10 +6,11 @@ import { ERROR_HEADER, REQUEST_ID_HEADER } from '../resources/call-headers.js';
 import { WeftError } from '../resources/errors.js';
 import type { Invocation } from '../resources/invocation.js';
 import { asList } from '../rpc/header-lists.js';
-import { type Entrance, RateLimited } from './entrance.js';
+import type { Entrance } from './entrance.js';
 import { asRecord, forCaller, SANDBOX } from './headers.js';
 import { Life } from './life.js';
 import type { WarmPath } from './paths.js';
+import { RateLimited } from './refusals.js';
 
 const GRPC_TYPE = 'application/grpc';
 /** How long a caller that is not gRPC has to read its refusal. */
@@ -32,7 +33,7 @@ function trailersOf(error: WeftError): Record<string, string> {
     'grpc-status': `${BY_HTTP_STATUS[error.status] ?? status.INTERNAL}`,
     'grpc-message': encodeURIComponent(error.message.toWellFormed()),
     [ERROR_HEADER]: error.code,
-    ...(error instanceof RateLimited && { 'retry-after': `${Math.ceil(error.waitMs / 1000)}` }),
+    ...(error instanceof RateLimited && { 'retry-after': `${error.retryAfterSeconds}` }),
   };
 }
 

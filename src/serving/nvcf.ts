@@ -115,11 +115,7 @@ export async function serveNvcf(exchange: Exchange, { delivery, stored, bodies, 
   const [, style, id, version, requestId] = ROUTE.exec(incoming.url ?? '') ?? [];
   if (!style)
     throw new WeftError('not_found', `there is no route ${quote(incoming.url ?? '')}; see /api/v1/openapi.json`);
-  const method = id ? 'POST' : 'GET';
-  if (incoming.method !== method) {
-    exchange.headers.push('allow', method);
-    throw new WeftError('method_not_allowed', `${incoming.method} is not allowed here; use ${method}`);
-  }
+  exchange.requireMethod(id ? 'POST' : 'GET');
   const wrapped = style === 'exec';
   const seconds = pollSecondsOf(exchange);
   if (!id) {
