@@ -16,7 +16,7 @@ const LIMIT = `ulimit -d ${renderLimits.memoryBytes / 1024} && ulimit -t ${(3 * 
 const IN_CELL = `${LIMIT} && touch helm && mount --bind "$0" helm && exec chroot . /helm "$@"`;
 const IN_THE_OPEN = `{ ${LIMIT}; } 2>/dev/null; cd "$1" && shift && exec "$0" "$@"`;
 
-export interface Rendering {
+interface Rendering {
   archive: Uint8Array;
   values: object;
   release: string;

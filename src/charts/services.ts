@@ -9,7 +9,7 @@ type Service = Kube<'Service'>;
 type ServicePort = NonNullable<Service['spec']['ports']>[number];
 
 /** A Job often has its chart's common labels. It is left out beside pods that can take the calls, as is a pod that lacks a named port. */
-export function podsBehind({ spec: { selector, clusterIP, ports = [] } }: Service, pods: readonly Pod[]): Pod[] {
+function podsBehind({ spec: { selector, clusterIP, ports = [] } }: Service, pods: readonly Pod[]): Pod[] {
   const matching = pods.filter(({ labels }) => Object.entries(selector).every(([key, value]) => labels[key] === value));
   const hasPorts = (pod: Pod): boolean =>
     ports.every(

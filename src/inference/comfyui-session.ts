@@ -4,6 +4,7 @@ import { Socket } from 'node:net';
 import { Client, type Dispatcher } from 'undici';
 import { WeftError } from '../resources/errors.js';
 import { formatSize, MiB } from '../resources/quantity.js';
+import { jsonOf } from '../serving/json-source.js';
 import { engineFault } from './comfyui-reports.js';
 import type { EngineLink } from './model-call.js';
 
@@ -65,11 +66,7 @@ export class ComfyUiSession {
     const text = Buffer.concat(chunks)
       .toString()
       .replaceAll(this.#link.authorization.replace(/^Bearer /, ''), '…');
-    try {
-      return { status: answer.statusCode, body: JSON.parse(text) };
-    } catch {
-      return { status: answer.statusCode, body: undefined };
-    }
+    return { status: answer.statusCode, body: jsonOf(text) };
   }
 
   /** Undefined if there is no such file. */

@@ -31,7 +31,7 @@ import { refusalOf } from './openai-errors.js';
 
 const ROUTES = new Map(modelRoutes.map((route) => [`/v1/${route}`, route]));
 
-export interface ModelDoorOptions extends HostedOptions, Pick<FrontDoorOptions, 'deadlines' | 'counts'> {
+interface ModelDoorOptions extends HostedOptions, Pick<FrontDoorOptions, 'deadlines' | 'counts'> {
   view: View;
   entrance: Entrance;
   bodies: Bodies;

@@ -2,6 +2,7 @@
 
 import { z } from 'zod';
 import type { WeftError } from '../resources/errors.js';
+import { jsonOf } from '../serving/json-source.js';
 import { refusalHeaders } from '../serving/refusals.js';
 
 /** A model takes its time to start, and OpenAI's clients try only twice more. */
@@ -32,12 +33,7 @@ export function refusalOf(error: WeftError): { status: number; headers: string[]
 
 /** An engine's error as it is, if it has OpenAI's shape, and otherwise put into that. */
 export function asOpenAiError(status: number, text: string): string {
-  let json: unknown;
-  try {
-    json = JSON.parse(text);
-  } catch {
-    // The text itself is the message.
-  }
+  const json = jsonOf(text);
   if (wellFormed.safeParse(json).success) return text;
   const { message, detail, error } = otherwise.safeParse(json).data ?? {};
   const said = [message, detail, error].find((each) => typeof each === 'string') ?? text.trim();

@@ -13,7 +13,7 @@ const LONGEST_LISTING = 2 * MiB;
 export type Listing = ReadonlyMap<string, readonly string[] | undefined>;
 
 /** `trouble` stays the same while its cause lasts, and holds none of the peer's words. `detail` is for the log. */
-export type Reply = { listing: Listing } | { trouble: string; detail?: string };
+type Reply = { listing: Listing } | { trouble: string; detail?: string };
 
 const listingSchema = z.object({ data: z.array(z.unknown()) });
 const entrySchema = z.object({

@@ -17,7 +17,7 @@ const CLOCK_TICK_MS = 2000;
 const REWRITE_MS = 500;
 
 /** `trouble` is shown to a project's viewers, so it holds no path and nothing of the text. */
-export type Key = { key: string | undefined; trouble?: undefined } | { key?: undefined; trouble: string };
+type Key = { key: string | undefined; trouble?: undefined } | { key?: undefined; trouble: string };
 
 interface KeyFile {
   found: Key;

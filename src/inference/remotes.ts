@@ -37,7 +37,7 @@ type Spec = StoredModel['spec'];
 type External = NonNullable<Spec['external']>;
 type PeerModel = NonNullable<Spec['peer']>;
 
-export interface RemotesOptions {
+interface RemotesOptions {
   config: AgentConfig;
   pki: AgentPki;
   view: View;
@@ -48,7 +48,7 @@ function withdrawn(trouble: string): WeftError {
   return new WeftError('model_unavailable', trouble);
 }
 
-export class Remotes implements RemoteModels, Running {
+class Remotes implements RemoteModels, Running {
   /** Fires when something new is known of a peer. */
   readonly changed = new Notifier();
   readonly clusterId: string;

@@ -18,7 +18,7 @@ const PROBE_MS = 1000;
 /** How much longer than needed NATS keeps what it removes by age. */
 export const SLACK_MS = 10_000;
 
-export interface BufferSettings {
+interface BufferSettings {
   queueMs: number;
   keepMs: number;
   slowness: number;
@@ -34,7 +34,7 @@ export interface Message {
 }
 
 /** How many messages each subject had when the stream ended at `lastSeq`. */
-export interface Counts {
+interface Counts {
   subjects: Map<string, number>;
   lastSeq: number;
 }

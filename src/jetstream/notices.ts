@@ -14,7 +14,7 @@ const noticeSchema = z.discriminatedUnion('kind', [
   z.object({ kind: z.literal('removed'), seq: z.int() }),
 ]);
 
-export type Notice = z.output<typeof noticeSchema>;
+type Notice = z.output<typeof noticeSchema>;
 
 /** Tells every agent, this one too, of a change in the request buffer. A notice can be lost, so it only saves time. */
 export class Notices {

@@ -15,7 +15,7 @@ import { pullImage } from './registry.js';
 const BUILD_MS = 2 * 3_600_000;
 const BLOB_IDLE_MS = 120_000;
 
-export interface BuildOptions extends FlattenOptions {
+interface BuildOptions extends FlattenOptions {
   tools: { skopeo: string; mksquashfs: string; zstd: string };
   source: ImageSource;
   access: RegistryAccess;

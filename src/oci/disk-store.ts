@@ -14,7 +14,7 @@ const PASSABLE = 0o711;
 
 const recordSchema = z.object({ config: imageConfigSchema, bytes: z.int(), name: z.string().optional() });
 
-export interface StoredDisk extends z.output<typeof recordSchema> {
+interface StoredDisk extends z.output<typeof recordSchema> {
   disk: string;
   usedAtMs: number;
 }

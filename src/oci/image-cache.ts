@@ -34,7 +34,7 @@ export interface Cached {
   remove(): Promise<void>;
 }
 
-export interface ImageRequest {
+interface ImageRequest {
   project: string;
   source: ImageSource;
   access: RegistryAccess;
@@ -43,7 +43,7 @@ export interface ImageRequest {
   signal: AbortSignal;
 }
 
-export interface ImageCacheOptions {
+interface ImageCacheOptions {
   tools: { skopeo: string; mksquashfs: string; zstd: string };
   /** Default: no proxy, and Node's own CAs. */
   outbound?: Outbound;

@@ -2,7 +2,7 @@ import { z } from 'zod';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { tame } from './messages.js';
 
-export type Challenge = { scheme: 'basic' } | { scheme: 'bearer'; realm: URL; service: string | undefined };
+type Challenge = { scheme: 'basic' } | { scheme: 'bearer'; realm: URL; service: string | undefined };
 
 /** Reads WWW-Authenticate. Nothing of it is passed on as it came: a second realm in it would lead past the relay. */
 export function parseChallenge(header: string): Challenge | undefined {
@@ -27,7 +27,7 @@ function reasonIn(body: string): string {
   }
 }
 
-export interface Refusal {
+interface Refusal {
   /** HOST/REPOSITORY. */
   image: string;
   status: number;

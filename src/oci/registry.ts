@@ -62,7 +62,7 @@ export async function readManifest(
   return bytes;
 }
 
-export interface PullOptions extends SkopeoOptions {
+interface PullOptions extends SkopeoOptions {
   digest: string;
   maxBytes: number;
   needRoom(bytes: number): Promise<void>;

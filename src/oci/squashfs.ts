@@ -8,7 +8,7 @@ import { END_OF_TAR } from './tar-headers.js';
 
 export type Write = (bytes: Uint8Array) => Promise<void>;
 
-export interface SquashfsOptions {
+interface SquashfsOptions {
   disk: string;
   root: Attributes;
   mksquashfs: string;

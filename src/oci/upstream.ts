@@ -12,7 +12,7 @@ const LOOKUP_MS = 3000;
 const IDLE_MS = 60_000;
 const MAX_REDIRECTS = 8;
 
-export interface UpstreamRequest {
+interface UpstreamRequest {
   url: URL;
   method: 'GET' | 'HEAD';
   headers: Record<string, string>;

@@ -18,7 +18,7 @@ const replySchema = z.object({ taken: z.boolean() });
 const fetchSchema = z.object({ token: z.string() });
 
 /** Gives false if it no longer waits. */
-export type Recipient = (answer: Answer) => boolean;
+type Recipient = (answer: Answer) => boolean;
 
 /** A caller who joins a call must not use up an answer that would then not be kept. */
 function addressOf(key: CallKey, keep: boolean): string {

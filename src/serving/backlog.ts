@@ -15,12 +15,12 @@ const BELIEVED_MS = 3000;
 
 const newsSchema = z.object({ from: nameSchema, waiting: z.array(demandSchema) });
 
-export interface DemandSource {
+interface DemandSource {
   readonly changed: Notifier;
   read(): Demand[];
 }
 
-export interface BacklogOptions {
+interface BacklogOptions {
   dc: string;
   stored: DemandSource;
   waiting: DemandSource;

@@ -10,7 +10,7 @@ const COUNT_LASTS_MS = 1000;
 const RECORD_BYTES = 2048;
 
 /** Room that is taken. It is to be called once, with the number of the last message that went into it, if any did. */
-export type Filled = (seq: number | undefined) => void;
+type Filled = (seq: number | undefined) => void;
 
 interface Account {
   /** NATS's count, and what this agent has written since. */

@@ -20,7 +20,7 @@ export type Verdict =
   | { is: 'held'; holder: NonNullable<CallRecord['holder']> }
   | { is: 'doomed'; error: WeftError };
 
-export interface Circumstances {
+interface Circumstances {
   now: number;
   attempts: number;
   view: State & { readonly revision: number };

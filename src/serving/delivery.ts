@@ -15,7 +15,7 @@ const FOR_GOOD_MS = 2 ** 31 - 1;
 /** How often a held caller looks whether its pool has a rollout. */
 const LOOK_EVERY_MS = 1000;
 
-export interface DeliveryOptions {
+interface DeliveryOptions {
   warm: WarmPath;
   stored: StoredPath;
   bodies: Bodies;

@@ -38,7 +38,7 @@ export interface Caller {
 
 export type Callee = { project: string; name: string } | { id: string; version: string | undefined };
 
-export interface Arrival {
+interface Arrival {
   method: string;
   path: string | undefined;
   headers: IncomingHttpHeaders;

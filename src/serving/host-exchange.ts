@@ -35,7 +35,7 @@ export interface Upgraded {
   socket: Duplex;
 }
 
-export interface Witness {
+interface Witness {
   onHeard(): void;
   /** Called once, when the host has nothing more to do for it. `broken` if it failed after it began to answer. */
   onOver(broken: boolean): void;

@@ -28,7 +28,7 @@ export interface HostAddress extends Endpoint {
   keyHash: string;
 }
 
-export interface LinkOptions {
+interface LinkOptions {
   secureContext(): SecureContext;
   slowness: number;
   /** After this much silence, its calls fail. */

@@ -1,6 +1,6 @@
-// Works on the text of a JSON object, so that what is passed on keeps every digit. The text is known to be valid.
+// Works on the text of a JSON object, so that what is passed on keeps every digit. Unless said, the text is known to be valid.
 
-export interface MemberSource {
+interface MemberSource {
   name: string;
   /** Where its name begins, where its value does, and where that ends. */
   start: number;
@@ -22,6 +22,15 @@ function stringAt(json: string, opening: number, closing: number): string {
   return text.includes('\\') ? JSON.parse(`"${text}"`) : text;
 }
 
+/** Undefined if the text is not valid. */
+export function jsonOf(text: string): unknown {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return undefined;
+  }
+}
+
 /** What parsing would make, counted without making it. Here the text need not be valid. */
 export function extentOf(json: string): { depth: number; parts: number; commas: number } {
   let depth = 0;
@@ -40,7 +49,7 @@ export function extentOf(json: string): { depth: number; parts: number; commas: 
   return { depth, parts, commas };
 }
 
-export function membersOf(json: string): MemberSource[] {
+function membersOf(json: string): MemberSource[] {
   const members: MemberSource[] = [];
   let member: MemberSource | undefined;
   for (let at = 0, depth = 0; at < json.length; at++) {

@@ -9,7 +9,7 @@ import type { Delivery } from './delivery.js';
 import { requestIdOf } from './entrance.js';
 import type { Exchange } from './exchange.js';
 import { without } from './headers.js';
-import { sourceOfMember } from './json-source.js';
+import { jsonOf, sourceOfMember } from './json-source.js';
 import type { Answer, StoredPath } from './paths.js';
 
 const ROUTE = /^\/v2\/nvcf\/(p?exec)\/(?:functions\/([^/?]+)(?:\/versions\/([^/?]+))?|status\/([^/?]+))\/?(?:\?.*)?$/s;
@@ -17,7 +17,7 @@ const MOST_DETAIL_BYTES = 4096;
 
 export const NVCF_ERRORED = ['nvcf-status', 'errored'];
 
-export interface NvcfOptions {
+interface NvcfOptions {
   delivery: Delivery;
   stored: StoredPath;
   bodies: Bodies;
@@ -28,14 +28,6 @@ function pollSecondsOf({ incoming }: Exchange): number {
   const text = incoming.headers['nvcf-poll-seconds'] ?? `${DEFAULT_POLL_SECONDS}`;
   if (/^\d{1,4}$/.test(`${text}`) && Number(text) <= MOST_POLL_SECONDS) return Number(text);
   throw new WeftError('bad_request', `NVCF-POLL-SECONDS must be a whole number from 0 to ${MOST_POLL_SECONDS}`);
-}
-
-function jsonOf(text: string): unknown {
-  try {
-    return JSON.parse(text);
-  } catch {
-    return undefined;
-  }
 }
 
 function unwrap(whole: Buffer, nesting: number): { body: Buffer; seconds: number | undefined } {

@@ -12,7 +12,7 @@ export const STORED_ROUTES = {
 };
 
 /** The other agents. */
-export interface Neighbours {
+interface Neighbours {
   ask(dc: string, path: string, question: object, timeoutMs: number, signal: AbortSignal): Promise<unknown>;
   open(dc: string, path: string, question: object, timeoutMs: number): Promise<Readable>;
   isHealthy(dc: string): boolean;

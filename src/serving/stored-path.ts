@@ -24,7 +24,7 @@ interface StoredOptions extends Pick<StoredMeans, 'config' | 'view' | 'peers' | 
   metrics: Registry;
 }
 
-export interface StoredService extends Running {
+interface StoredService extends Running {
   path: StoredPath;
   /** The stored calls that have not ended and are not on the warm path, from all gateways. */
   depths(): Demand[];

@@ -20,7 +20,7 @@ export type PullCall = ServerDuplexStream<WorkerOffers, WorkerNews>;
 export type RunCall = ServerDuplexStream<RunOutput, RunInput>;
 
 /** A Run stream whose token has been read. */
-export interface Accepted {
+interface Accepted {
   call: RunCall;
   outputs: AsyncIterator<RunOutput>;
 }
@@ -29,7 +29,7 @@ export interface Accepted {
 const COOL_MS = 1000;
 const MOST_UNREAD_NEWS = 20_000;
 
-export interface SessionOptions {
+interface SessionOptions {
   host: string;
   keyHash: string;
   /** Of the host's certificate. */

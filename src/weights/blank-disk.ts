@@ -16,7 +16,7 @@ export interface DiskTools {
 }
 
 /** A stretch of a file on its disk. */
-export type Run = [diskOffset: number, bytes: number];
+type Run = [diskOffset: number, bytes: number];
 
 interface Extent {
   logical: number;

@@ -11,7 +11,7 @@ const REQUEST_MS = 24 * 3_600_000;
 const RECONNECT_MS = 200;
 const LONGEST_WAIT_MS = 5 * 60_000;
 
-export interface Download {
+interface Download {
   url: URL;
   bytes: number;
   /** How many bytes have been kept. */

@@ -11,7 +11,7 @@ import { appendTo, type DiskFile, readFile, type WeightDisk } from './weight-dis
 const REST_MS = { first: 5 * 60_000, most: 6 * 3_600_000 };
 const MOST_MISMATCHES = 1000;
 
-export interface Filling {
+interface Filling {
   /** Files are shared only within one. */
   project: string;
   wanted: WeightDownload;

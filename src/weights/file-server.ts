@@ -9,7 +9,7 @@ import type { Outbound } from '../runtime/outbound.js';
 export type ServerAccess = Pick<WeightDownload, 'token' | 'allowed'>;
 
 /** Its `url` is where the redirects ended. */
-export type Answer = Dispatcher.ResponseData & { url: URL };
+type Answer = Dispatcher.ResponseData & { url: URL };
 
 /** A refusal that says when to ask again. */
 export class Throttled extends WeftError {

@@ -25,7 +25,7 @@ const MOST_SETS = 1000;
 /** For this long after its last use, a set goes for another project's only if that has none of its own to give up. */
 const RECENT_MS = 24 * 3_600_000;
 
-export interface WeightCacheOptions {
+interface WeightCacheOptions {
   tools: DiskTools;
   outbound: Outbound;
   /** Of all sets, those in use and those that are not whole too. */
@@ -36,7 +36,7 @@ export interface WeightCacheOptions {
   idleMs?: number;
 }
 
-export interface WeightRequest extends Waiter {
+interface WeightRequest extends Waiter {
   /** From `weightsKeyOf`. */
   key: string;
   /** May be empty if the cache has the set. */
