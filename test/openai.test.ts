@@ -1,5 +1,6 @@
 // OpenAI's routes through the official client, a real appliance and a host's real proxy. The engines are stand-ins for vLLM.
 
+import { randomUUID } from 'node:crypto';
 import { once } from 'node:events';
 import OpenAI from 'openai';
 import { beforeAll, describe, it } from 'vitest';
@@ -94,6 +95,15 @@ describe.concurrent('the routes', () => {
         choices: [{ message: { content: 'one two three' } }],
       });
     }
+  });
+
+  it('never gives an engine one request id twice, although callers choose the same', async ({ expect }) => {
+    const chosen = randomUUID();
+    const named = () => chat('echo', { headers: { 'weft-request-id': chosen } }).withResponse();
+    const [first, second] = await Promise.all([named(), named()]);
+    expect(first.data.id).not.toBe(second.data.id);
+    for (const answer of [first, second])
+      expect(answer).toMatchObject({ request_id: chosen, data: { id: expect.stringContaining(chosen) } });
   });
 
   it('streams each token as it comes, with the usage only if it is asked for', async ({ expect }) => {

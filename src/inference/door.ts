@@ -76,7 +76,7 @@ class ModelDoor {
     const { entrance, bodies, remotes } = this.options;
     const { incoming, outgoing, life } = exchange;
     const cameAt = performance.now();
-    const { id } = identityOf(incoming.headers);
+    const { id, named } = identityOf(incoming.headers);
     exchange.headers.push(REQUEST_ID_HEADER, id, 'x-request-id', id);
     const target = targetOf(incoming);
     exchange.requireMethod('route' in target ? 'POST' : 'GET');
@@ -97,7 +97,7 @@ class ModelDoor {
       if (!takesRoute(model, route))
         throw invalidField('model', `${recordId(model)} only makes images, at /v1/images/generations`);
       entrance.watch(life, () => caller.authorizeModel(model.project ?? '', model.name));
-      const head = { id, route, model, caller: caller.name, asked, tags, via, cameAt, signal: life };
+      const head = { id, named, route, model, caller: caller.name, asked, tags, via, cameAt, signal: life };
       await this.#answer(exchange, new ModelCall(head, body));
       // undici keeps what it has sent until the answer ends, so the room is kept too.
       if (isLarge) await finished(outgoing, { signal: life.signal }).catch(() => {});

@@ -7,7 +7,7 @@ import { parseDuration } from '../resources/quantity.js';
 import { recordId } from '../resources/stored.js';
 import type { StoredModel } from '../resources/stored-model.js';
 import { engineKeyOf } from '../runtime/engine-keys.js';
-import type { Keyring } from '../runtime/secrets.js';
+import { type Keyring, randomId } from '../runtime/secrets.js';
 import { SMALL_BODY_BYTES } from '../serving/bodies.js';
 import type { Answer, EnginePath, EngineWish } from '../serving/paths.js';
 import { CUT_OFF } from '../serving/pool-router.js';
@@ -121,7 +121,9 @@ export class HostedModels {
     wish: EngineWish,
     take: (target: Target) => string,
   ): Promise<Answer | undefined> {
-    const { id, route, asked } = call.head;
+    const { id, named, route, asked } = call.head;
+    // vLLM tells its requests apart by this header. Many releases refuse an id that is still in use, and some crash on it.
+    const engineId = named ? `${id}-${randomId()}` : id;
     const accept = asked.stream ? 'text/event-stream' : 'application/json';
     return this.options.engines.post(wish, call.bytes > SMALL_BODY_BYTES, (target) => ({
       path: `/v1/${route}`,
@@ -131,7 +133,7 @@ export class HostedModels {
         'accept',
         accept,
         'x-request-id',
-        id,
+        engineId,
         'authorization',
         take(target),
       ],

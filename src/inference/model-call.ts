@@ -23,6 +23,8 @@ export interface Asked {
 
 export interface CallHead {
   id: string;
+  /** Whether the caller chose the id, which another call may then have too. */
+  named: boolean;
   /** Under /v1/. */
   route: ModelRoute;
   /** The one that the caller named. A fallback may answer in its place. */
