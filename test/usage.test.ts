@@ -139,6 +139,13 @@ describe('a meter', () => {
     ]);
   });
 
+  it.each([1, 65_536])("takes llama.cpp's error field for a failure, in pieces of %i bytes", async (size) => {
+    const { pass, readings } = meterOf({ stream: true });
+    const text = `error: {"code":400,"message":"the prompt is too long"}\n\n${DONE}`;
+    expect(await pass(text, size)).toBe(text);
+    expect(readings).toMatchObject([{ outcome: 'failed', promptTokens: 0 }]);
+  });
+
   it('counts images and embeddings, and no tokens for a refusal or a picture in the prompt', async () => {
     const [images, vectors, refused] = [meterOf({}, 'images/generations'), meterOf({}, 'embeddings'), meterOf()];
     await images.pass(JSON.stringify({ data: [{ b64_json: 'A'.repeat(5e6) }, { b64_json: 'A' }] }));

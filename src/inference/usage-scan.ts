@@ -140,10 +140,12 @@ export class WholeScan implements AnswerScan {
 }
 
 const DATA = 'data:';
+/** Older releases of llama.cpp report a failure in a field of this name, after the status 200. */
+const ERROR = 'error:';
 /** A longer line is no usage chunk, and is passed on as it comes. */
 const LONGEST_HELD = 16 * 1024;
 
-/** Of an event stream. It holds a data line until its end, before which no client can act on it, and nothing else. */
+/** Of an event stream. It holds a line until its field is known, and a data line until its end, before which no client can act on it. */
 export class EventScan implements AnswerScan {
   readonly seen = nothingSeen();
   /** Whether the latest event had text, and so more is likely to come. */
@@ -183,9 +185,11 @@ export class EventScan implements AnswerScan {
   #keeps(piece: string): boolean {
     const isWhole = piece.endsWith('\n');
     if (!this.#passing) {
+      if (piece.startsWith(ERROR)) this.seen.hasError = true;
       if (isWhole) return this.#keepsLine(piece);
       const isData = piece.startsWith(DATA);
-      if (isData ? piece.length <= LONGEST_HELD : DATA.startsWith(piece) || (piece === '\r' && this.#dropsBlank)) {
+      const isUnclear = DATA.startsWith(piece) || ERROR.startsWith(piece) || (piece === '\r' && this.#dropsBlank);
+      if (isData ? piece.length <= LONGEST_HELD : isUnclear) {
         this.#held = piece;
         return false;
       }
