@@ -2,10 +2,12 @@ import { createServer } from 'node:http';
 import { createServer as createTlsServer } from 'node:https';
 import { gzipSync } from 'node:zlib';
 import { beforeAll, describe, expect, it, vi } from 'vitest';
+import { pullChart } from '../src/oci/chart-pull.js';
 import { resolveDigest } from '../src/oci/registry.js';
 import { parseReference } from '../src/resources/image-reference.js';
 import { createAuthority, createKey, issueCertificate, publicKeyOf } from '../src/runtime/certificates.js';
 import { listen } from '../src/runtime/listen.js';
+import { Outbound } from '../src/runtime/outbound.js';
 import { imageRequest, inspectDisk, layer, openCache, sha256, writeLayout } from './support/oci.js';
 import { programs } from './support/programs.js';
 import { startRegistry } from './support/registry.js';
@@ -108,6 +110,18 @@ const bait = (options) => serve(() => [200], options);
 const challenge = (realm) => [401, { 'www-authenticate': `Bearer realm="${realm}",service="mock"` }];
 
 describe('with a mock registry', () => {
+  it.each(['application/vnd.cncf.helm.chart.content.v1.tar+gzip', 'application/tar+gzip'])(
+    'a chart is pulled from a layer of the type %s',
+    async (type) => {
+      const { host } = await serve(mockImage((text) => text.replace(/[\w./]+layer\.v1\.tar\+gzip/, type)).answer);
+      const { skopeo } = await programs();
+      const { signal } = new AbortController();
+      const reference = parseReference(`${host}/team/app:latest`);
+      const archive = await pullChart({ reference, access: { allowed }, outbound: new Outbound(), skopeo, signal });
+      expect(archive).toEqual(gzipSync(hello));
+    },
+  );
+
   const image = mockImage();
 
   it('a token is fetched, and is not sent on to the store', async () => {

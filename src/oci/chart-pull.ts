@@ -8,7 +8,8 @@ import { bareManifest, MAX_DOCUMENT_BYTES, manifestSchema, parseDocument } from 
 import { readManifest } from './registry.js';
 import { type SkopeoOptions, withSkopeo } from './skopeo.js';
 
-const CHART_LAYER = 'application/vnd.cncf.helm.chart.content.v1.tar+gzip';
+/** Helm pushed the second before 3.7, and still pulls it. */
+const CHART_LAYERS = ['application/vnd.cncf.helm.chart.content.v1.tar+gzip', 'application/tar+gzip'];
 
 /** The archive of a Helm chart in a registry. It takes the guarded way that images take, since helm itself gets no network. */
 export async function pullChart(options: Omit<SkopeoOptions, 'home'>): Promise<Buffer> {
@@ -17,7 +18,7 @@ export async function pullChart(options: Omit<SkopeoOptions, 'home'>): Promise<B
     const { data } = manifestSchema.safeParse(
       parseDocument(manifestSchema.partial(), (await readManifest(skopeo, options.reference)).toString(), 'manifest'),
     );
-    const layer = data?.layers.find(({ mediaType }) => mediaType === CHART_LAYER);
+    const layer = data?.layers.find(({ mediaType }) => CHART_LAYERS.includes(mediaType));
     if (!data || !layer) throw new WeftError('invalid', 'what the registry has there is no Helm chart');
     const tooLarge = new WeftError('invalid', `it is larger than ${formatSize(MOST_CHART_BYTES)}`);
     if (layer.size > MOST_CHART_BYTES) throw tooLarge;
