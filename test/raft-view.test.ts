@@ -168,6 +168,28 @@ describe('the view', () => {
     await expect.poll(() => replica.view.get('replies', 'old')).toBeDefined();
   });
 
+  it('misses no delete at the very revision that etcd was compacted to', async () => {
+    const { appliance, etcd, follow, takeEpoch, view: leaders } = await startStore();
+    const term = await takeEpoch();
+    await term.submit(write('doomed', {}));
+    const connection = appliance.connectEtcd();
+    const watch = connection.watch.bind(connection);
+    const broken = new AbortController();
+    let compacted;
+    connection.watch = async (revision, onEvents, signal) => {
+      await compacted;
+      return watch(revision, onEvents, compacted ? signal : broken.signal);
+    };
+    const { view } = follow(connection);
+    await expect.poll(() => view.get('replies', 'doomed')).toBeDefined();
+    const deleted = term.submit((draft) => draft.delete('replies', 'doomed'));
+    compacted = deleted.then(({ revision }) => etcd.compact(revision - leaders.foundedAt));
+    broken.abort();
+    await compacted;
+    await expect.poll(() => view.revision).toBe(leaders.revision);
+    expect(view.all('replies')).toEqual([]);
+  });
+
   it('gives revisions a base from the clock', async () => {
     const before = Date.now() * 1000;
     expect((await startStore()).view.revision).toBeGreaterThan(before);

@@ -86,7 +86,8 @@ export class Replica {
         this.#watch = new AbortController();
         this.#patientUntil = performance.now() + BACKLOG_MS;
         void this.#probe();
-        const from = this.view.revision - this.view.foundedAt + 1;
+        // Not from the next one: if history is compacted at just that revision, etcd 3.4.23 sends it without its deletes.
+        const from = this.view.revision - this.view.foundedAt;
         mustLoad = (await this.etcd.watch(from, (events) => this.#apply(events), this.#watch.signal)) === 'compacted';
       } catch (error) {
         if (error instanceof WeftError) throw error;
