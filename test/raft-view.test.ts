@@ -195,9 +195,11 @@ describe('the view', () => {
     expect((await startStore()).view.revision).toBeGreaterThan(before);
   });
 
-  it('refuses data in a newer format', async () => {
+  it('refuses data in a newer format, and a cluster key that it cannot read', async () => {
     const { put, follow } = await startStore();
-    await put(CLUSTER_KEY, { format: 2, revisionBase: 0 });
+    await put(CLUSTER_KEY, { format: 2 });
     await expect(follow().done).rejects.toThrow('format 2, from a newer release');
+    await put(CLUSTER_KEY, 'nonsense');
+    await expect(follow().done).rejects.toThrow('damaged record at /weft/cluster');
   });
 });

@@ -18,7 +18,26 @@ const REPLAY_REVISIONS = 1000;
 /** etcd sends a new watch up to 1,000 revisions in one message, which takes long if they are large. */
 const BACKLOG_MS = 30_000;
 
-const clusterSchema = z.object({ format: z.int(), revisionBase: z.int() });
+const clusterSchema = z.object({ format: z.int(), revisionBase: z.int().optional() });
+
+function damaged(key: Buffer): WeftError {
+  return new WeftError('environment', `etcd holds a damaged record at ${key.toString()}: mend or delete that key`);
+}
+
+/** The format is read first, since a newer one may have changed the rest. */
+function revisionBaseIn(value: Buffer): number {
+  let cluster: z.output<typeof clusterSchema>;
+  try {
+    cluster = clusterSchema.parse(JSON.parse(value.toString()));
+  } catch {
+    throw damaged(CLUSTER_KEY);
+  }
+  const { format, revisionBase } = cluster;
+  if (format > STORE_FORMAT)
+    throw new WeftError('environment', `the cluster's data has format ${format}, from a newer release: upgrade Weft`);
+  if (revisionBase === undefined) throw damaged(CLUSTER_KEY);
+  return revisionBase;
+}
 
 /** Keeps a view in step with one etcd member: a paged list at one revision, then a watch. */
 export class Replica {
@@ -112,14 +131,7 @@ export class Replica {
     for (;;) {
       const { header, kvs } = await this.etcd.range({ key: CLUSTER_KEY }, CALL_TIMEOUT_MS);
       if (kvs[0]) {
-        const { format, revisionBase } = clusterSchema.parse(JSON.parse(kvs[0].value.toString()));
-        if (format > STORE_FORMAT) {
-          throw new WeftError(
-            'environment',
-            `the cluster's data has format ${format}, from a newer release: upgrade Weft`,
-          );
-        }
-        this.view.foundedAt = revisionBase;
+        this.view.foundedAt = revisionBaseIn(kvs[0].value);
         return Number(header.revision);
       }
       const value = Buffer.from(JSON.stringify({ format: STORE_FORMAT, revisionBase: Date.now() * 1000 }));
@@ -170,7 +182,7 @@ export class Replica {
       return [{ ...place, row: present ? JSON.parse(value.toString()) : undefined, bytes: value.length }];
     } catch {
       // Going on without the row could hand out what it holds.
-      throw new WeftError('environment', `etcd holds a damaged record at ${key.toString()}: mend or delete that key`);
+      throw damaged(key);
     }
   }
 }
