@@ -2,9 +2,10 @@ import { appendFileSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, it } from 'vitest';
 import { pointsOf } from '../src/journal/activity.js';
+import { AuditLog } from '../src/journal/audit-log.js';
 import { searchAudit } from '../src/journal/audit-search.js';
 import { CallCounts, KEPT_MS, STEP_MS } from '../src/journal/call-counts.js';
-import { tempDir, testScope } from './support/scope.js';
+import { quietLog, tempDir, testScope } from './support/scope.js';
 
 describe('a search of the audit log', () => {
   const lineAt = (n) => ({
@@ -43,6 +44,15 @@ describe('a search of the audit log', () => {
     [{ until: 1_999_000 }, Array.from({ length: 1000 }, (_, n) => 1000 + n)],
   ])('for %j', async (question, expected) => {
     expect(await search(question)).toEqual(expected);
+  });
+
+  it('finds the line that was written after one that was cut off', async () => {
+    const file = join(tempDir(testScope()), 'audit.log');
+    writeFileSync(file, JSON.stringify(lineAt(1)).slice(0, 80));
+    const audit = new AuditLog(file, quietLog);
+    await audit.write(lineAt(2));
+    audit.close();
+    expect(await searchAudit(file, { limit: 10, reads: false })).toMatchObject([{ path: '/2' }]);
   });
 });
 

@@ -1,4 +1,4 @@
-import { closeSync, existsSync, fstatSync, openSync, renameSync, writeFileSync } from 'node:fs';
+import { closeSync, existsSync, fstatSync, openSync, readSync, renameSync, writeFileSync } from 'node:fs';
 import { messageOf } from '../resources/errors.js';
 import type { AuditLine } from '../resources/journal.js';
 import { MiB } from '../resources/quantity.js';
@@ -12,12 +12,19 @@ export function auditFiles(file: string): string[] {
   return [file, ...Array.from({ length: KEPT_FILES }, (_, age) => `${file}.${age + 1}`)];
 }
 
+function endsMidLine(fd: number, size: number): boolean {
+  const last = Buffer.alloc(1);
+  return size > 0 && readSync(fd, last, 0, 1, size - 1) === 1 && last.toString() !== '\n';
+}
+
 /** One JSON line for every audited call, in `file` and then `file.1` to `file.4`. */
 export class AuditLog {
   /** Told each line, also one that the file could not take. */
   readonly written = new Notifier<{ time: string; line: string }>();
   #fd: number | undefined;
   #bytes = 0;
+  /** A full disk or a loss of power can cut a line off. The next must not be lost by being joined to it. */
+  #mayBeTorn = false;
   readonly #waiting: string[] = [];
   #flushed: Promise<void> | undefined;
   #time = { ms: 0, text: '' };
@@ -56,13 +63,17 @@ export class AuditLog {
     try {
       if (this.#bytes >= this.fileBytes) this.#rotate();
       if (this.#fd === undefined) {
-        this.#fd = openSync(this.file, 'a', 0o600);
+        this.#fd = openSync(this.file, 'a+', 0o600);
         this.#bytes = fstatSync(this.#fd).size;
+        this.#mayBeTorn = true;
       }
-      const bytes = Buffer.from(`${lines.join('\n')}\n`);
+      const gap = this.#mayBeTorn && endsMidLine(this.#fd, fstatSync(this.#fd).size) ? '\n' : '';
+      const bytes = Buffer.from(`${gap}${lines.join('\n')}\n`);
       writeFileSync(this.#fd, bytes);
       this.#bytes += bytes.length;
+      this.#mayBeTorn = false;
     } catch (error) {
+      this.#mayBeTorn = true;
       // The writes have been committed, so their callers must still hear of them.
       for (const line of lines)
         this.log.error({ audit: JSON.parse(line), cause: messageOf(error) }, 'cannot write the audit log');
