@@ -1,6 +1,10 @@
 import fc from 'fast-check';
 import { describe, expect, it } from 'vitest';
+import { Fleet } from '../src/placement/fleet.js';
+import { hostInfoOf } from '../src/placement/model.js';
 import { planRecords } from '../src/placement/plan.js';
+import { emptySite } from '../src/placement/room.js';
+import { Scheduler } from '../src/placement/scheduler.js';
 import { manifestSchema } from '../src/resources/manifest.js';
 import { ruleKind } from '../src/resources/rule.js';
 
@@ -69,6 +73,15 @@ describe('the scheduler', () => {
     const hosts = [host('split', { gpus: cards([0, 0, 1]) }), host('local', { gpus: cards([0, 1, 1, 1]) })];
     const taken = { gpu: 1, gpus: ['0000:10:00.0'] };
     expect(plan(hosts, [{ ...taken, on: 'split' }, { ...taken, on: 'local' }, { gpu: 2 }]).hosts[2]).toBe('local');
+  });
+
+  it("does not hold a host's refusal of a chart's pod against a microVM of the same size", () => {
+    const sites = Array.from({ length: 40 }, (_, n) => emptySite(hostInfoOf(host(`h${n}`))));
+    const scheduler = new Scheduler(new Fleet(sites));
+    const demand = { vcpu: 1, ramBytes: 1, scratchBytes: 1, ports: 0, gpu: 0 };
+    const place = (pod) => scheduler.place({ members: [{ id: 'vm', demand, pod }], peers: [] });
+    expect(place(true).reasons).toEqual(['0 of 40 hosts fit: 40 with a release that cannot run charts']);
+    expect(place(undefined).spots).toHaveLength(1);
   });
 
   it('counts the hosts by cause', () => {
