@@ -202,4 +202,9 @@ test('a blocked pool rests longer each time, until its obstacle or its project c
     return rests.isResting('pool', 0);
   };
   expect(['other', 'acme'].map(restsAfterChangeTo)).toEqual([true, false]);
+  for (const table of ['holds', 'power-budgets']) {
+    expect(restAfter('b')).toBeGreaterThan(0);
+    rests.follow({ changes: [{ table, id: 'any' }] });
+    expect(rests.isResting('pool', 0)).toBe(false);
+  }
 });

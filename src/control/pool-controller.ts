@@ -33,7 +33,7 @@ export type ShowPool = (draft: Draft, pool: StoredPool, status: PoolStatus, id: 
 
 function mayFreeRoom(commit: Commit): boolean {
   return (
-    changesTo('hosts', commit).length + changesTo('remnants', commit).length > 0 ||
+    commit.changes.some(({ table }) => ['hosts', 'remnants', 'holds', 'power-budgets'].includes(table)) ||
     changesTo('microvms', commit).some(
       ({ before, after }) =>
         before && (!after || (before.row.internal.claim?.instance && !after.row.internal.claim?.instance)),

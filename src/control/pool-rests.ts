@@ -5,7 +5,7 @@ const MOST_MS = 30_000;
 /** Its replicas' clocks are read only in a step. */
 const MOST_WITH_GUESTS_MS = 4000;
 /** A change to any of these may let any pool grow. */
-const SHARED = ['hosts', 'flavors', 'secrets', 'rules', 'remnants', 'volumes'] as const;
+const SHARED = ['hosts', 'flavors', 'secrets', 'rules', 'remnants', 'volumes', 'holds', 'power-budgets'] as const;
 
 interface Blocked {
   project: string;
