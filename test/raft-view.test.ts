@@ -1,5 +1,6 @@
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { Etcd3 } from 'etcd3';
 import { Registry } from 'prom-client';
 import { describe, expect, it } from 'vitest';
 import { startEtcdMember } from '../src/agent/etcd-member.js';
@@ -7,6 +8,7 @@ import { GroupCommit, NotApplied } from '../src/raft-view/group-commit.js';
 import { CLUSTER_KEY, EPOCH_KEY, keyOf } from '../src/raft-view/keys.js';
 import { Office } from '../src/raft-view/office.js';
 import { Replica } from '../src/raft-view/replica.js';
+import { startUpkeep } from '../src/raft-view/upkeep.js';
 import { prepareAppliance } from './support/appliance.js';
 import { programs } from './support/programs.js';
 import { quietLog, testScope } from './support/scope.js';
@@ -111,6 +113,25 @@ describe('group commit', () => {
     expect(office.term).not.toBe(first);
     const landed = view.get('replies', 'counter')?.row.count ?? 0;
     expect((await office.term.submit(increment)).value).toBe(landed + 1);
+  });
+});
+
+describe('upkeep', () => {
+  it('clears the space alarm of a member that was removed', async () => {
+    const { scope, appliance, etcd, view, put } = await startStore();
+    const { ca, cert, key } = appliance.pki.tls;
+    const raw = new Etcd3({
+      hosts: `https://${appliance.address}:${appliance.config.ports.etcdClient}`,
+      credentials: { rootCertificate: Buffer.from(ca), certChain: Buffer.from(cert), privateKey: Buffer.from(key) },
+      grpcOptions: { 'grpc.ssl_target_name_override': 'weft-a.weft.internal', 'grpc.enable_http_proxy': 0 },
+    });
+    scope.defer(() => raw.close());
+    await raw.maintenance.alarm({ action: 'Activate', alarm: 'Nospace', memberID: '18000000000000000001' });
+    const add = () => put(keyOf('replies', 'new'), {}).then(({ succeeded }) => succeeded, String);
+    expect(await add()).toContain('database space exceeded');
+    const [metrics, { signal }] = [new Registry(), scope];
+    startUpkeep({ etcd, view, quotaBytes: 2 ** 30, rank: 0, members: 1, log: quietLog, metrics, signal });
+    await expect.poll(add).toBe(true);
   });
 });
 

@@ -21,6 +21,8 @@ export interface MemberStatus {
   usedBytes: number;
   /** Whether this member has raised the alarm that stops all writes. */
   outOfSpace: boolean;
+  /** The ids of the others that have, present members or not. */
+  othersOutOfSpace: string[];
 }
 
 export interface Member {
@@ -103,14 +105,15 @@ export class Etcd {
   async status(timeoutMs: number): Promise<MemberStatus> {
     const { header, leader, dbSize, dbSizeInUse, errors } = await this.#client.maintenance.status(within(timeoutMs));
     const id = header.member_id;
-    const outOfSpace = errors.some((error) => error.includes('NOSPACE') && error.includes(id));
+    const alarmed = errors.flatMap((error) => /memberID:\s*(\d+)\s+alarm:\s*NOSPACE/.exec(error)?.[1] ?? []);
     return {
       id,
       leader,
       revision: Number(header.revision),
       fileBytes: Number(dbSize),
       usedBytes: Number(dbSizeInUse),
-      outOfSpace,
+      outOfSpace: alarmed.includes(id),
+      othersOutOfSpace: alarmed.filter((each) => each !== id),
     };
   }
 

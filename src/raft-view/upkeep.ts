@@ -17,7 +17,7 @@ export function fileLimitFor(quotaBytes: number): number {
 }
 
 /** What a member needs now. etcd drops history by age on its own; this is for when writes outrun that. */
-export function planUpkeep(
+function planUpkeep(
   { fileBytes, usedBytes, outOfSpace }: MemberStatus,
   fileLimit: number,
 ): { compact: boolean; defragment: boolean } {
@@ -29,10 +29,16 @@ export function planUpkeep(
   };
 }
 
+/** etcd keeps the alarm of a member that was removed, and no agent is left to clear it. It would stop all writes for good. */
+async function clearAlarmsOfRemoved(etcd: Etcd, alarmed: readonly string[]): Promise<void> {
+  if (alarmed.length === 0) return;
+  const present = (await etcd.members()).map(({ id }) => id);
+  for (const id of alarmed) if (!present.includes(id)) await etcd.clearSpaceAlarm(id);
+}
+
 export interface UpkeepOptions {
   etcd: Etcd;
   view: Pick<View, 'revision'>;
-
   quotaBytes: number;
   /** This member's place among all, so that they take turns at defragmenting and a quorum is always free. */
   rank: number;
@@ -53,6 +59,7 @@ export function startUpkeep({ etcd, view, quotaBytes, rank, members, log, metric
     if (view.revision === last.revision && performance.now() - last.at < IDLE_EVERY_MS) return;
     last = { revision: view.revision, at: performance.now() };
     let status = await etcd.status(2000);
+    await clearAlarmsOfRemoved(etcd, status.othersOutOfSpace);
     if (planUpkeep(status, fileLimit).compact) {
       await etcd.compact(status.revision);
       status = await etcd.status(2000);
