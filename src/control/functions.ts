@@ -13,14 +13,14 @@ import { recordId } from '../resources/stored.js';
 import type { FunctionVersion, PoolVersion, StoredFunction, StoredPool } from '../resources/stored-pool.js';
 import { randomId } from '../runtime/secrets.js';
 import type { Policy } from './commands.js';
+import { currentSize } from './flavors.js';
 import { sourceOf } from './images.js';
 import type { PoolStatus } from './pool-step.js';
 import { poolVersion, sharesReplicas, withVersion } from './pool-versions.js';
 import { admitRelease, chartStatusOf, rendersAlike } from './releases.js';
-import { type Incoming, type KindRules, revise } from './revise.js';
+import { type Incoming, type KindRules, relabelled, revise } from './revise.js';
 import { checkAzs, checkRelease, whyNoHost } from './runnable.js';
 import { checkSecrets } from './secrets.js';
-import { currentSize } from './starting.js';
 import { templateOf } from './templates.js';
 
 type Revised = ReturnType<typeof revise<typeof functionKind>>;
@@ -167,8 +167,7 @@ function admitFunction(
   policy: Policy,
 ): StoredFunction {
   const row = revise(functionKind, incoming, old);
-  if (old?.generation === row.generation)
-    return { ...old, labels: row.labels, internal: { ...old.internal, tag: row.internal.tag } };
+  if (old?.generation === row.generation) return relabelled(old, row);
   const { image } = row.spec;
   if (image === undefined) {
     const kept = rendersAlike(row.spec, old?.spec) ? old?.internal.versions[0]?.release : undefined;

@@ -13,7 +13,7 @@ import type { Policy } from './commands.js';
 import { functionRules } from './functions.js';
 import { namesUser } from './grants.js';
 import { admitFlavor, admitImage, admitRegistry, buildsOf, usersOfImage } from './images.js';
-import { advance, hurried, withInternal } from './lifecycle.js';
+import { beginRemoval } from './lifecycle.js';
 import { admitMicroVm, refuseIfOwned, writeMicroVm } from './microvm-admission.js';
 import { modelRules } from './models.js';
 import { peerRules, remoteUsersOf } from './remote-models.js';
@@ -170,13 +170,11 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
     admit: admitMicroVm,
     write: writeMicroVm,
     usedBy: () => [],
-    beginDelete: (state, vm, force) => {
+    beginDelete: (draft, vm, force) => {
       refuseIfAppliance(vm);
       // A replica may go, and is replaced.
       if (!vm.internal.replica) refuseIfOwned(vm);
-      return (
-        vm.internal.claim && advance(state, withInternal(hurried(vm, force), { goal: 'delete', waiting: undefined }))
-      );
+      return beginRemoval(draft, vm, force);
     },
   },
 };

@@ -105,7 +105,7 @@ export function advance(state: Draft, vm: Vm): Vm {
 }
 
 /** Lets go of the claim. The host is still charged for it, until it confirms that the process and the disk are gone. */
-function leave(draft: Draft, vm: Vm): Vm {
+export function leave(draft: Draft, vm: Vm): Vm {
   const { claim } = retire(vm).internal;
   if (claim && draft.get('hosts', claim.host)) draft.put('remnants', claim.uid, claim);
   return withInternal(vm, { claim: undefined });
@@ -117,6 +117,16 @@ export function startOn(draft: Draft, vm: Vm, spot: Spot): Vm {
   return withStatus(draft, withInternal(free, { claim: claimOn(draft, free, spot), waiting: undefined }), {
     phase: 'Starting',
   });
+}
+
+/** Stops it, and takes it out of the queue for room. */
+export function halt(draft: Draft, vm: Vm): Vm {
+  return advance(draft, withInternal(vm, { goal: 'stop', waiting: undefined }));
+}
+
+/** The row that stays listed until its host has removed it. Undefined if no host has it, so that it can go at once. */
+export function beginRemoval(draft: Draft, vm: Vm, force: boolean | undefined): Vm | undefined {
+  return vm.internal.claim && advance(draft, withInternal(hurried(vm, force), { goal: 'delete', waiting: undefined }));
 }
 
 /** Stops it, so that it starts again on another host. */

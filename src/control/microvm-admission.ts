@@ -5,13 +5,14 @@ import { type MicroVmAction, microVmKind } from '../resources/microvm.js';
 import { recordId, type StoredMicroVm } from '../resources/stored.js';
 import { refuseIfAppliance } from './appliances.js';
 import type { Policy } from './commands.js';
+import { currentSize } from './flavors.js';
 import { sourceOf } from './images.js';
-import { advance, retire, withInternal } from './lifecycle.js';
+import { advance, halt, retire, withInternal } from './lifecycle.js';
 import { checkQuota } from './quotas.js';
 import { type Incoming, revise } from './revise.js';
 import { groupOf, openScheduler } from './scheduling.js';
 import { checkSecrets } from './secrets.js';
-import { currentSize, placeWritten, unplaceable } from './starting.js';
+import { placeWritten, unplaceable } from './starting.js';
 import { checkVolumes } from './volumes.js';
 
 type Vm = StoredMicroVm;
@@ -119,8 +120,7 @@ export function actOn(draft: Draft, vm: Vm, action: MicroVmAction): Vm {
   if (action !== 'stop' || vm.internal.owner?.kind !== 'Task') refuseIfOwned(vm);
   refuseIfDeleting(vm);
   const { goal, claim } = vm.internal;
-  if (action === 'stop')
-    return goal === 'ended' ? vm : advance(draft, withInternal(vm, { goal: 'stop', waiting: undefined }));
+  if (action === 'stop') return goal === 'ended' ? vm : halt(draft, vm);
   if (action === 'start' && goal === 'run' && claim?.instance) return vm;
   const started = withInternal(retire(vm), { goal: 'run', size: currentSize(draft, vm.spec.flavor) });
   checkSecrets(draft, started);

@@ -4,7 +4,7 @@ import { isDeepStrictEqual } from 'node:util';
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
 import { environmentOf } from '../resources/comfyui.js';
-import { invalidField, listSome, quote, WeftError } from '../resources/errors.js';
+import { invalidField, quote, WeftError } from '../resources/errors.js';
 import { modelKind } from '../resources/model.js';
 import { jsonBytes } from '../resources/names.js';
 import { formatSize, MiB } from '../resources/quantity.js';
@@ -12,12 +12,13 @@ import { recordId } from '../resources/stored.js';
 import { imageOf, type StoredModel } from '../resources/stored-model.js';
 import type { PinnedWeights } from '../resources/weights.js';
 import type { Policy, Target } from './commands.js';
+import { requireFlavor } from './flavors.js';
 import type { Identity } from './grants.js';
 import { sourceOf } from './images.js';
 import { fellowsOf, joinPool, leavePool, poolFor } from './model-pools.js';
 import { firstStatus } from './model-status.js';
 import { admitRemote } from './remote-models.js';
-import { type Incoming, type KindRules, revise } from './revise.js';
+import { type Incoming, type KindRules, relabelled, revise } from './revise.js';
 import { checkAzs } from './runnable.js';
 import { checkSecrets } from './secrets.js';
 import { pinnedIn, pinWeights, weightSourcesOf } from './weights.js';
@@ -65,13 +66,7 @@ function checkNamed(state: State, { project, spec }: StoredModel, old: StoredMod
   for (const [index, profile] of (spec.profiles ?? []).entries()) {
     if (old?.spec.profiles?.some((each) => isDeepStrictEqual(each, profile))) continue;
     const at = `spec.profiles[${index}]`;
-    if (!state.get('flavors', profile.flavor)) {
-      const names = state.all('flavors').map(({ id }) => id);
-      throw invalidField(
-        `${at}.flavor`,
-        `there is no flavor ${quote(profile.flavor)}; the flavors are: ${listSome(names.sort(), 10)}`,
-      );
-    }
+    requireFlavor(state, profile.flavor, `${at}.flavor`);
     checkSecrets(state, { project, spec: profile }, at);
   }
   // An empty one will do: a task may be about to fill it.
@@ -130,15 +125,15 @@ function admitHosted(draft: Draft, row: StoredModel, old: StoredModel | undefine
 
 function admitModel(draft: Draft, incoming: Incoming, old: StoredModel | undefined, policy: Policy): StoredModel {
   authorizeModel(draft, policy.identity, incoming);
-  const { status, internal, ...common } = revise(modelKind, incoming, old);
+  const revised = revise(modelKind, incoming, old);
+  if (old?.generation === revised.generation) return relabelled(old, revised);
+  const { status, internal, ...common } = revised;
   const { uid, tag } = internal;
-  if (old?.generation === common.generation)
-    return { ...old, labels: common.labels, internal: { ...old.internal, tag } };
   const { observedGeneration, createdAt } = status;
   const condition = old && !old.spec.profiles ? old.status : ({ phase: 'Ready', ready: 0, replicas: 0 } as const);
   const row = { ...common, status: { ...condition, observedGeneration, createdAt }, internal: { uid, tag } };
   checkFallbacks(row);
-  return (row.spec.profiles ? admitHosted : admitRemote)(draft, row, old, policy);
+  return row.spec.profiles ? admitHosted(draft, row, old, policy) : admitRemote(draft, row, old);
 }
 
 /**

@@ -6,11 +6,12 @@ import { WeftError } from '../resources/errors.js';
 import type { ImageSource } from '../resources/image-source.js';
 import { type MicroVM, microVmKind } from '../resources/microvm.js';
 import { recordId, type StoredMicroVm } from '../resources/stored.js';
-import { advance, hurried, keep, withInternal } from './lifecycle.js';
+import { currentSize } from './flavors.js';
+import { beginRemoval, keep } from './lifecycle.js';
 import { checkQuota } from './quotas.js';
 import { revise } from './revise.js';
 import { checkSecrets } from './secrets.js';
-import { currentSize, placeWritten, unplaceable } from './starting.js';
+import { placeWritten, unplaceable } from './starting.js';
 import { checkVolumes } from './volumes.js';
 
 export interface Owned extends Pick<StoredMicroVm['internal'], 'owner' | 'replica' | 'pod'> {
@@ -65,6 +66,5 @@ export function removeOwned(draft: Draft, vm: StoredMicroVm, force = false): voi
   // Those that wait with it would otherwise take the room without it.
   if (vm.internal.pod && !vm.internal.claim)
     for (const other of withCompanions(draft, vm)) if (!other.internal.claim) draft.delete('microvms', recordId(other));
-  const leaving = withInternal(hurried(vm, force), { goal: 'delete', waiting: undefined });
-  keep(draft, recordId(vm), vm.internal.claim && advance(draft, leaving));
+  keep(draft, recordId(vm), beginRemoval(draft, vm, force));
 }

@@ -4,7 +4,7 @@ import { createHash } from 'node:crypto';
 import { type Commit, changesTo } from '../raft-view/history.js';
 import type { State } from '../raft-view/state.js';
 import { guestsOf, type PoolGuest, type PoolVersion, type StoredPool } from '../resources/stored-pool.js';
-import { currentSize } from './starting.js';
+import { currentSize } from './flavors.js';
 
 function withSortedKeys(_key: string, value: unknown): unknown {
   if (typeof value !== 'object' || value === null || Array.isArray(value)) return value;

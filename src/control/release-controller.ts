@@ -3,7 +3,7 @@
 import type { Draft } from '../raft-view/draft.js';
 import { recordId, type StoredMicroVm } from '../resources/stored.js';
 import { isCompanion, type PodRole } from '../resources/stored-release.js';
-import { advance, withInternal } from './lifecycle.js';
+import { halt, withInternal } from './lifecycle.js';
 import { removeOwned } from './owned.js';
 import { abandon, isOnSilentHost } from './replicas.js';
 
@@ -25,12 +25,7 @@ function tend(draft: Draft, members: readonly Vm[]): void {
   if (lead && role && lead.internal.goal === 'run') {
     const lost = members.length < role.count ? { reason: 'one of its pods is gone', console: [] } : undefined;
     const failure = companions.map(failureOf).find(Boolean) ?? lost;
-    if (failure)
-      draft.put(
-        'microvms',
-        recordId(lead),
-        advance(draft, withInternal(lead, { goal: 'stop', waiting: undefined, pod: { ...role, failure } })),
-      );
+    if (failure) draft.put('microvms', recordId(lead), halt(draft, withInternal(lead, { pod: { ...role, failure } })));
     return;
   }
   // It may still be finishing calls, which need the others.

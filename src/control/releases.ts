@@ -10,9 +10,9 @@ import type { Release, ReleasePod } from '../resources/stored-release.js';
 import type { Template } from '../resources/template.js';
 import { randomId } from '../runtime/secrets.js';
 import type { Policy, Target } from './commands.js';
+import { currentSize } from './flavors.js';
 import { pinKey, sourceOf } from './images.js';
 import type { Owned } from './owned.js';
-import { currentSize } from './starting.js';
 import { podTemplate } from './templates.js';
 
 const WITHOUT_FLAVOR: Size & Fittings = { vcpu: 1, ramBytes: 256 * MiB, scratchBytes: GiB, gpu: 0 };

@@ -11,7 +11,6 @@ import { recordId, type Tables } from '../resources/stored.js';
 import type { StoredModel } from '../resources/stored-model.js';
 import { certificatesIn } from '../runtime/pem.js';
 import { startLoop } from '../runtime/waiting.js';
-import type { Policy } from './commands.js';
 import type { LeaderOptions } from './leader-options.js';
 import { isRestoring } from './restore.js';
 import { type KindRules, revise } from './revise.js';
@@ -40,12 +39,7 @@ function checkAccess(state: State, field: string, access: RemoteAccess, project?
 }
 
 /** For a model that is external or a peer's: checks what it names, and gives it its first status. */
-export function admitRemote(
-  state: State,
-  row: StoredModel,
-  old: StoredModel | undefined,
-  _policy: Policy,
-): StoredModel {
+export function admitRemote(state: State, row: StoredModel, old: StoredModel | undefined): StoredModel {
   const { external, peer } = row.spec;
   const isSame = old && isDeepStrictEqual([external, peer], [old.spec.external, old.spec.peer]);
   if (external && !isSame) checkAccess(state, 'spec.external', external, row.project);

@@ -8,7 +8,7 @@ import { recordId, type StoredMicroVm } from '../resources/stored.js';
 import type { PoolGuest, PoolVersion, StoredPool } from '../resources/stored-pool.js';
 import { isCompanion } from '../resources/stored-release.js';
 import { randomId } from '../runtime/secrets.js';
-import { retire } from './lifecycle.js';
+import { leave } from './lifecycle.js';
 import { startOwned, withCompanions } from './owned.js';
 import type { ReplicaFacts } from './pool-plan.js';
 import { covers, hasGuest, snapshotKey } from './pool-versions.js';
@@ -169,7 +169,6 @@ export function whoMakesRoom(state: State, start: Start, waiting: readonly Vm[],
 
 /** Its project is no longer charged for it. Its host is, until it has come back and removed it. */
 export function abandon(draft: Draft, vm: Vm): void {
-  const { claim } = retire(vm).internal;
-  if (claim && draft.get('hosts', claim.host)) draft.put('remnants', claim.uid, claim);
+  leave(draft, vm);
   draft.delete('microvms', recordId(vm));
 }

@@ -11,6 +11,11 @@ export type Incoming = Pick<PutCommand, 'name' | 'project' | 'spec' | 'labels'>;
 
 type Common<K extends Kind> = Omit<Stored<K>, 'status'> & { status: { observedGeneration: number; createdAt: string } };
 
+interface Labelled {
+  labels: Record<string, string>;
+  internal: { tag: string };
+}
+
 /** The part of a PUT that is the same for every kind: the spec, the labels, the generation and the ETag. */
 export function revise<K extends Kind>(
   kind: K,
@@ -35,6 +40,11 @@ export function revise<K extends Kind>(
     },
     internal: { ...old?.internal, uid: old?.internal.uid ?? randomId(), tag },
   };
+}
+
+/** `old`, after a PUT that changed at most its labels. */
+export function relabelled<Row extends Labelled>(old: Row, { labels, internal: { tag } }: Labelled): Row {
+  return { ...old, labels, internal: { ...old.internal, tag } };
 }
 
 /** What is special about writing one kind. */

@@ -5,11 +5,12 @@ import type { State } from '../raft-view/state.js';
 import { invalidField, listSome, quote, WeftError } from '../resources/errors.js';
 import type { Release } from '../resources/stored-release.js';
 import type { Template } from '../resources/template.js';
+import { currentSize } from './flavors.js';
 import { type Owned, rowOf } from './owned.js';
 import { chartStatusOf, membersOf } from './releases.js';
 import { openScheduler } from './scheduling.js';
 import { checkSecrets } from './secrets.js';
-import { currentSize, whyNever } from './starting.js';
+import { whyNever } from './starting.js';
 import { usesOf } from './templates.js';
 
 export function checkAzs(state: State, azs: readonly string[] | undefined): void {

@@ -8,7 +8,7 @@ import type { Template } from '../resources/template.js';
 import { validate } from '../resources/validation.js';
 import { type Keyring, randomId, seal, unseal } from '../runtime/secrets.js';
 import type { Policy } from './commands.js';
-import { type Incoming, revise } from './revise.js';
+import { type Incoming, relabelled, revise } from './revise.js';
 import { modelsUsing, usersOf } from './templates.js';
 
 type Values = Record<string, string>;
@@ -36,8 +36,7 @@ export function admitSecret(
 ): Tables['secrets'] {
   const { data } = validate(secretKind.spec, incoming.spec);
   const secret = revise(secretKind, { ...incoming, spec: {} }, old);
-  if (old && (!data || isDeepStrictEqual(data, open(keyring, old))))
-    return { ...old, labels: secret.labels, internal: { ...old.internal, tag: secret.internal.tag } };
+  if (old && (!data || isDeepStrictEqual(data, open(keyring, old)))) return relabelled(old, secret);
   if (!data) throw invalidField('spec.data', 'is required for a new secret');
   const generation = (old?.generation ?? 0) + 1;
   return {
@@ -61,7 +60,13 @@ export function usersOfSecret(state: State, { project = '', name }: Tables['secr
   return [...new Set([...users, ...modelsUsing(state, project, ({ token }) => token?.name === name)])];
 }
 
-function checkSecretKey(state: State, project: string | undefined, field: string, name: string, key: string): void {
+export function checkSecretKey(
+  state: State,
+  project: string | undefined,
+  field: string,
+  name: string,
+  key: string,
+): void {
   const keys = state.get('secrets', `${project}/${name}`)?.row.status.keys;
   if (!keys) throw invalidField(field, `there is no secret ${quote(name)} in project ${project}`);
   if (!keys.includes(key))

@@ -1,12 +1,10 @@
 // What happens between a request to run microVMs and their claims: the checks, the queue, and all or none.
 
-import { sizeOf } from '../placement/model.js';
 import type { Decision, Scheduler } from '../placement/scheduler.js';
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
-import { invalidField, listSome, quote, WeftError } from '../resources/errors.js';
-import { parseSize } from '../resources/quantity.js';
-import { type Fittings, recordId, type Size, type StoredMicroVm } from '../resources/stored.js';
+import { listSome, quote, WeftError } from '../resources/errors.js';
+import { recordId, type StoredMicroVm } from '../resources/stored.js';
 import { randomId } from '../runtime/secrets.js';
 import { keep, startOn, withInternal, withStatus } from './lifecycle.js';
 import { choose, groupOf, openQueue, openScheduler, turnTaker, type Where, waitingGroups } from './scheduling.js';
@@ -16,21 +14,6 @@ type Vm = StoredMicroVm;
 /** So that one pass fits in one transaction. The next pass follows at once. */
 const MOST_CHANGES = 256;
 const MOST_CHANGED_BYTES = 2 ** 20;
-
-export function currentSize(state: State, flavor: string): Size & Fittings {
-  const row = state.get('flavors', flavor)?.row;
-  if (row)
-    return {
-      ...sizeOf(row.spec),
-      driver: row.internal.driver,
-      shmBytes: row.spec.shm ? parseSize(row.spec.shm) : undefined,
-    };
-  const names = state.all('flavors').map(({ id }) => id);
-  throw invalidField(
-    'spec.flavor',
-    `there is no flavor ${quote(flavor)}; the flavors are: ${listSome(names.sort(), 10)}`,
-  );
-}
 
 export function unplaceable(vms: readonly Vm[], reasons: readonly string[]): WeftError {
   const flavors = listSome([...new Set(vms.map(({ spec }) => spec.flavor))]);

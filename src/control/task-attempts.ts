@@ -7,7 +7,7 @@ import { recordId, type StoredMicroVm } from '../resources/stored.js';
 import { isCompanion } from '../resources/stored-release.js';
 import type { StoredTask } from '../resources/stored-task.js';
 import { PROGRESS_FILE } from '../resources/task.js';
-import { advance, withInternal } from './lifecycle.js';
+import { halt } from './lifecycle.js';
 import { type Owned, removeOwned } from './owned.js';
 import { latestRestore } from './settling.js';
 import { type Moment, settle } from './task-life.js';
@@ -56,7 +56,6 @@ export function attemptOf(task: StoredTask, attempt: number): Owned {
 export function tendMicroVm(draft: Draft, observed: StoredTask, vm: Vm | undefined, now: number): StoredTask {
   const { task, act } = settle(observed, vm, now);
   if (vm && act === 'remove') removeOwned(draft, vm);
-  if (vm && act === 'stop')
-    draft.put('microvms', recordId(vm), advance(draft, withInternal(vm, { goal: 'stop', waiting: undefined })));
+  if (vm && act === 'stop') draft.put('microvms', recordId(vm), halt(draft, vm));
   return task;
 }

@@ -12,7 +12,7 @@ import type { Policy } from './commands.js';
 import { sourceOf } from './images.js';
 import { removeOwned, rowOf } from './owned.js';
 import { admitRelease, chartStatusOf } from './releases.js';
-import { type Incoming, type KindRules, revise } from './revise.js';
+import { type Incoming, type KindRules, relabelled, revise } from './revise.js';
 import { checkRelease } from './runnable.js';
 import { openScheduler } from './scheduling.js';
 import { checkSecrets } from './secrets.js';
@@ -47,7 +47,7 @@ function admitTask(draft: Draft, incoming: Incoming, old: StoredTask | undefined
       'conflict',
       `task ${recordId(old)} already exists with another spec, and a task never changes: use another name, or delete it first`,
     );
-  if (old) return { ...old, labels: common.labels, internal: { ...old.internal, tag: common.internal.tag } };
+  if (old) return relabelled(old, common);
 
   const { project = '', spec } = common;
   const { taskResults } = policy.limits;

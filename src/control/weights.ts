@@ -3,7 +3,7 @@
 import { isDeepStrictEqual } from 'node:util';
 import type { State } from '../raft-view/state.js';
 import { customNodeSources } from '../resources/comfyui.js';
-import { invalidField, listSome, quote, WeftError } from '../resources/errors.js';
+import { invalidField, quote, WeftError } from '../resources/errors.js';
 import type { Model } from '../resources/model.js';
 import {
   type FoundWeights,
@@ -17,6 +17,7 @@ import {
 } from '../resources/weights.js';
 import { sha256 } from '../runtime/secrets.js';
 import type { Policy } from './commands.js';
+import { checkSecretKey } from './secrets.js';
 
 const TOO_MANY = `more than ${weightLimits.files} files, or a list of them above ${weightLimits.listBytes / 1024}Ki: choose fewer with "files", or use a volume`;
 
@@ -57,17 +58,6 @@ export function registryHostsOf(url: string): string[] {
   return port ? [host] : [host, `${host}:${protocol === 'https:' ? 443 : 80}`];
 }
 
-function checkToken(state: State, project: string | undefined, field: string, { token }: WeightSource): void {
-  if (!token) return;
-  const keys = state.get('secrets', `${project}/${token.name}`)?.row.status.keys;
-  if (!keys) throw invalidField(`${field}.token`, `there is no secret ${quote(token.name)} in project ${project}`);
-  if (!keys.includes(token.key))
-    throw invalidField(
-      `${field}.token`,
-      `secret ${token.name} has no key ${quote(token.key)}; its keys are: ${listSome(keys)}`,
-    );
-}
-
 function foundAt(key: string, field: string, { pins }: Policy): FoundWeights {
   const pin = pins[key];
   if (!pin || 'source' in pin || 'release' in pin)
@@ -88,7 +78,7 @@ export function pinWeights(
   const pinned: PinnedWeights[] = [];
   for (const { field, source } of weightSourcesOf(spec)) {
     if (pinnedIn(pinned, source)) continue;
-    checkToken(state, project, field, source);
+    if (source.token) checkSecretKey(state, project, `${field}.token`, source.token.name, source.token.key);
     const key = weightPinKey(project, source, keptCommitOf(old, source));
     pinned.push(pinnedIn(old, source) ?? { source, ...(source.volume ? { files: [] } : foundAt(key, field, policy)) });
     if (!fitsWeightLimits(pinned.flatMap(({ files }) => files)))
