@@ -10,7 +10,7 @@ import { applyBatch, authorizeRecords } from './apply.js';
 import { type Answer, type Outcome, ownerOf, type policiesOf, type WriteRequest, withRevision } from './commands.js';
 import { rollBack } from './functions.js';
 import { authorize, knownAs } from './grants.js';
-import { actOnHost } from './host-actions.js';
+import { actOnHost } from './hosts.js';
 import { once } from './idempotency.js';
 import { dcOfBundle, issueJoinToken, join, joinFromBundle } from './joining.js';
 import { hurried } from './lifecycle.js';

@@ -7,30 +7,23 @@ import { kinds, type Plural } from '../resources/kinds.js';
 import { constraintOf, type Level } from '../resources/rule.js';
 import { recordId, type Tables } from '../resources/stored.js';
 import { apiKeyRules } from './api-keys.js';
-import { applianceRecordId, refuseIfAppliance } from './appliances.js';
 import { holdRules, powerBudgetRules } from './areas.js';
 import type { Policy } from './commands.js';
 import { functionRules } from './functions.js';
 import { namesUser } from './grants.js';
-import { admitFlavor, admitImage, admitRegistry, buildsOf, usersOfImage } from './images.js';
-import { beginRemoval } from './lifecycle.js';
-import { admitMicroVm, refuseIfOwned, writeMicroVm } from './microvm-admission.js';
+import { hostRules } from './hosts.js';
+import { admitFlavor, admitImage, admitRegistry, usersOfImage } from './images.js';
+import { microVmRules } from './microvm-admission.js';
 import { modelRules } from './models.js';
 import { peerRules, remoteUsersOf } from './remote-models.js';
-import type { KindRules } from './revise.js';
-import { type Incoming, revise } from './revise.js';
+import { type Incoming, type KindRules, revise } from './revise.js';
 import { openScheduler, waitingGroups } from './scheduling.js';
 import { admitSecret, usersOfSecret } from './secrets.js';
 import { unplaceable, whyNever } from './starting.js';
-import { straysOn } from './strays.js';
 import { taskRules } from './tasks.js';
 import { usersOf } from './templates.js';
 import { admitVolume } from './volume-admission.js';
 import { claimOfVolume, usersOfVolume } from './volumes.js';
-
-function microVmsBy(index: 'project' | 'host'): (state: State, row: { name: string }) => string[] {
-  return (state, { name }) => state.find('microvms', index, name).map(({ id }) => `microvm ${id}`);
-}
 
 /** A project's own admin may leave the quota out, or repeat it. */
 function admitProject(
@@ -76,10 +69,9 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
   projects: {
     admit: admitProject,
     usedBy: (state, project) => [
-      ...microVmsBy('project')(state, project),
-      ...(['rules', 'images', 'secrets', 'volumes', 'functions', 'tasks', 'models', 'api-keys'] as const).flatMap(
-        (plural) => state.find(plural, 'project', project.name).map(({ id }) => `${kinds[plural].noun} ${id}`),
-      ),
+      ...(
+        ['microvms', 'rules', 'images', 'secrets', 'volumes', 'functions', 'tasks', 'models', 'api-keys'] as const
+      ).flatMap((plural) => state.find(plural, 'project', project.name).map(({ id }) => `${kinds[plural].noun} ${id}`)),
       ...state.find('locks', 'project', project.name).map(({ id }) => `lock ${id}`),
     ],
   },
@@ -95,51 +87,7 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
     admit: admitFlavor,
     usedBy: (state, { name }) => usersOf(state, undefined, ({ flavor }) => flavor === name),
   },
-  hosts: {
-    admit: (state, incoming, old, policy) => {
-      // A new machine under the old name would be handed the old one's microVMs.
-      if (state.get('removedHosts', incoming.name))
-        throw new WeftError(
-          'conflict',
-          `host ${incoming.name} is still being removed: try again when its leases have run out`,
-        );
-      const host = revise(kinds.hosts, incoming, old);
-      // A pin or a rule that held for the old place might not hold for the new.
-      const newAz = old && host.spec.az !== old.spec.az;
-      const moved = old && (newAz || host.spec.rack !== old.spec.rack);
-      const guests = moved
-        ? state
-            .find('microvms', 'host', host.name)
-            .flatMap(({ id, row }) => (newAz || row.spec.rule ? [`microvm ${id}`] : []))
-        : [];
-      if (guests.length > 0)
-        throw new WeftError(
-          'in_use',
-          `the ${newAz ? 'AZ' : 'rack'} of host ${host.name} cannot change while it holds ${listSome(guests)}`,
-        );
-      return {
-        ...host,
-        internal: { ...host.internal, builds: buildsOf(state, host, old, policy) },
-        status: {
-          phase: 'Pending',
-          ...host.status,
-          draining: (host.spec.cordoned && old?.status.draining) || undefined,
-        },
-      };
-    },
-    usedBy: (state, host) => [
-      ...(host.status.appliance ? [`microvm ${applianceRecordId(host.status.appliance.dc)}`] : []),
-      ...microVmsBy('host')(state, host),
-      ...state.find('volumes', 'host', host.name).map(({ id }) => `volume ${id}`),
-      ...straysOn(state, host.name).map(({ id }) => `stray ${id}`),
-    ],
-    canForce: true,
-    beginDelete: (draft, { name }) => {
-      if ((['microvms', 'remnants', 'volumes'] as const).some((table) => draft.find(table, 'host', name).length > 0))
-        draft.put('removedHosts', name, {});
-      return undefined;
-    },
-  },
+  hosts: hostRules,
   holds: holdRules,
   'power-budgets': powerBudgetRules,
   rules: {
@@ -166,15 +114,5 @@ export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
   tasks: taskRules,
   peers: peerRules,
   models: modelRules,
-  microvms: {
-    admit: admitMicroVm,
-    write: writeMicroVm,
-    usedBy: () => [],
-    beginDelete: (draft, vm, force) => {
-      refuseIfAppliance(vm);
-      // A replica may go, and is replaced.
-      if (!vm.internal.replica) refuseIfOwned(vm);
-      return beginRemoval(draft, vm, force);
-    },
-  },
+  microvms: microVmRules,
 };

@@ -7,9 +7,9 @@ import { refuseIfAppliance } from './appliances.js';
 import type { Policy } from './commands.js';
 import { currentSize } from './flavors.js';
 import { sourceOf } from './images.js';
-import { advance, halt, retire, withInternal } from './lifecycle.js';
+import { advance, beginRemoval, halt, retire, withInternal } from './lifecycle.js';
 import { checkQuota } from './quotas.js';
-import { type Incoming, revise } from './revise.js';
+import { type Incoming, type KindRules, revise } from './revise.js';
 import { groupOf, openScheduler } from './scheduling.js';
 import { checkSecrets } from './secrets.js';
 import { placeWritten, unplaceable } from './starting.js';
@@ -22,7 +22,7 @@ function refuseIfDeleting(vm: Vm | undefined): void {
     throw new WeftError('conflict', `microvm ${recordId(vm)} is being deleted: wait until it is gone`);
 }
 
-export function refuseIfOwned(vm: Vm | undefined): void {
+function refuseIfOwned(vm: Vm | undefined): void {
   if (!vm?.internal.owner) return;
   const { kind, name } = vm.internal.owner;
   throw new WeftError(
@@ -72,7 +72,7 @@ function unplaced(draft: Draft, vm: Vm): Vm {
 }
 
 /** A change to what the guest runs restarts it, and runs again one that has ended. A stopped one stays stopped. */
-export function admitMicroVm(draft: Draft, incoming: Incoming, old: Vm | undefined, policy: Policy): Vm {
+function admitMicroVm(draft: Draft, incoming: Incoming, old: Vm | undefined, policy: Policy): Vm {
   refuseIfAppliance(old);
   refuseIfOwned(old);
   refuseIfDeleting(old);
@@ -129,7 +129,7 @@ export function actOn(draft: Draft, vm: Vm, action: MicroVmAction): Vm {
 }
 
 /** Stores one microVM that a request has changed, within its project's quota, and places it if it is due. */
-export function writeMicroVm(draft: Draft, vm: Vm, policy: Policy): void {
+function writeMicroVm(draft: Draft, vm: Vm, policy: Policy): void {
   const old = draft.get('microvms', recordId(vm))?.row;
   const next = new Draft(draft);
   // A new one is stored with its decision.
@@ -150,3 +150,15 @@ export function needsPlacing({ spec, internal }: Vm, old: Vm | undefined): boole
   const ignored = { tag: '', configRevision: 0 };
   return internal.goal === 'run' && !isDeepStrictEqual({ ...internal, ...ignored }, { ...old.internal, ...ignored });
 }
+
+export const microVmRules: KindRules<Vm> = {
+  admit: admitMicroVm,
+  write: writeMicroVm,
+  usedBy: () => [],
+  beginDelete: (draft, vm, force) => {
+    refuseIfAppliance(vm);
+    // A replica may go, and is replaced.
+    if (!vm.internal.replica) refuseIfOwned(vm);
+    return beginRemoval(draft, vm, force);
+  },
+};
