@@ -37,14 +37,14 @@ export function join(draft: Draft, name: string, tokenHash: string, keyHash: str
   const { joinToken } = host.internal;
   if (joinToken?.used && host.internal.keyHash !== keyHash)
     throw new WeftError('unauthenticated', 'the join token has been used');
-  pinKey(
+  pinHostKey(
     draft,
     { ...host, internal: { ...host.internal, joinToken: joinToken && { ...joinToken, used: true } } },
     keyHash,
   );
 }
 
-function pinKey(draft: Draft, host: StoredHost, keyHash: string): void {
+function pinHostKey(draft: Draft, host: StoredHost, keyHash: string): void {
   const { name } = host;
   // A second machine under the same name would boot the same microVMs.
   if (
@@ -83,7 +83,7 @@ export function joinFromBundle(
   const host = requireRecord(draft, 'hosts', { name }).row;
   if (host.status.phase === 'Ready' && host.internal.keyHash !== keyHash)
     throw new WeftError('conflict', `another machine is running as host ${name}`);
-  pinKey(draft, host, keyHash);
+  pinHostKey(draft, host, keyHash);
 }
 
 export function requirePinnedKey(state: State, name: string, keyHash: string): void {

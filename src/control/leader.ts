@@ -143,6 +143,8 @@ export class Leader {
     const isSilent = (host: string): boolean => this.#heartbeats.hasLapsed(host, timeoutMs);
     const hosts = view.all('hosts');
     this.#heartbeats.keepOnly(new Set(hosts.map(({ id }) => id)));
+    // That of a host that was removed would otherwise stay, with its last report, until the term ends.
+    for (const [host, { open }] of this.#sessions) if (!open) this.#sessions.delete(host);
     const silent = hosts.filter(({ id, row }) => row.status.phase !== 'Pending' && isSilent(id));
     for (const { id, row } of silent) {
       if (row.status.phase === 'Ready') log.warn({ host: id }, 'host is silent');

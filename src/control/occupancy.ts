@@ -4,7 +4,7 @@ import { isDeepStrictEqual } from 'node:util';
 import { byFullness, Fleet } from '../placement/fleet.js';
 import { hostInfoOf, type Request } from '../placement/model.js';
 import { wattsOf } from '../placement/power.js';
-import { charge, copyOf, emptySite, hold, type Site } from '../placement/room.js';
+import { charge, copyOf, emptySite, holdWeights, type Site } from '../placement/room.js';
 import { derived, type Follower, rowsOf } from '../raft-view/derived.js';
 import type { Change } from '../raft-view/history.js';
 import type { State } from '../raft-view/state.js';
@@ -41,7 +41,7 @@ function chargeClaim(site: Site, { instance, scratchBytes, ports, watts }: Claim
     gpus,
     wattsOf({ vcpu, gpu: gpus.length, gpuType, watts }),
   );
-  if (instance) hold(site, weightsOf(instance.launch));
+  if (instance) holdWeights(site, weightsOf(instance.launch));
 }
 
 function claimsOf(change: Change): (Claim | undefined)[] {
@@ -119,11 +119,11 @@ class Occupancy implements Follower {
   }
 }
 
-const occupancyOf = derived(() => new Occupancy());
+const inStepWith = derived(() => new Occupancy());
 
 /** All hosts, charged with every claim, to read. */
 export function sitesOf(state: State, own?: StoredMicroVm): readonly Site[] {
-  return occupancyOf(state).sites(state, own);
+  return inStepWith(state).sites(state, own);
 }
 
 /** The fleet is the caller's own to fill. */

@@ -74,7 +74,7 @@ export function charge(
   site.room = { ...site.room, gpus: countCards(site.freeCards) };
 }
 
-export function hold(site: Site, weights: Request['weights']): void {
+export function holdWeights(site: Site, weights: Request['weights']): void {
   if (weights && site.weights.get(weights.key) !== weights.bytes)
     site.weights = new Map(site.weights).set(weights.key, weights.bytes);
 }

@@ -3,7 +3,7 @@ import { accepting, shapeOf, whyNot } from './filters.js';
 import { domainOf, type Fleet } from './fleet.js';
 import type { Group, Request, Spot } from './model.js';
 import { Draw, wattsOf } from './power.js';
-import { extraDemand, hold, type Site, timesItFits } from './room.js';
+import { extraDemand, holdWeights, type Site, timesItFits } from './room.js';
 import { Search } from './search.js';
 
 /** A spot for each member, in their order; or why there is none, counting the hosts by cause. */
@@ -104,9 +104,10 @@ export class Scheduler {
   place(group: Group): Decision {
     const { sites, gaveUp } = search(this.fleet, group);
     if (!sites) {
-      const isOld = this.#placedSinceCount > Math.max(0, this.fleet.all.sites.length / 20 - 5);
-      if (isOld) this.#counted.clear();
-      if (isOld) this.#placedSinceCount = 0;
+      if (this.#placedSinceCount > Math.max(0, this.fleet.all.sites.length / 20 - 5)) {
+        this.#counted.clear();
+        this.#placedSinceCount = 0;
+      }
       return { reasons: explain(this.fleet, group, gaveUp, this.#counted) };
     }
     this.#placedSinceCount++;
@@ -117,8 +118,9 @@ export class Scheduler {
     const spots: Spot[] = [];
     for (const { index, demand } of turns) {
       const site = sites[index];
-      if (site) spots[index] = this.fleet.take(site, demand);
-      if (site) hold(site, group.members[index]?.weights);
+      if (!site) continue;
+      spots[index] = this.fleet.take(site, demand);
+      holdWeights(site, group.members[index]?.weights);
     }
     return { spots };
   }
@@ -140,7 +142,7 @@ export class Scheduler {
       const site = this.fleet.site(sites[index]?.info.name ?? '');
       if (!site) continue;
       this.fleet.take(site, extraDemand(member));
-      hold(site, member.weights);
+      holdWeights(site, member.weights);
       site.reserved = true;
       this.#counted.clear();
     }

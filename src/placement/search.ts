@@ -8,7 +8,7 @@ import { Draw, wattsOf } from './power.js';
 import { amountNames, extraDemand, minus, type Room, type Site, shortage, timesItFits } from './room.js';
 
 /** Mixed groups up to this size are searched to the end, unless they are under a power budget. */
-export const EXACT_UP_TO = 8;
+const EXACT_UP_TO = 8;
 const STEP_LIMIT = 200_000;
 
 /** All in one domain at `same`, and no two in one domain at `different`, which is the finer level. */
