@@ -1,5 +1,6 @@
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
+import { Etcd3 } from 'etcd3';
 import { Registry } from 'prom-client';
 import { describe, expect, it } from 'vitest';
 import { startEtcdMember } from '../src/agent/etcd-member.js';
@@ -7,6 +8,7 @@ import { GroupCommit, NotApplied } from '../src/raft-view/group-commit.js';
 import { CLUSTER_KEY, EPOCH_KEY, keyOf } from '../src/raft-view/keys.js';
 import { Office } from '../src/raft-view/office.js';
 import { Replica } from '../src/raft-view/replica.js';
+import { startUpkeep } from '../src/raft-view/upkeep.js';
 import { prepareAppliance } from './support/appliance.js';
 import { programs } from './support/programs.js';
 import { quietLog, testScope } from './support/scope.js';
@@ -114,6 +116,25 @@ describe('group commit', () => {
   });
 });
 
+describe('upkeep', () => {
+  it('clears the space alarm of a member that was removed', async () => {
+    const { scope, appliance, etcd, view, put } = await startStore();
+    const { ca, cert, key } = appliance.pki.tls;
+    const raw = new Etcd3({
+      hosts: `https://${appliance.address}:${appliance.config.ports.etcdClient}`,
+      credentials: { rootCertificate: Buffer.from(ca), certChain: Buffer.from(cert), privateKey: Buffer.from(key) },
+      grpcOptions: { 'grpc.ssl_target_name_override': 'weft-a.weft.internal', 'grpc.enable_http_proxy': 0 },
+    });
+    scope.defer(() => raw.close());
+    await raw.maintenance.alarm({ action: 'Activate', alarm: 'Nospace', memberID: '18000000000000000001' });
+    const add = () => put(keyOf('replies', 'new'), {}).then(({ succeeded }) => succeeded, String);
+    expect(await add()).toContain('database space exceeded');
+    const [metrics, { signal }] = [new Registry(), scope];
+    startUpkeep({ etcd, view, quotaBytes: 2 ** 30, rank: 0, members: 1, log: quietLog, metrics, signal });
+    await expect.poll(add).toBe(true);
+  });
+});
+
 describe('the view', () => {
   it('loads more rows than a page, and misses no event across a crash of etcd', async () => {
     const { takeEpoch, follow, put, signalEtcd } = await startStore();
@@ -168,14 +189,38 @@ describe('the view', () => {
     await expect.poll(() => replica.view.get('replies', 'old')).toBeDefined();
   });
 
+  it('misses no delete at the very revision that etcd was compacted to', async () => {
+    const { appliance, etcd, follow, takeEpoch, view: leaders } = await startStore();
+    const term = await takeEpoch();
+    await term.submit(write('doomed', {}));
+    const connection = appliance.connectEtcd();
+    const watch = connection.watch.bind(connection);
+    const broken = new AbortController();
+    let compacted;
+    connection.watch = async (revision, onEvents, signal) => {
+      await compacted;
+      return watch(revision, onEvents, compacted ? signal : broken.signal);
+    };
+    const { view } = follow(connection);
+    await expect.poll(() => view.get('replies', 'doomed')).toBeDefined();
+    const deleted = term.submit((draft) => draft.delete('replies', 'doomed'));
+    compacted = deleted.then(({ revision }) => etcd.compact(revision - leaders.foundedAt));
+    broken.abort();
+    await compacted;
+    await expect.poll(() => view.revision).toBe(leaders.revision);
+    expect(view.all('replies')).toEqual([]);
+  });
+
   it('gives revisions a base from the clock', async () => {
     const before = Date.now() * 1000;
     expect((await startStore()).view.revision).toBeGreaterThan(before);
   });
 
-  it('refuses data in a newer format', async () => {
+  it('refuses data in a newer format, and a cluster key that it cannot read', async () => {
     const { put, follow } = await startStore();
-    await put(CLUSTER_KEY, { format: 2, revisionBase: 0 });
+    await put(CLUSTER_KEY, { format: 2 });
     await expect(follow().done).rejects.toThrow('format 2, from a newer release');
+    await put(CLUSTER_KEY, 'nonsense');
+    await expect(follow().done).rejects.toThrow('damaged record at /weft/cluster');
   });
 });
