@@ -2,12 +2,14 @@ import { randomUUID } from 'node:crypto';
 import type { IncomingMessage, ServerResponse } from 'node:http';
 import type { Identity, Need } from '../control/grants.js';
 import { DNS_LABEL } from '../resources/names.js';
+import { parseDuration } from '../resources/quantity.js';
 import { validate } from '../resources/validation.js';
 import type { BodyDeadlines } from './body-deadlines.js';
 import { nobody } from './callers.js';
 import type { Call, Services } from './operation.js';
 import { checkedHeader, parseQuery, readJsonBody } from './request-input.js';
 import type { Route } from './router.js';
+import { chunksOf } from './uploads.js';
 
 const MOST_KEPT_SECONDS = 86_400;
 
@@ -56,7 +58,10 @@ export class ApiCall implements Call {
     return validate(schema, await readJsonBody(this.incoming, limit ? { ...limits, body: limit } : limits));
   };
 
-  readonly takeTime: Call['takeTime'] = () => this.deadlines.lift(this.incoming);
+  readonly upload: Call['upload'] = () => {
+    this.deadlines.lift(this.incoming);
+    return chunksOf(this.incoming, parseDuration(this.services.config.limits.requestTime));
+  };
 
   readonly write: Call['write'] = async (command, { part, pins } = {}) => {
     const key = checkedHeader(this.incoming, 'Idempotency-Key');

@@ -1,9 +1,10 @@
 import { requireRecord } from '../control/records.js';
 import { MOST_CHART_BYTES, uploadedChartSchema } from '../resources/chart.js';
 import { WeftError } from '../resources/errors.js';
-import { formatSize } from '../resources/quantity.js';
+import { formatSize, parseDuration } from '../resources/quantity.js';
 import { ChartStore } from './chart-store.js';
 import type { Call, Operation, Reply } from './operation.js';
+import { chunksOf } from './uploads.js';
 
 const GZIP = Buffer.from([0x1f, 0x8b]);
 
@@ -11,15 +12,11 @@ async function uploadChart({ services, project = '', incoming }: Call): Promise<
   const { uid } = requireRecord(services.view, 'projects', { name: project }).row.internal;
   const chunks: Buffer[] = [];
   let bytes = 0;
-  try {
-    for await (const chunk of incoming.iterator({ destroyOnReturn: false })) {
-      bytes += chunk.length;
-      if (bytes > MOST_CHART_BYTES)
-        throw new WeftError('too_large', `a chart's archive may have ${formatSize(MOST_CHART_BYTES)}`);
-      chunks.push(chunk);
-    }
-  } catch (error) {
-    throw error instanceof WeftError ? error : new WeftError('bad_request', 'the body was cut off');
+  for await (const chunk of chunksOf(incoming, parseDuration(services.config.limits.requestTime))) {
+    bytes += chunk.length;
+    if (bytes > MOST_CHART_BYTES)
+      throw new WeftError('too_large', `a chart's archive may have ${formatSize(MOST_CHART_BYTES)}`);
+    chunks.push(chunk);
   }
   const archive = Buffer.concat(chunks);
   if (!archive.subarray(0, 2).equals(GZIP))

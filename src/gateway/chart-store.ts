@@ -7,23 +7,8 @@ import { digestOf } from '../oci/manifests.js';
 import type { AgentConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
 import type { Blob } from '../resources/image-source.js';
-import { parseSize, roundSize } from '../resources/quantity.js';
 import { randomId, sha256 } from '../runtime/secrets.js';
-
-/** `stored` are the project's own. */
-export function checkBlobRoom(
-  { projectBlobs }: AgentConfig['limits'],
-  project: string,
-  stored: readonly Blob[],
-  bytes: number,
-): void {
-  const usedBytes = stored.reduce((sum, blob) => sum + blob.bytes, 0);
-  if (usedBytes + bytes > parseSize(projectBlobs))
-    throw new WeftError(
-      'quota_exceeded',
-      `project ${project} may store ${projectBlobs} of images and results, and has ${roundSize(usedBytes)}: remove some, and allow ten minutes for that to count`,
-    );
-}
+import { checkBlobRoom } from './uploads.js';
 
 interface Archive {
   digest: string;

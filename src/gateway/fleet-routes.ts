@@ -4,7 +4,7 @@ import type { MethodDefinition } from '@grpc/grpc-js';
 import { z } from 'zod';
 import { askHost, readFromHost } from '../control/host-calls.js';
 import { requireRecord } from '../control/records.js';
-import { invalidField, WeftError } from '../resources/errors.js';
+import { invalidField } from '../resources/errors.js';
 import {
   cacheListSchema,
   evictRequestSchema,
@@ -18,7 +18,7 @@ import {
 import { hostKind } from '../resources/host.js';
 import { parseDuration } from '../resources/quantity.js';
 import { fleetService, type HostCacheItem, type PackagePart } from '../rpc/fleet-contract.js';
-import { askOnce, sendAll } from '../rpc/streams.js';
+import { asChunks, askOnce, sendAll } from '../rpc/streams.js';
 import type { Call, Operation, Reply } from './operation.js';
 import { countSchema, flagSchema } from './request-input.js';
 
@@ -61,25 +61,14 @@ async function netTest(call: Call): Promise<Reply> {
 }
 
 async function storePackage(call: Call): Promise<Reply> {
-  const { incoming, services } = call;
   const { sha256 } = call.query(packageQuerySchema);
+  const host = hostOf(call);
+  const chunks = call.upload();
   async function* parts(): AsyncGenerator<PackagePart> {
     yield { sha256, data: Buffer.alloc(0) };
-    const idle = setTimeout(() => incoming.destroy(), parseDuration(services.config.limits.requestTime));
-    try {
-      for await (const data of incoming.iterator({ destroyOnReturn: false })) {
-        idle.refresh();
-        yield { data };
-      }
-    } catch {
-      throw new WeftError('bad_request', 'the body was cut off');
-    } finally {
-      clearTimeout(idle);
-    }
+    yield* asChunks(chunks);
   }
-  const host = hostOf(call);
-  call.takeTime();
-  const body = await askHost(services, host, (client) =>
+  const body = await askHost(call.services, host, (client) =>
     sendAll(client, fleetService.storePackage, parts(), UPLOAD_MS),
   );
   return { status: 200, body };

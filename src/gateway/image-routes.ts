@@ -1,63 +1,47 @@
 import { createHash } from 'node:crypto';
-import { mkdir, open, rm } from 'node:fs/promises';
-import type { IncomingMessage } from 'node:http';
+import { rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { z } from 'zod';
 import { requireProject } from '../control/grants.js';
 import { pinKey } from '../control/images.js';
 import { checkArchive } from '../oci/archive.js';
-import type { AgentConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
 import { imageKind } from '../resources/image.js';
 import type { Blob, ImageSource } from '../resources/image-source.js';
 import { collectionPath, recordSchema } from '../resources/kind.js';
 import { nameSchema } from '../resources/names.js';
-import { parseDuration, parseSize } from '../resources/quantity.js';
-import { validate } from '../resources/validation.js';
+import { parseSize } from '../resources/quantity.js';
 import { randomId } from '../runtime/secrets.js';
-import { checkBlobRoom } from './chart-store.js';
 import type { Call, Operation, Reply } from './operation.js';
+import { checkedField } from './request-input.js';
+import { checkBlobRoom, fillFile, uploadsFolder } from './uploads.js';
 
 /** Each takes up to `limits.archive` of this appliance's disk. */
 const MOST_UPLOADS = 4;
 
-export function uploadsFolder({ dataDir }: AgentConfig): string {
-  return join(dataDir, 'uploads');
+function checkSize(bytes: number, limit: string): void {
+  if (bytes > parseSize(limit))
+    throw new WeftError(
+      'too_large',
+      `the archive is larger than the limit of ${limit}: push the image to a registry instead`,
+    );
 }
 
-async function receive(
-  incoming: IncomingMessage,
+function receive(
+  chunks: AsyncIterable<Buffer>,
   file: string,
-  idleMs: number,
   limit: string,
 ): Promise<{ digest: string; bytes: number }> {
-  const check = (bytes: number): void => {
-    if (bytes > parseSize(limit))
-      throw new WeftError(
-        'too_large',
-        `the archive is larger than the limit of ${limit}: push the image to a registry instead`,
-      );
-  };
-  check(Number(incoming.headers['content-length'] ?? 0));
-  const hash = createHash('sha256');
-  const output = await open(file, 'wx', 0o600);
-  const idle = setTimeout(() => incoming.destroy(), idleMs);
-  let bytes = 0;
-  try {
-    for await (const chunk of incoming.iterator({ destroyOnReturn: false })) {
+  return fillFile(file, async (append) => {
+    const hash = createHash('sha256');
+    let bytes = 0;
+    for await (const chunk of chunks) {
       bytes += chunk.length;
-      check(bytes);
+      checkSize(bytes, limit);
       hash.update(chunk);
-      await output.appendFile(chunk);
-      idle.refresh();
+      await append(chunk);
     }
     return { digest: `sha256:${hash.digest('hex')}`, bytes };
-  } catch (error) {
-    throw incoming.destroyed ? new WeftError('bad_request', 'the body was cut off') : error;
-  } finally {
-    clearTimeout(idle);
-    await output.close();
-  }
+  });
 }
 
 /** The project's own copy of this very archive, if it has one that is whole. */
@@ -75,10 +59,11 @@ function twinOf({ services, project = '' }: Call, digest: string, stored: readon
 async function importImage(call: Call): Promise<Reply> {
   const { project = '', name, incoming, outgoing } = call;
   const { config, blobs, view } = call.services;
-  const { archive, requestTime } = config.limits;
-  validate(z.object({ name: nameSchema }), { name });
+  const { archive } = config.limits;
+  checkedField('name', nameSchema, name);
   requireProject(view, project);
-  call.takeTime();
+  checkSize(Number(incoming.headers['content-length'] ?? 0), archive);
+  const chunks = call.upload();
   const stored = (await blobs.list()).filter((blob) => blob.project === project);
   const left = new AbortController();
   outgoing.on('close', () => left.abort());
@@ -88,9 +73,8 @@ async function importImage(call: Call): Promise<Reply> {
     await checkArchive(file, left.signal);
     return { digest, blob: await blobs.write(project, file, left.signal) };
   };
-  await mkdir(uploadsFolder(config), { recursive: true, mode: 0o700 });
   try {
-    const { digest, bytes } = await receive(incoming, file, parseDuration(requestTime), archive);
+    const { digest, bytes } = await receive(chunks, file, archive);
     const twin = twinOf(call, digest, stored);
     const pin = { source: twin ?? (await store(digest, bytes)), shared: twin !== undefined };
     return await call.write(

@@ -2,9 +2,8 @@ import { z } from 'zod';
 import { requireProject } from '../control/grants.js';
 import { acquireSchema, grantSchema, heldLockSchema, leaseSchema } from '../resources/lock.js';
 import { nameSchema } from '../resources/names.js';
-import { validate } from '../resources/validation.js';
 import type { Operation } from './operation.js';
-import { readQuerySchema } from './request-input.js';
+import { checkedField, readQuerySchema } from './request-input.js';
 
 const LOCKS = '/api/v1/projects/{project}/locks';
 
@@ -47,7 +46,7 @@ export function lockRoutes(): Operation[] {
       body: acquireSchema,
       answers: { 200: { description: 'Yours for `ttl`, counted from when you sent the request', schema: grantSchema } },
       handle: async ({ project, name, body, write }) => {
-        validate(z.object({ name: nameSchema }), { name });
+        checkedField('name', nameSchema, name);
         return write({ op: 'acquire', project, name, ...(await body(acquireSchema)) });
       },
     },

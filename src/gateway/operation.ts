@@ -69,8 +69,8 @@ export interface Call {
   body<Schema extends z.ZodType>(schema: Schema, limit?: string): Promise<z.output<Schema>>;
   /** A request that takes several transactions numbers them, and each gets its own idempotency record. */
   write(command: Command, extras?: { part?: number; pins?: Pins | undefined }): Promise<Outcome>;
-  /** Lifts the limit on how long the body may take to arrive. The route must then watch for silence itself. */
-  takeTime(): void;
+  /** Lifts the limit on how long the body may take to arrive, and gives it as it comes. Only silence is limited. */
+  upload(): AsyncIterable<Buffer>;
 }
 
 /** One route. The router, the access check and the OpenAPI file all come from this. */

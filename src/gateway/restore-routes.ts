@@ -1,5 +1,5 @@
 import { createReadStream } from 'node:fs';
-import { mkdir, open, rm, statfs } from 'node:fs/promises';
+import { rm, statfs } from 'node:fs/promises';
 import { join } from 'node:path';
 import type { RestoreStep } from '../control/commands.js';
 import { checkRestore } from '../control/restore.js';
@@ -11,14 +11,14 @@ import {
   type RestoreState,
   restoreStateSchema,
 } from '../resources/backup.js';
-import { codeOf, messageOf, WeftError } from '../resources/errors.js';
+import { messageOf, WeftError } from '../resources/errors.js';
 import { problemSchema } from '../resources/messages.js';
-import { MiB, parseDuration, roundSize } from '../resources/quantity.js';
+import { MiB, roundSize } from '../resources/quantity.js';
 import { type BackupPiece, checkBackupFormat, readBackup, verifyBackup } from '../runtime/backup-file.js';
 import { randomId } from '../runtime/secrets.js';
 import { pause } from '../runtime/waiting.js';
-import { uploadsFolder } from './image-routes.js';
 import type { Call, Operation, Reply, Services } from './operation.js';
+import { fillFile, uploadsFolder } from './uploads.js';
 
 /** Long enough for an election. */
 const STEP_PATIENCE_MS = 30_000;
@@ -47,31 +47,23 @@ async function check({ view, replica, config, pki }: Services, header: BackupHea
 }
 
 /** Verifies the upload as it arrives, so that the answer can begin as soon as it has. */
-async function stage({ incoming, services }: Call, file: string): Promise<BackupInfo> {
-  const output = await open(file, 'wx', 0o600);
-  const idle = setTimeout(() => incoming.destroy(), parseDuration(services.config.limits.requestTime));
-  let room = FIRST_BYTES;
-  async function* saved(): AsyncGenerator<Uint8Array> {
-    for await (const chunk of incoming.iterator({ destroyOnReturn: false })) {
-      room -= chunk.length;
-      if (room < 0) throw new WeftError('invalid', 'the backup is damaged: it is larger than it says');
-      await output.appendFile(chunk);
-      idle.refresh();
-      yield chunk;
+function stage({ services, upload }: Call, file: string): Promise<BackupInfo> {
+  const chunks = upload();
+  return fillFile(file, (append) => {
+    let room = FIRST_BYTES;
+    async function* saved(): AsyncGenerator<Uint8Array> {
+      for await (const chunk of chunks) {
+        room -= chunk.length;
+        if (room < 0) throw new WeftError('invalid', 'the backup is damaged: it is larger than it says');
+        await append(chunk);
+        yield chunk;
+      }
     }
-  }
-  try {
-    return await verifyBackup(saved(), async (header) => {
+    return verifyBackup(saved(), async (header) => {
       await check(services, header);
       room += mostBytesOf(header) - FIRST_BYTES;
     });
-  } catch (error) {
-    if (codeOf(error) === 'ENOSPC') throw new WeftError('store_full', "this appliance's data disk is full");
-    throw incoming.errored ? new WeftError('bad_request', 'the body was cut off') : error;
-  } finally {
-    clearTimeout(idle);
-    await output.close();
-  }
+  });
 }
 
 /** Returns the stage after it. Every step is safe to repeat, so it needs no idempotency key. */
@@ -131,14 +123,11 @@ async function* linesOf(progress: RestoreProgress, ending: Promise<RestoreProgre
 
 /** `onOver` is called when the work has ended, which is after the answer has begun. */
 async function restore(call: Call, onOver: () => void): Promise<Reply> {
-  const folder = uploadsFolder(call.services.config);
-  const file = join(folder, randomId());
+  const file = join(uploadsFolder(call.services.config), randomId());
   const cleanUp = (): Promise<void> => rm(file, { force: true }).finally(onOver);
   const left = new AbortController();
   call.outgoing.on('close', () => left.abort());
-  call.takeTime();
   try {
-    await mkdir(folder, { recursive: true, mode: 0o700 });
     const info = await stage(call, file);
     const begin: RestoreStep = { step: 'begin', header: backupHeaderSchema.parse(info) };
     let reached = await take(call, begin, left.signal);

@@ -20,7 +20,6 @@ import { acceptConnections, type Handlers, refuseConnection } from './connection
 import { serveConsole } from './console-files.js';
 import { admitOrigins, gatewayOrigins } from './cross-origin.js';
 import { ImagePins } from './image-pins.js';
-import { uploadsFolder } from './image-routes.js';
 import { invokersOf } from './invokers.js';
 import { JwksCache } from './jwks-cache.js';
 import type { Services } from './operation.js';
@@ -29,6 +28,7 @@ import { discardRest } from './replies.js';
 import { sharedCatchUp } from './shared-catch-up.js';
 import { Syslog } from './syslog.js';
 import { TokenVerifier } from './tokens.js';
+import { uploadsFolder } from './uploads.js';
 import { WeightPins } from './weight-pins.js';
 import { withShares } from './write-shares.js';
 
