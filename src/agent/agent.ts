@@ -15,7 +15,7 @@ import { startUpkeep } from '../raft-view/upkeep.js';
 import { View } from '../raft-view/view.js';
 import { applianceName } from '../resources/addressing.js';
 import { type AgentConfig, addressesOf } from '../resources/config.js';
-import { parseDuration, parseSize } from '../resources/quantity.js';
+import { parseSize } from '../resources/quantity.js';
 import { lockFolder } from '../runtime/file-lock.js';
 import type { Log } from '../runtime/log.js';
 import { createRegistry, serveMetrics } from '../runtime/metrics.js';
@@ -25,7 +25,7 @@ import { addressToReach, listenAddresses } from './addresses.js';
 import { startBlobService } from './blob-service.js';
 import { Disk } from './disk.js';
 import { drain } from './drain.js';
-import { clearWayForEtcd } from './etcd-member.js';
+import { clearWayForEtcd, slownessOf } from './etcd-member.js';
 import { Membership } from './membership.js';
 import { OpenCalls } from './open-calls.js';
 import { openAgentPki } from './own-certificate.js';
@@ -74,7 +74,7 @@ export function startAgent(
     // A client drops its connection on some errors. One for a refused change of members must not take the writes with it.
     const admin = connectTo(dc);
     teardown.defer(() => admin.close());
-    const slowness = Math.max(1, parseDuration(config.etcd.election) / 1000);
+    const slowness = slownessOf(config);
     const replica = new Replica(etcd, log, signal, new View(slowness));
     replica.done.catch(() => {});
     const { view } = replica;

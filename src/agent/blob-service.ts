@@ -17,6 +17,7 @@ import { assemble, type Running, Teardown } from '../runtime/teardown.js';
 import { pause, startLoop } from '../runtime/waiting.js';
 import { addressToReach } from './addresses.js';
 import type { Disk } from './disk.js';
+import { slownessOf } from './etcd-member.js';
 import { GrowingBlobStore } from './growing-blob-store.js';
 import { startNatsServer } from './nats-member.js';
 import { arrangeStores, dropAloneStore, NATS, NATS_ALONE } from './nats-store.js';
@@ -106,7 +107,7 @@ export function startBlobService(options: BlobOptions): Promise<BlobService> {
     const buffer = new BufferStreams(nats, {
       queueMs: parseDuration(config.serving.queueTime),
       keepMs: parseDuration(config.serving.keepResults),
-      slowness: Math.max(1, parseDuration(config.etcd.election) / 1000),
+      slowness: slownessOf(config),
     });
     teardown.defer(() => buffer.close());
 

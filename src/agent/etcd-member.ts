@@ -36,6 +36,11 @@ export function initialCluster(urls: EtcdStart['urls']): string {
     .join(',');
 }
 
+/** How many times longer than usual the agent's own waits are. They follow the election timeout. */
+export function slownessOf({ etcd }: AgentConfig): number {
+  return Math.max(1, parseDuration(etcd.election) / 1000);
+}
+
 function etcdArgs(config: AgentConfig, address: string, start: EtcdStart): string[] {
   const { dc, dataDir, ports, etcd } = config;
   const advertised = ownDc(config).address;

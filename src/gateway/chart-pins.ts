@@ -20,6 +20,7 @@ import { ChartStore } from './chart-store.js';
 import type { ImagePins } from './image-pins.js';
 import { LOOKUP_MS, LookupTurns } from './lookup-turns.js';
 import type { Services } from './operation.js';
+import { secretFor } from './pin-sources.js';
 
 type Workload = Extract<Manifest, { kind: 'Function' | 'Task' }>;
 
@@ -141,6 +142,7 @@ export class ChartPins {
     const hostsOf = (pods: Translation['pods']): string[] => [
       ...new Set(pods.flatMap(({ images }) => images.flatMap(({ name }) => parseReference(name)?.host ?? []))),
     ];
+    const { view, pki } = this.services;
     const { pullSecret } = record.spec;
     const chartHost = parseChart(chart)?.host;
     const candidates = [
@@ -148,7 +150,7 @@ export class ChartPins {
       ...(pullSecret ? [{ name: pullSecret, hosts: chartHost ? [chartHost] : hostsOf(all) }] : []),
     ];
     return candidates.find(({ name, hosts }) => {
-      const values = this.images.secretOf(project, name, records);
+      const values = secretFor(records, view, pki.keyring, { project, name });
       if (!values) throw new WeftError('invalid', `project ${project} has no Secret ${name} to pull images with`);
       if (values.registry === undefined && hosts.length > 1)
         throw new WeftError(

@@ -1,7 +1,6 @@
 import { requireProject, roleIn } from '../control/grants.js';
 import type { Position } from '../journal/event-log.js';
 import { asEvent, type Happening } from '../journal/happenings.js';
-import { WeftError } from '../resources/errors.js';
 import {
   type EventFilters,
   eventFiltersSchema,
@@ -12,7 +11,7 @@ import {
 import { kinds } from '../resources/kinds.js';
 import type { Call, Operation, Reply, Streamed } from './operation.js';
 import { checkedHeader, countSchema, flagSchema, readQuerySchema } from './request-input.js';
-import { KEEPALIVE_MS, keepaliveAt } from './watch.js';
+import { KEEPALIVE_MS, keepaliveAt, resumePoint } from './watch.js';
 
 const querySchema = eventFiltersSchema.extend({
   ...readQuerySchema.shape,
@@ -42,10 +41,7 @@ function selector({ services, identity, project }: Call, { kind, name }: EventFi
 async function follow(call: Call, selects: (each: Happening) => boolean): Promise<Streamed> {
   const { view, journal } = call.services;
   const all = Number.POSITIVE_INFINITY;
-  const [revision = view.revision, index = all] =
-    checkedHeader(call.incoming, 'Last-Event-ID')?.split('.').map(Number) ?? [];
-  if (!(await view.reach(revision, 1000)))
-    throw new WeftError('unavailable', `this appliance has not reached revision ${revision} yet`);
+  const { revision, index = all } = await resumePoint(view, checkedHeader(call.incoming, 'Last-Event-ID'));
 
   async function* stream(signal: AbortSignal): AsyncGenerator<string> {
     const wasFresh = view.fresh;

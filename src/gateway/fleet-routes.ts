@@ -20,17 +20,14 @@ import { parseDuration } from '../resources/quantity.js';
 import { fleetService, type HostCacheItem, type PackagePart } from '../rpc/fleet-contract.js';
 import { asChunks, askOnce, sendAll } from '../rpc/streams.js';
 import type { Call, Operation, Reply } from './operation.js';
-import { countSchema, flagSchema } from './request-input.js';
+import { logsQuery } from './request-input.js';
 
 /** Within the time after which a client gives up on a read. */
 const READ_MS = 2500;
 const WORK_MS = 20_000;
 const UPLOAD_MS = 3_600_000;
 
-const logsQuerySchema = z.strictObject({
-  follow: flagSchema.describe('Keep sending, until the daemon stops.'),
-  tail: countSchema(0, 1_000_000).describe('Start this many lines from the end.'),
-});
+const logsQuerySchema = logsQuery('Keep sending, until the daemon stops.');
 const packageQuerySchema = z.strictObject({ sha256: sha256Schema.describe('Of the body.') });
 
 function hostOf({ services, name: own }: Call, name = own): string {

@@ -4,7 +4,7 @@ import { collectionPath, recordSchema } from '../resources/kind.js';
 import { activityRoute } from './activity-route.js';
 import type { Operation } from './operation.js';
 import { poolLogsRoute } from './pool-logs-route.js';
-import { preconditionOf } from './record-routes.js';
+import { preconditionOf } from './request-input.js';
 
 export function functionRoutes(): Operation[] {
   const path = `${collectionPath(functionKind, '{project}')}/{name}`;
@@ -22,7 +22,13 @@ export function functionRoutes(): Operation[] {
     },
     handle: async (call) => {
       const { to } = await call.body(rollbackRequestSchema);
-      return call.write({ op: 'roll-back', to, project: call.project, name: call.name, ...preconditionOf(call) });
+      return call.write({
+        op: 'roll-back',
+        to,
+        project: call.project,
+        name: call.name,
+        ...preconditionOf(call.incoming),
+      });
     },
   };
   return [

@@ -1,6 +1,6 @@
 import type { Pins, Target } from '../control/commands.js';
 import { allowanceOf, pinKey } from '../control/images.js';
-import { credentialsOf, valuesOf } from '../control/secrets.js';
+import { credentialsOf } from '../control/secrets.js';
 import { pullChart } from '../oci/chart-pull.js';
 import { resolveDigest } from '../oci/registry.js';
 import type { State } from '../raft-view/state.js';
@@ -13,6 +13,7 @@ import { recordId } from '../resources/stored.js';
 import type { Outbound } from '../runtime/outbound.js';
 import type { Keyring } from '../runtime/secrets.js';
 import { LOOKUP_MS, LookupTurns, noAnswerFrom } from './lookup-turns.js';
+import { registryFor, secretFor } from './pin-sources.js';
 
 const tables = { MicroVM: 'microvms', Function: 'functions', Task: 'tasks' } as const;
 
@@ -120,19 +121,12 @@ export class ImagePins {
     return pullChart({ reference, access, outbound: this.outbound, skopeo: this.tools.skopeo, signal });
   }
 
-  /** Records of the same request come before those that are stored. */
-  secretOf(project: string, name: string, records: readonly Manifest[]): Record<string, string> | undefined {
-    const given = records
-      .filter((each) => each.kind === 'Secret')
-      .find((each) => each.project === project && each.name === name);
-    return given?.spec.data ?? valuesOf(this.view, this.keyring, project, name);
-  }
-
   #accessFor({ owner, pullSecret }: Asker, { host }: RegistryReference, records: readonly Manifest[]): RegistryAccess {
-    const registry = records.filter((each) => each.kind === 'Registry').find(({ spec }) => spec.host === host);
     return {
-      allowed: allowanceOf((registry ?? this.view.find('registries', 'host', host)[0]?.row)?.spec),
-      credentials: pullSecret ? credentialsOf(this.secretOf(owner, pullSecret, records)) : undefined,
+      allowed: allowanceOf(registryFor(records, this.view, host)),
+      credentials: pullSecret
+        ? credentialsOf(secretFor(records, this.view, this.keyring, { project: owner, name: pullSecret }))
+        : undefined,
     };
   }
 }

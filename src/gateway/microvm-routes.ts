@@ -4,13 +4,9 @@ import { requireRecord } from '../control/records.js';
 import { collectionPath, recordSchema } from '../resources/kind.js';
 import { microVmActionNames, microVmActions, microVmKind } from '../resources/microvm.js';
 import type { Operation } from './operation.js';
-import { preconditionOf } from './record-routes.js';
-import { countSchema, flagSchema } from './request-input.js';
+import { logsQuery, preconditionOf } from './request-input.js';
 
-const logsQuerySchema = z.strictObject({
-  follow: flagSchema.describe('Keep sending until the guest ends.'),
-  tail: countSchema(0, 1_000_000).describe('Start this many lines from the end.'),
-});
+const logsQuerySchema = logsQuery('Keep sending until the guest ends.');
 
 const stopSchema = z.strictObject({ force: z.boolean().optional().describe('Give it no grace time.') });
 
@@ -37,7 +33,7 @@ export function microVmRoutes(): Operation[] {
           force,
           project: call.project,
           name: call.name,
-          ...preconditionOf(call),
+          ...preconditionOf(call.incoming),
         });
       },
     }),

@@ -45,6 +45,10 @@ interface Peer {
   last?: Health & { at: number; lag: number };
 }
 
+function refusalBy(dc: string, status: number, answer: unknown): Error {
+  return new Error(`DC ${dc} says: ${refusalSchema.safeParse(answer).data?.cause ?? `status ${status}`}`);
+}
+
 /** What this agent knows of the others, by asking each directly. None of it goes through etcd. */
 export class Peers implements Running {
   /** Only while `serving` does this agent count as healthy, to itself and to the others. */
@@ -94,8 +98,7 @@ export class Peers implements Running {
 
   /** Throws the peer's own words if it refuses. */
   async ask(dc: string, path: string, question: object, timeoutMs: number, signal: AbortSignal): Promise<unknown> {
-    const pool = this.poolOf(dc);
-    if (!pool) throw new Error(`there is no DC ${dc}`);
+    const pool = this.#requirePool(dc);
     const over = new AbortController();
     const abort = (): void => over.abort();
     const timer = setTimeout(abort, timeoutMs);
@@ -110,7 +113,7 @@ export class Peers implements Running {
       });
       const answer = await body.json();
       if (statusCode === 200) return answer;
-      throw new Error(`DC ${dc} says: ${refusalSchema.safeParse(answer).data?.cause ?? `status ${statusCode}`}`);
+      throw refusalBy(dc, statusCode, answer);
     } finally {
       clearTimeout(timer);
       signal.removeEventListener('abort', abort);
@@ -119,14 +122,11 @@ export class Peers implements Running {
 
   /** An answer that streams, and may be silent for any time once it has begun. */
   async open(dc: string, path: string, question: object, timeoutMs: number): Promise<Readable> {
-    const pool = this.poolOf(dc);
-    if (!pool) throw new Error(`there is no DC ${dc}`);
+    const pool = this.#requirePool(dc);
     const request = { path, body: JSON.stringify(question), headersTimeout: timeoutMs, bodyTimeout: 0 };
     const { statusCode, body } = await pool.request({ method: 'POST', ...request });
     if (statusCode === 200) return body;
-    throw new Error(
-      `DC ${dc} says: ${refusalSchema.safeParse(await body.json()).data?.cause ?? `status ${statusCode}`}`,
-    );
+    throw refusalBy(dc, statusCode, await body.json());
   }
 
   ownHealth(): Health {
@@ -184,6 +184,12 @@ export class Peers implements Running {
   async stop(): Promise<void> {
     clearInterval(this.#timer);
     await Promise.all([...this.#peers.values()].map(({ pool }) => pool.destroy()));
+  }
+
+  #requirePool(dc: string): Pool {
+    const pool = this.poolOf(dc);
+    if (!pool) throw new Error(`there is no DC ${dc}`);
+    return pool;
   }
 
   async #probe(peer: Peer): Promise<void> {

@@ -1,17 +1,15 @@
-import { z } from 'zod';
 import { noSuch } from '../control/grants.js';
 import { openPoolLogs } from '../control/pool-logs.js';
 import { replicasOf } from '../control/replicas.js';
 import { collectionPath, type Kind } from '../resources/kind.js';
 import { nameSchema } from '../resources/names.js';
 import type { Call, Operation } from './operation.js';
-import { countSchema, flagSchema } from './request-input.js';
+import { logsQuery } from './request-input.js';
 
-const logsQuerySchema = z.strictObject({
-  follow: flagSchema.describe('Keep sending, also for replicas that start later.'),
-  tail: countSchema(0, 1_000_000).describe('Start this many lines from the end, for each replica.'),
-  replica: nameSchema.optional().describe('Only this replica.'),
-});
+const logsQuerySchema = logsQuery(
+  'Keep sending, also for replicas that start later.',
+  'Start this many lines from the end, for each replica.',
+).extend({ replica: nameSchema.optional().describe('Only this replica.') });
 
 /** For a kind whose records have a pool. `poolOf` gives its id, or throws. */
 export function poolLogsRoute(kind: Kind, poolOf: (call: Call) => string): Operation {

@@ -2,7 +2,6 @@
 
 import { z } from 'zod';
 import { withDraw } from '../control/areas.js';
-import type { Precondition } from '../control/commands.js';
 import { requireProject, roleIn } from '../control/grants.js';
 import { withUsage } from '../control/quotas.js';
 import { requireRecord } from '../control/records.js';
@@ -15,7 +14,14 @@ import { nameSchema } from '../resources/names.js';
 import type { Tables } from '../resources/stored.js';
 import type { Call, Operation, Reply } from './operation.js';
 import { pageReply, RecordReplies } from './record-json.js';
-import { checkedField, checkedHeader, countSchema, flagSchema, readQuerySchema } from './request-input.js';
+import {
+  checkedField,
+  checkedHeader,
+  countSchema,
+  flagSchema,
+  preconditionOf,
+  readQuerySchema,
+} from './request-input.js';
 import { watch } from './watch.js';
 
 const DEFAULT_PAGE = 1000;
@@ -35,10 +41,6 @@ const forceQuerySchema = z.strictObject({
     'A host: although it has microVMs, because the machine is gone for good. A microVM: with no grace time.',
   ),
 });
-
-export function preconditionOf({ incoming: { headers } }: Call): Precondition {
-  return { ifMatch: headers['if-match'], ifNoneMatch: headers['if-none-match'] };
-}
 
 function asRead(state: State, entry: Entry<Tables[Plural]>): Entry<Tables[Plural]> {
   if (entry.row.kind === 'PowerBudget') return { ...entry, row: withDraw(state, entry.row) };
@@ -134,7 +136,10 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
         const pins = namesImage
           ? await call.services.pins.pin([manifestSchemas[plural].parse({ kind: title, project, name, spec })])
           : undefined;
-        return call.write({ op: 'put', plural, project, name, spec, labels, ...preconditionOf(call) }, { pins });
+        return call.write(
+          { op: 'put', plural, project, name, spec, labels, ...preconditionOf(call.incoming) },
+          { pins },
+        );
       },
     },
     {
@@ -157,7 +162,7 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
           project: call.project,
           name: call.name,
           force,
-          ...preconditionOf(call),
+          ...preconditionOf(call.incoming),
         });
       },
     },

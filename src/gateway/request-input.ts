@@ -1,5 +1,6 @@
 import type { IncomingMessage } from 'node:http';
 import { z } from 'zod';
+import type { Precondition } from '../control/commands.js';
 import type { AgentConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
 import { requestIdSchema } from '../resources/journal.js';
@@ -19,6 +20,11 @@ export function countSchema(min: number, max: number) {
 export const readQuerySchema = z.strictObject({
   consistency: z.enum(['linearizable']).optional().describe('Confirm the read with a quorum.'),
 });
+
+/** What every route for logs takes. `follow` says how long that one goes on. */
+export function logsQuery(follow: string, tail = 'Start this many lines from the end.') {
+  return z.strictObject({ follow: flagSchema.describe(follow), tail: countSchema(0, 1_000_000).describe(tail) });
+}
 
 export const requestHeaders = {
   'Idempotency-Key': z
@@ -44,6 +50,10 @@ export const requestHeaders = {
 export function checkedHeader(incoming: IncomingMessage, name: keyof typeof requestHeaders): string | undefined {
   const value = incoming.headers[name.toLowerCase()];
   return value === undefined ? undefined : checkedField(name, requestHeaders[name], value);
+}
+
+export function preconditionOf({ headers }: IncomingMessage): Precondition {
+  return { ifMatch: headers['if-match'], ifNoneMatch: headers['if-none-match'] };
 }
 
 /** Its error names `field`. An object schema is dear to make, so only a bad value gets one. */

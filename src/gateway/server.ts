@@ -6,11 +6,12 @@ import { openModelDoor } from '../inference/door.js';
 import type { Metering, RemoteModels } from '../inference/model-call.js';
 import { AuditLog } from '../journal/audit-log.js';
 import { applianceName } from '../resources/addressing.js';
+import type { AgentConfig } from '../resources/config.js';
 import { MiB, parseDuration } from '../resources/quantity.js';
 import type { Log } from '../runtime/log.js';
 import { gauge } from '../runtime/metrics.js';
 import { Outbound } from '../runtime/outbound.js';
-import { assemble, type Running } from '../runtime/teardown.js';
+import { assemble, type Running, type Teardown } from '../runtime/teardown.js';
 import { openFrontDoors } from '../serving/front-doors.js';
 import type { EnginePath, StoredPath, WarmPath } from '../serving/paths.js';
 import { createApp } from './app.js';
@@ -32,74 +33,87 @@ import { uploadsFolder } from './uploads.js';
 import { WeightPins } from './weight-pins.js';
 import { withShares } from './write-shares.js';
 
+type GatewayParts = Omit<Services, 'tokens' | 'pins'> & {
+  tools: { skopeo: string; findHelm(): Promise<string> };
+  paths: { warm: WarmPath & EnginePath; stored: StoredPath };
+  models: { remotes: RemoteModels; metering: Metering };
+};
+
+interface Plumbing {
+  outbound: Outbound;
+  log: Log;
+  metrics: Registry;
+  teardown: Teardown;
+}
+
+async function openIssuerKeys({ oidc, dataDir }: AgentConfig, plumbing: Plumbing): Promise<JwksCache> {
+  const { outbound, log, metrics, teardown } = plumbing;
+  const dispatcher = new Agent({ maxResponseSize: MiB, connect: outbound.connector() });
+  teardown.defer(() => dispatcher.destroy());
+  const maxAgeMs = parseDuration(oidc.maxKeyAge);
+  const jwks = await JwksCache.open({
+    issuer: oidc.issuer,
+    file: join(dataDir, 'jwks.json'),
+    refreshMs: parseDuration(oidc.keyRefresh),
+    maxAgeMs,
+    dispatcher,
+    log,
+    signal: teardown.signal,
+  });
+  gauge(metrics, 'weft_jwks_age_seconds', "Time since the issuer's keys were last fetched", () => jwks.ageMs / 1000);
+  gauge(metrics, 'weft_jwks_max_age_seconds', 'The age at which they are no longer trusted', () => maxAgeMs / 1000);
+  return jwks;
+}
+
+function openAuditLog(config: AgentConfig, file: string, { outbound, log, metrics, teardown }: Plumbing): AuditLog {
+  const audit = new AuditLog(file, log);
+  teardown.defer(() => audit.close());
+  const url = config.audit.syslog;
+  if (url) {
+    const hostname = applianceName(config.dc, config.zone);
+    const syslog = teardown.add(new Syslog({ url, hostname, secureContext: outbound.secureContext, log, metrics }));
+    audit.written.listen(({ time, line }) => syslog.send(time, line));
+  }
+  return audit;
+}
+
+function createPins(
+  parts: Pick<Services, 'view' | 'blobs' | 'config' | 'pki' | 'replica'>,
+  tools: GatewayParts['tools'],
+  outbound: Outbound,
+): Services['pins'] {
+  const catchUp = (): Promise<unknown> => parts.replica.catchUp();
+  const images = new ImagePins(parts.view, parts.pki.keyring, tools, outbound, catchUp);
+  const weights = new WeightPins(parts.view, parts.pki.keyring, outbound, catchUp);
+  const charts = new ChartPins(parts, images, tools.findHelm);
+  return {
+    async pin(records) {
+      const found = await Promise.all([images.pin(records), weights.pin(records), charts.pin(records)]);
+      return found.some(Boolean) ? Object.assign({}, ...found) : undefined;
+    },
+  };
+}
+
 export function startGateway(
-  {
-    tools,
-    paths,
-    models,
-    ...parts
-  }: Omit<Services, 'tokens' | 'pins'> & {
-    tools: { skopeo: string; findHelm(): Promise<string> };
-    paths: { warm: WarmPath & EnginePath; stored: StoredPath };
-    models: { remotes: RemoteModels; metering: Metering };
-  },
+  { tools, paths, models, ...parts }: GatewayParts,
   addresses: readonly string[],
   log: Log,
   metrics: Registry,
 ): Promise<Running> {
-  const {
-    dc,
-    zone,
-    oidc,
-    limits,
-    dataDir,
-    audit: { syslog: syslogUrl },
-  } = parts.config;
+  const { oidc, limits } = parts.config;
   return assemble(async (teardown) => {
     const outbound = await Outbound.read(parts.config);
+    const plumbing = { outbound, log, metrics, teardown };
     const own = await watchOwnCertificate(parts.config, log, metrics, teardown.signal);
-    const dispatcher = new Agent({ maxResponseSize: MiB, connect: outbound.connector() });
-    teardown.defer(() => dispatcher.destroy());
-    const jwks = await JwksCache.open({
-      issuer: oidc.issuer,
-      file: join(dataDir, 'jwks.json'),
-      refreshMs: parseDuration(oidc.keyRefresh),
-      maxAgeMs: parseDuration(oidc.maxKeyAge),
-      dispatcher,
-      log,
-      signal: teardown.signal,
-    });
-    gauge(metrics, 'weft_jwks_age_seconds', "Time since the issuer's keys were last fetched", () => jwks.ageMs / 1000);
-    gauge(
-      metrics,
-      'weft_jwks_max_age_seconds',
-      'The age at which they are no longer trusted',
-      () => parseDuration(oidc.maxKeyAge) / 1000,
-    );
-    const audit = new AuditLog(parts.journal.auditFile, log);
-    teardown.defer(() => audit.close());
-    if (syslogUrl) {
-      const { secureContext } = outbound;
-      const syslog = teardown.add(
-        new Syslog({ url: syslogUrl, hostname: applianceName(dc, zone), secureContext, log, metrics }),
-      );
-      audit.written.listen(({ time, line }) => syslog.send(time, line));
-    }
+    const jwks = await openIssuerKeys(parts.config, plumbing);
+    const audit = openAuditLog(parts.config, parts.journal.auditFile, plumbing);
     await rm(uploadsFolder(parts.config), { recursive: true, force: true });
+
     const requestTimeout = parseDuration(limits.requestTime);
     const deadlines = new BodyDeadlines(requestTimeout, ({ socket }) =>
       refuseConnection('ERR_HTTP_REQUEST_TIMEOUT', socket, limits.token),
     );
-    const catchUp = (): Promise<unknown> => parts.replica.catchUp();
-    const images = new ImagePins(parts.view, parts.pki.keyring, tools, outbound, catchUp);
-    const weights = new WeightPins(parts.view, parts.pki.keyring, outbound, catchUp);
-    const charts = new ChartPins(parts, images, tools.findHelm);
-    const pins: Services['pins'] = {
-      async pin(records) {
-        const found = await Promise.all([images.pin(records), weights.pin(records), charts.pin(records)]);
-        return found.some(Boolean) ? Object.assign({}, ...found) : undefined;
-      },
-    };
+    const pins = createPins(parts, tools, outbound);
     const tokens = new TokenVerifier(oidc, jwks, parts.pki.adminPublicKey, parts.replica);
     const services = { ...parts, pins, tokens, write: withShares(parts.write, parts.view.slowness) };
     const doors = openFrontDoors({

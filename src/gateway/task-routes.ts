@@ -3,14 +3,10 @@ import { requireRecord } from '../control/records.js';
 import { collectionPath, recordSchema } from '../resources/kind.js';
 import { taskKind } from '../resources/task.js';
 import type { Operation } from './operation.js';
-import { preconditionOf } from './record-routes.js';
-import { countSchema, flagSchema } from './request-input.js';
+import { logsQuery, preconditionOf } from './request-input.js';
 import { openResults, openTaskLogs } from './task-output.js';
 
-const logsQuerySchema = z.strictObject({
-  follow: flagSchema.describe('Wait while it is queued, and keep sending until it has finished.'),
-  tail: countSchema(0, 1_000_000).describe('Start this many lines from the end.'),
-});
+const logsQuerySchema = logsQuery('Wait while it is queued, and keep sending until it has finished.');
 
 export function taskRoutes(): Operation[] {
   const path = `${collectionPath(taskKind, '{project}')}/{name}`;
@@ -31,7 +27,12 @@ export function taskRoutes(): Operation[] {
       },
       handle: async (call) => {
         await call.body(nothing);
-        return call.write({ op: 'cancel-task', project: call.project, name: call.name, ...preconditionOf(call) });
+        return call.write({
+          op: 'cancel-task',
+          project: call.project,
+          name: call.name,
+          ...preconditionOf(call.incoming),
+        });
       },
     },
     {

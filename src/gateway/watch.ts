@@ -12,6 +12,17 @@ export function keepaliveAt(revision: number): string {
   return `: keepalive ${revision}\nid: ${revision}\n\n`;
 }
 
+/** Where a watch begins: now, or after the event `lastEventId`, once the view has it. */
+export async function resumePoint(
+  view: View,
+  lastEventId: string | undefined,
+): Promise<{ revision: number; index: number | undefined }> {
+  const [revision = view.revision, index] = lastEventId?.split('.').map(Number) ?? [];
+  if (!(await view.reach(revision, 1000)))
+    throw new WeftError('unavailable', `this appliance has not reached revision ${revision} yet`);
+  return { revision, index };
+}
+
 /**
  * Server-sent events for the rows that `selects` accepts. An event's id is its revision, or REVISION.N when more
  * events of that revision follow, so a watch resumes exactly, in any DC.
@@ -22,9 +33,7 @@ export async function watch<P extends Plural>(
   selects: (row: Tables[P]) => boolean,
   lastEventId: string | undefined,
 ): Promise<Streamed> {
-  const [from = view.revision, position] = lastEventId?.split('.').map(Number) ?? [];
-  if (!(await view.reach(from, 1000)))
-    throw new WeftError('unavailable', `this appliance has not reached revision ${from} yet`);
+  const { revision: from, index: position } = await resumePoint(view, lastEventId);
   let cursor = position === undefined ? from : from - 1;
   if (cursor < view.history.floor) {
     throw new WeftError(

@@ -1,6 +1,5 @@
 import type { Pins } from '../control/commands.js';
 import { allowanceOf } from '../control/images.js';
-import { valuesOf } from '../control/secrets.js';
 import { keptCommitOf, pinnedIn, registryHostsOf, weightPinKey, weightSourcesOf } from '../control/weights.js';
 import type { State } from '../raft-view/state.js';
 import { WeftError } from '../resources/errors.js';
@@ -14,6 +13,7 @@ import type { Keyring } from '../runtime/secrets.js';
 import { FileServer, type ServerAccess } from '../weights/file-server.js';
 import { lookUp, urlOf } from '../weights/look-up.js';
 import { LOOKUP_MS, LookupTurns, noAnswerFrom } from './lookup-turns.js';
+import { registryFor, secretFor } from './pin-sources.js';
 
 const MOST_AT_ONCE = { all: 24, project: 6 };
 /** What one request finds goes to the leader whole, and into rows twice or more. */
@@ -75,19 +75,12 @@ export class WeightPins {
     return pins;
   }
 
-  /** Records of the same request come before those that are stored. */
   #accessFor({ project, source }: Wanted, records: readonly Manifest[]): ServerAccess {
-    const registries = registryHostsOf(urlOf(source)).flatMap((host) => [
-      ...records.filter((each) => each.kind === 'Registry').filter(({ spec }) => spec.host === host),
-      ...this.view.find('registries', 'host', host).map(({ row }) => row),
-    ]);
-    const allowed = allowanceOf(registries[0]?.spec);
+    const [registry] = registryHostsOf(urlOf(source)).flatMap((host) => registryFor(records, this.view, host) ?? []);
+    const allowed = allowanceOf(registry);
     if (!source.token) return { allowed };
     const { name, key } = source.token;
-    const secret = records
-      .filter((each) => each.kind === 'Secret')
-      .find((each) => each.project === project && each.name === name);
-    const values = secret?.spec.data ?? valuesOf(this.view, this.keyring, project, name) ?? {};
+    const values = secretFor(records, this.view, this.keyring, { project, name }) ?? {};
     if (!Object.hasOwn(values, key)) throw new WeftError('invalid', `secret ${name} has no key ${key}`);
     return { allowed, token: values[key] };
   }

@@ -3,7 +3,6 @@ import { z } from 'zod';
 import { lineSchema } from './names.js';
 
 export const bootParts = ['kernel', 'initrd', 'root'] as const;
-export type BootPart = (typeof bootParts)[number];
 
 export const imageFiles = {
   kernel: 'vmlinuz',
