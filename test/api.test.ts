@@ -101,6 +101,17 @@ describe('records', () => {
     }
   });
 
+  it('are not found in a project whose name is no DNS label, whatever their kind', async () => {
+    const bodies = { microvms: vm(), rules: { body: { spec: { az: 'same' } } } };
+    for (const [plural, body] of Object.entries(bodies))
+      expect((await call('PUT', `/projects/No_Label/${plural}/x`, body)).body.code, plural).toBe('not_found');
+  });
+
+  it("can be read with a quorum's word through a host's routes too", async () => {
+    for (const route of ['drain', 'strays', 'microvms'])
+      expect((await call('GET', `/hosts/host-a/${route}?consistency=linearizable`)).status, route).toBe(200);
+  });
+
   it('include each user from their first sign-in', async () => {
     const token = await appliance.issuer.sign({ sub: 'Opaque|42', email: 'bo@example.com', email_verified: true });
     const { user } = (await call('GET', '/whoami', { token })).body;

@@ -34,6 +34,7 @@ export function chartRoutes(): Operation[] {
       path: '/api/v1/projects/{project}/charts',
       summary: "Upload a Helm chart's archive, for a function or a task to name",
       access: 'member',
+      keepsNoAnswer: true,
       upload: 'application/gzip',
       answers: { 200: { description: 'Stored', schema: uploadedChartSchema } },
       handle: uploadChart,

@@ -73,7 +73,13 @@ async function storePackage(call: Call): Promise<Reply> {
 
 export function fleetRoutes(): Operation[] {
   const route = (method: Operation['method'], step: string) =>
-    ({ tag: hostKind.name, method, path: `/api/v1/hosts/{name}/${step}`, access: 'cluster-admin' }) as const;
+    ({
+      tag: hostKind.name,
+      method,
+      path: `/api/v1/hosts/{name}/${step}`,
+      access: 'cluster-admin',
+      keepsNoAnswer: true,
+    }) as const;
   return [
     {
       ...route('get', 'logs'),

@@ -18,6 +18,7 @@ import { isP256Key, issueCertificate, keyHashOf } from '../runtime/certificates.
 import { keyOfHostProof } from '../runtime/host-proof.js';
 import { sha256 } from '../runtime/secrets.js';
 import type { Operation, Services } from './operation.js';
+import { readQuerySchema } from './request-input.js';
 
 async function certify({ pki, config }: Services, name: string, publicKey: string, renews: boolean): Promise<Outcome> {
   const certificate = await issueCertificate(
@@ -54,6 +55,7 @@ export function hostRoutes(): Operation[] {
       path: '/api/v1/hosts/{name}/drain',
       summary: 'What still runs on a host, and what blocks its drain',
       access: hostKind.access.read,
+      query: readQuerySchema,
       answers: { 200: { description: 'Both lists are empty once it is drained', schema: drainSchema } },
       handle: ({ name, services: { view } }) => ({
         status: 200,
@@ -97,6 +99,7 @@ export function hostRoutes(): Operation[] {
       path: '/api/v1/hosts/{name}/certificate',
       summary: 'Trade proof of the key that a host joined with, sent as the bearer token, for a new certificate',
       access: 'host-key',
+      keepsNoAnswer: true,
       body: z.strictObject({}),
       answers: { 200: { description: 'The new certificate', schema: joinAnswerSchema } },
       handle: async ({ name, token, services, body }) => {

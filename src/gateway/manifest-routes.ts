@@ -151,6 +151,7 @@ export function manifestRoutes(): Operation[] {
       id: 'plan',
       path: '/api/v1/plan',
       summary: 'Where the microVMs among these records would go now. Nothing is changed',
+      keepsNoAnswer: true,
       body: planRequestSchema,
       answers: { 200: { description: 'Each microVM is in one of the lists', schema: planSchema } },
       handle: plan,

@@ -18,16 +18,16 @@ const accessNotes: Record<Operation['access'], string> = {
   'host-key': "Needs a JWT that is signed with the host's own key.",
 };
 
+function headersOf({ access, method, keepsNoAnswer, headers = [] }: Operation): (keyof typeof requestHeaders)[] {
+  if (access === 'public') return [...headers];
+  const keyed = method === 'get' || keepsNoAnswer ? [] : (['Idempotency-Key', 'Weft-Idempotency-Seconds'] as const);
+  return [...keyed, 'Weft-Min-Revision', 'Weft-Request-Id', ...headers];
+}
+
 function describeOperation(operation: Operation): RouteConfig {
   const { id, tag, method, path, summary, access, query, body, upload } = operation;
   const parameters = [...path.matchAll(/\{(\w+)\}/g)].map(([, name]) => [name, nameSchema]);
-  const usual =
-    access === 'public'
-      ? []
-      : method === 'get'
-        ? (['Weft-Min-Revision', 'Weft-Request-Id'] as const)
-        : (['Idempotency-Key', 'Weft-Idempotency-Seconds', 'Weft-Request-Id'] as const);
-  const headers = [...usual, ...(operation.headers ?? [])].map((name) => [name, requestHeaders[name].optional()]);
+  const headers = headersOf(operation).map((name) => [name, requestHeaders[name].optional()]);
   const answers = Object.entries(operation.answers)
     .filter(([, answer]) => answer)
     .map(([status, answer]) => {

@@ -93,6 +93,8 @@ export interface Operation {
   upload?: string;
   /** Whether it goes in the audit log although it is a GET. */
   audited?: boolean;
+  /** Set if it is no GET, and yet an Idempotency-Key does nothing for it. */
+  keepsNoAnswer?: boolean;
   /** Request headers beside those that every read, or every write, takes. */
   headers?: readonly ('If-Match' | 'If-None-Match' | 'Last-Event-ID')[];
   answers: { [status: number]: { description: string; schema?: z.ZodType; stream?: string } | undefined };

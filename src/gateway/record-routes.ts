@@ -2,7 +2,7 @@
 
 import { z } from 'zod';
 import { withDraw } from '../control/areas.js';
-import { requireProject, roleIn } from '../control/grants.js';
+import { noSuch, requireProject, roleIn } from '../control/grants.js';
 import { withUsage } from '../control/quotas.js';
 import { requireRecord } from '../control/records.js';
 import type { Entry, State } from '../raft-view/state.js';
@@ -10,7 +10,7 @@ import { invalidField } from '../resources/errors.js';
 import { collectionPath, type Kind, putSchema, recordSchema, revisionSchema } from '../resources/kind.js';
 import type { Plural } from '../resources/kinds.js';
 import { manifestSchemas } from '../resources/manifest.js';
-import { nameSchema } from '../resources/names.js';
+import { DNS_LABEL, nameSchema } from '../resources/names.js';
 import type { Tables } from '../resources/stored.js';
 import type { Call, Operation, Reply } from './operation.js';
 import { pageReply, RecordReplies } from './record-json.js';
@@ -81,6 +81,7 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
   const body = putSchema(kind);
   const replies = new RecordReplies();
   const namesImage = ['microvms', 'functions', 'tasks', 'models', 'flavors', 'hosts'].includes(plural);
+  const aRecord = `${/^[aeio]/.test(noun) ? 'an' : 'a'} ${noun}`;
   const one = { tag: title, path: `${collection}/{name}`, nameIsProject: plural === 'projects' };
   return [
     {
@@ -106,7 +107,7 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
       ...one,
       id: `get${title}`,
       method: 'get',
-      summary: `Read a ${noun}`,
+      summary: `Read ${aRecord}`,
       access: access.read,
       query: readQuerySchema,
       answers: { 200: { description: 'The record', schema: record } },
@@ -119,7 +120,7 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
       ...one,
       id: `put${title}`,
       method: 'put',
-      summary: `Create or replace a ${noun}`,
+      summary: `Create or replace ${aRecord}`,
       access: access.write,
       body,
       headers: ['If-Match', 'If-None-Match'],
@@ -127,6 +128,8 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
       handle: async (call) => {
         const { project, name } = call;
         checkedField('name', nameSchema, name);
+        // An admin gets here with any project, and the lookups below take only a valid one.
+        if (project !== undefined && !DNS_LABEL.test(project)) throw noSuch('project', project);
         const input = await call.body(body);
         for (const field of ['name', 'project'] as const) {
           if (input[field] !== undefined && input[field] !== call[field])
@@ -146,7 +149,7 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
       ...one,
       id: `delete${title}`,
       method: 'delete',
-      summary: `Delete a ${noun}`,
+      summary: `Delete ${aRecord}`,
       access: access.delete,
       headers: ['If-Match'],
       query: plural === 'hosts' || plural === 'microvms' ? forceQuerySchema : undefined,

@@ -158,6 +158,7 @@ export function restoreRoutes(): Operation[] {
       path: '/api/v1/cluster/restore/check',
       summary: 'Whether a backup could be restored here, from its first entry alone. It changes nothing',
       access: 'cluster-admin',
+      keepsNoAnswer: true,
       body: backupHeaderSchema,
       answers: { 200: { description: 'It could', schema: restoreStateSchema } },
       handle: async ({ services, body }) => ({
@@ -172,6 +173,7 @@ export function restoreRoutes(): Operation[] {
       path: '/api/v1/cluster/restore',
       summary: 'Fill a new cluster from a backup. A repeat finishes a restore that was interrupted',
       access: 'cluster-admin',
+      keepsNoAnswer: true,
       upload: 'application/x-tar',
       answers: {
         200: {

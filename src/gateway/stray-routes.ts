@@ -3,6 +3,7 @@ import { straysOn } from '../control/strays.js';
 import { hostKind } from '../resources/host.js';
 import { discardRequestSchema, straysSchema } from '../resources/messages.js';
 import type { Operation } from './operation.js';
+import { readQuerySchema } from './request-input.js';
 
 export function strayRoutes(): Operation[] {
   return [
@@ -13,6 +14,7 @@ export function strayRoutes(): Operation[] {
       path: '/api/v1/hosts/{name}/strays',
       summary: 'The guests on a host that a new or restored cluster has no record of',
       access: hostKind.access.read,
+      query: readQuerySchema,
       answers: { 200: { description: 'OK', schema: straysSchema } },
       handle: ({ name, services: { view } }) => ({
         status: 200,
