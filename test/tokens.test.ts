@@ -156,9 +156,21 @@ describe("the issuer's keys", () => {
     await expect.poll(() => verifier.verify(token).catch((error) => error)).toMatchObject(refused);
   });
 
+  it('are still refreshed after the clock has been set back', async () => {
+    const { issuer, open, clock } = await setUp();
+    const verifier = await open(50);
+    const token = await issuer.sign();
+    await verifier.verify(token);
+    issuer.keys = [newKey()];
+    clock.ms -= HOUR;
+    await expect.poll(() => verifier.verify(token).catch((error) => error)).toMatchObject(refused);
+  });
+
   it('are not taken from a discovery document of another issuer', async () => {
     const { issuer, open } = await setUp();
     issuer.discovery.issuer = 'https://other.example';
-    await expect((await open()).verify(await issuer.sign())).rejects.toThrow('never been fetched');
+    await expect((await open()).verify(await issuer.sign())).rejects.toThrow(
+      /never been fetched.*is "https:\/\/other.example", and oidc.issuer/,
+    );
   });
 });

@@ -2,7 +2,7 @@ import { createLocalJWKSet, type JSONWebKeySet, type JWTVerifyGetKey } from 'jos
 import { type Dispatcher, request } from 'undici';
 import { z } from 'zod';
 import { issuerSchema } from '../resources/config.js';
-import { messageOf, WeftError } from '../resources/errors.js';
+import { messageOf, quote, WeftError } from '../resources/errors.js';
 import { validate } from '../resources/validation.js';
 import { readState, writeState } from '../runtime/files.js';
 import type { Log } from '../runtime/log.js';
@@ -10,6 +10,8 @@ import { startLoop } from '../runtime/waiting.js';
 
 const REFETCH_GAP_MS = 5000;
 const FETCH_TIMEOUT_MS = 3000;
+/** undici sends neither by itself, and a firewall in front of an issuer may refuse a request without them. */
+const HEADERS = { accept: 'application/json, application/jwk-set+json', 'user-agent': 'weft' };
 
 const keySetSchema = z.object({ keys: z.array(z.looseObject({ kty: z.string() })) });
 const cachedSchema = z.object({ issuer: z.string(), fetchedAt: z.number(), keySet: keySetSchema });
@@ -24,6 +26,14 @@ export interface JwksOptions {
   log: Log;
   signal: AbortSignal;
   now?(): number;
+}
+
+function parseAnswer(url: string, text: string): unknown {
+  try {
+    return JSON.parse(text);
+  } catch {
+    throw new Error(`${url} did not answer with JSON`);
+  }
 }
 
 /** The issuer's public keys, in memory and on disk. jose's own remote set gives up ten minutes into an outage. */
@@ -49,7 +59,8 @@ export class JwksCache {
     if (saved?.issuer === issuer) cache.#hold(saved.keySet, saved.fetchedAt);
     let first = true;
     const refreshIfDue = async (): Promise<void> => {
-      if (first || cache.#failure || cache.ageMs >= refreshMs) await cache.#fetch();
+      // The age is below zero once the clock has been set back.
+      if (first || cache.#failure || cache.ageMs >= refreshMs || cache.ageMs < 0) await cache.#fetch();
       first = false;
     };
     startLoop(refreshIfDue, { everyMs: Math.min(refreshMs, REFETCH_GAP_MS), signal, onError: () => {} });
@@ -99,14 +110,16 @@ export class JwksCache {
     const { issuer, file, dispatcher } = this.options;
     const signal = AbortSignal.timeout(FETCH_TIMEOUT_MS);
     const get = async <Schema extends z.ZodType>(url: string, schema: Schema): Promise<z.output<Schema>> => {
-      const { statusCode, body } = await request(url, { dispatcher, signal });
+      const { statusCode, body } = await request(url, { dispatcher, signal, headers: HEADERS });
       const text = await body.text();
       if (statusCode !== 200) throw new Error(`${url} answered ${statusCode}`);
-      return validate(schema, JSON.parse(text), url);
+      return validate(schema, parseAnswer(url, text), url);
     };
     const endpoint = issuerSchema.optional().catch(undefined);
     const discoverySchema = z.object({
-      issuer: z.literal(issuer),
+      issuer: z.literal(issuer, {
+        error: ({ input }) => `is ${quote(String(input))}, and oidc.issuer must be the same to the letter`,
+      }),
       jwks_uri: issuerSchema,
       token_endpoint: endpoint,
       revocation_endpoint: endpoint,
