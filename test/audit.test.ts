@@ -74,7 +74,7 @@ it("audits reads with the cluster's own token, names the issuer, and sends every
     .toEqual(lines().map((line) => `<110>1 ${JSON.parse(line).time} weft-a.weft.internal weft - audit - ${line}`));
 });
 
-it('sends one datagram for each line', async () => {
+it('sends one datagram for each line, and cuts a line that fits in none', async () => {
   const scope = testScope();
   const address = freshAddress();
   const messages = [];
@@ -82,8 +82,9 @@ it('sends one datagram for each line', async () => {
   await new Promise((bound) => server.bind(5514, address, bound));
   scope.defer(() => server.close());
   const { syslog } = startSyslog(scope, `udp://${address}:5514`);
-  for (const line of ['one', 'two']) syslog.send(TIME, line);
-  await expect.poll(() => messages).toEqual([`${HEAD}one`, `${HEAD}two`]);
+  const long = 'x'.repeat(70_000);
+  for (const line of ['one', long, 'two']) syslog.send(TIME, line);
+  await expect.poll(() => messages).toEqual([`${HEAD}one`, (HEAD + long).slice(0, 65_507), `${HEAD}two`]);
 });
 
 it('keeps 10,000 lines while the server is away, counts the rest, and connects again', async () => {

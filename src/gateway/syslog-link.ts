@@ -7,6 +7,8 @@ import { connect as connectSecurely, type SecureContext } from 'node:tls';
 
 const DEFAULT_PORTS: Record<string, number> = { 'udp:': 514, 'tcp:': 601, 'tls:': 6514 };
 const WAIT_MS = 10_000;
+/** The system refuses a longer one, which would then hold up the queue for good. */
+const MOST_DATAGRAM_BYTES = 65_507;
 
 export interface SyslogLink {
   readonly closed: boolean;
@@ -23,7 +25,9 @@ async function openDatagrams(host: string, port: number, signal: AbortSignal): P
   const socket = createSocket(family === 6 ? 'udp6' : 'udp4').on('error', () => link.close());
   const sendOne = (message: Buffer): Promise<void> =>
     new Promise((resolve, reject) =>
-      socket.send(message, port, address, (error) => (error ? reject(error) : resolve())),
+      socket.send(message.subarray(0, MOST_DATAGRAM_BYTES), port, address, (error) =>
+        error ? reject(error) : resolve(),
+      ),
     );
   const link = {
     closed: false,
