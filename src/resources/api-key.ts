@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import { commonStatus, declareKind, type RecordOf } from './kind.js';
-import { nameSchema } from './names.js';
+import { nameSchema, timeSchema } from './names.js';
 
 /** What every key begins with, and no JWT can. */
 export const API_KEY_PREFIX = 'weft_';
@@ -22,11 +22,7 @@ const spec = z
       .optional()
       .describe('With this or models, an invoker may call only what they list.'),
     models: z.array(nameSchema).min(1).max(100).optional().describe('By name, not by alias.'),
-    expiresAt: z.iso
-      .datetime({ offset: true, error: 'must be a time such as 2030-01-31T00:00:00Z' })
-      .max(40)
-      .optional()
-      .describe('Default: never.'),
+    expiresAt: timeSchema.optional().describe('Default: never.'),
   })
   .refine(({ role, functions }) => role === 'invoker' || !functions, {
     path: ['functions'],

@@ -135,11 +135,6 @@ function flawsOf(file: ClusterFile): Flaw[] {
     [twice, ['ports'], `port ${twice} is used twice`],
     [published, ['hosts', 'publishedPorts'], `holds Weft's own port ${published}`],
     [
-      electionMs < 5 * parseDuration(etcd.heartbeat),
-      ['etcd', 'election'],
-      'must be at least five times etcd.heartbeat',
-    ],
-    [
       dcs.length > 1 && parseDuration(moveLease) < 3 * electionMs,
       ['moveLease'],
       'must be at least three times etcd.election, or each election stops the microVMs that may move',

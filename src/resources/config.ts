@@ -8,7 +8,7 @@ import { portRangeSchema } from './host.js';
 import { confinementConfigSchema, networkConfigSchema } from './isolation.js';
 import { addressSchema, nameSchema, portSchema, zoneSchema } from './names.js';
 import { auditSchema, proxySchema } from './outbound.js';
-import { duration, size } from './quantity.js';
+import { duration, parseDuration, size } from './quantity.js';
 
 export const defaultPorts = {
   dns: 53,
@@ -79,6 +79,11 @@ export const clusterSettings = {
       heartbeat: duration('10ms', '5s').default('100ms'),
       election: duration('100ms', '50s').default('1s'),
       quota: size('1Mi', '2Gi').default('256Mi'),
+    })
+    // etcd does not start otherwise. A value that is no duration has its own error.
+    .refine(({ heartbeat, election }) => !(parseDuration(election) < 5 * parseDuration(heartbeat)), {
+      path: ['election'],
+      error: 'must be at least five times etcd.heartbeat',
     })
     .prefault({}),
   nats: z.strictObject({ storage: size('16Mi').default('32Gi') }).prefault({}),

@@ -1,6 +1,6 @@
 import { z } from 'zod';
 import { commonStatus, declareKind, type RecordOf } from './kind.js';
-import { lineSchema, nameSchema } from './names.js';
+import { lineSchema, nameSchema, timeSchema } from './names.js';
 
 /** An AZ, one of its racks, or a host. */
 export interface Area {
@@ -31,7 +31,7 @@ export const holdKind = declareKind({
       rack: nameSchema.optional().describe('Only this rack of the AZ.'),
       host: nameSchema.optional().describe('In place of an AZ.'),
       reason: lineSchema(300).min(1).describe("For admins. Tenants see only the hold's name."),
-      until: z.iso.datetime({ offset: true }).optional().describe('Default: until it is deleted.'),
+      until: timeSchema.optional().describe('Default: until it is deleted.'),
     })
     .refine(({ az, rack }) => az || !rack, { path: ['az'], error: 'is required with a rack' })
     .refine(({ az, rack, host }) => !(az ?? rack) !== !host, 'needs either an az or a host'),

@@ -22,6 +22,19 @@ export const urlPathSchema = z
 
 export const addressSchema = z.union([z.ipv4(), z.ipv6()], { error: 'must be an IPv4 or IPv6 address' });
 
+export const timeSchema = z.iso
+  .datetime({ offset: true, error: 'must be a time such as 2030-01-31T00:00:00Z' })
+  .max(40);
+
+/** Those who can read the record can read this, so a key that was pasted along with it is refused. */
+export const caSchema = z
+  .string()
+  .max(65_536)
+  .includes('BEGIN CERTIFICATE', 'must be a certificate in PEM')
+  .refine((text) => !text.includes('PRIVATE KEY'), 'must hold certificates only, and no private key')
+  .optional()
+  .describe("Trusted beside the system's CAs.");
+
 /** One line of text, safe to show anywhere. */
 export function lineSchema(maxLength: number): z.ZodString {
   return z

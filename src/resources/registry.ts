@@ -1,5 +1,6 @@
 import { z } from 'zod';
 import { commonStatus, declareKind, type RecordOf } from './kind.js';
+import { caSchema } from './names.js';
 
 const host = z
   .string()
@@ -20,12 +21,7 @@ export const registryKind = declareKind({
   spec: z.strictObject({
     host: host.describe('Exactly as image references or the URLs of weights write it, with the port if they have one.'),
     plainHttp: z.boolean().optional(),
-    ca: z
-      .string()
-      .max(65_536)
-      .includes('BEGIN CERTIFICATE', 'must be a certificate in PEM')
-      .optional()
-      .describe("Trusted beside the system's CAs."),
+    ca: caSchema,
     otherHosts: z
       .array(host)
       .max(16)

@@ -3,7 +3,7 @@
 import { z } from 'zod';
 import { isTrustedUrl } from './config.js';
 import { SYSTEM_PROJECT } from './image.js';
-import { keySchema, lineSchema, nameSchema } from './names.js';
+import { caSchema, keySchema, lineSchema, nameSchema } from './names.js';
 
 export const remoteUrlSchema = lineSchema(2048)
   .refine(isTrustedUrl, { error: 'must be an https URL (plain http is for loopback only)', abort: true })
@@ -24,13 +24,7 @@ export const remoteAccessFields = {
       key: keySchema,
     })
     .optional(),
-  ca: z
-    .string()
-    .max(65_536)
-    .includes('BEGIN CERTIFICATE', 'must be a certificate in PEM')
-    .refine((text) => !text.includes('PRIVATE KEY'), 'must hold certificates only, and no private key')
-    .optional()
-    .describe("Trusted beside the system's CAs."),
+  ca: caSchema,
 };
 
 export const externalSchema = z
