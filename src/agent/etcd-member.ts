@@ -41,7 +41,12 @@ export function slownessOf({ etcd }: AgentConfig): number {
   return Math.max(1, parseDuration(etcd.election) / 1000);
 }
 
-function etcdArgs(config: AgentConfig, address: string, start: EtcdStart): string[] {
+function asFounder(config: AgentConfig): EtcdStart {
+  return { state: 'new', urls: peerUrls(config) };
+}
+
+/** bench/failover.js runs a bare etcd with the same. */
+export function etcdArgs(config: AgentConfig, address: string, start = asFounder(config)): string[] {
   const { dc, dataDir, ports, etcd } = config;
   const advertised = ownDc(config).address;
   // etcd reads these anew for each connection, so it follows a renewal.
@@ -94,7 +99,7 @@ export function startEtcdMember(
   config: AgentConfig,
   address: string,
   log: Log,
-  start: EtcdStart = { state: 'new', urls: peerUrls(config) },
+  start = asFounder(config),
 ): Promise<Running> {
   const { dataDir: dir } = config;
   return supervise({
