@@ -1,7 +1,7 @@
 import { requireRecord } from '../control/records.js';
 import { MOST_CHART_BYTES, uploadedChartSchema } from '../resources/chart.js';
 import { WeftError } from '../resources/errors.js';
-import { formatSize, parseDuration } from '../resources/quantity.js';
+import { formatSize } from '../resources/quantity.js';
 import { ChartStore } from './chart-store.js';
 import type { Call, Operation, Reply } from './operation.js';
 import { chunksOf } from './uploads.js';
@@ -12,7 +12,7 @@ async function uploadChart({ services, project = '', incoming }: Call): Promise<
   const { uid } = requireRecord(services.view, 'projects', { name: project }).row.internal;
   const chunks: Buffer[] = [];
   let bytes = 0;
-  for await (const chunk of chunksOf(incoming, parseDuration(services.config.limits.requestTime))) {
+  for await (const chunk of chunksOf(incoming)) {
     bytes += chunk.length;
     if (bytes > MOST_CHART_BYTES)
       throw new WeftError('too_large', `a chart's archive may have ${formatSize(MOST_CHART_BYTES)}`);

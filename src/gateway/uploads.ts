@@ -11,9 +11,10 @@ export function uploadsFolder({ dataDir }: AgentConfig): string {
   return join(dataDir, 'uploads');
 }
 
-/** A caller that is silent for `idleMs` loses its connection. The time that the reader takes does not count. */
-export async function* chunksOf(incoming: IncomingMessage, idleMs: number): AsyncGenerator<Buffer> {
-  const watch = (): NodeJS.Timeout => setTimeout(() => incoming.destroy(), idleMs).unref();
+/** With `idleMs`, a caller that is silent so long loses its connection. The time that the reader takes does not count. */
+export async function* chunksOf(incoming: IncomingMessage, idleMs?: number): AsyncGenerator<Buffer> {
+  const watch = (): NodeJS.Timeout | undefined =>
+    idleMs ? setTimeout(() => incoming.destroy(), idleMs).unref() : undefined;
   let idle = watch();
   try {
     for await (const chunk of incoming.iterator({ destroyOnReturn: false })) {
