@@ -41,7 +41,7 @@ async function forward(pool: Pool, request: WriteRequest, signal: AbortSignal): 
   }
   if (status === 200) return answerSchema.parse(body);
   throw status === NOT_APPLIED_STATUS
-    ? new NotApplied('the leader is changing')
+    ? new NotApplied('the leader is changing, or has too many writes waiting')
     : new MaybeApplied('the leader could not commit');
 }
 
