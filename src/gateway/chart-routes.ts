@@ -4,6 +4,7 @@ import { WeftError } from '../resources/errors.js';
 import { formatSize } from '../resources/quantity.js';
 import { ChartStore } from './chart-store.js';
 import type { Call, Operation, Reply } from './operation.js';
+import { chunksOf } from './uploads.js';
 
 const GZIP = Buffer.from([0x1f, 0x8b]);
 
@@ -11,15 +12,11 @@ async function uploadChart({ services, project = '', incoming }: Call): Promise<
   const { uid } = requireRecord(services.view, 'projects', { name: project }).row.internal;
   const chunks: Buffer[] = [];
   let bytes = 0;
-  try {
-    for await (const chunk of incoming.iterator({ destroyOnReturn: false })) {
-      bytes += chunk.length;
-      if (bytes > MOST_CHART_BYTES)
-        throw new WeftError('too_large', `a chart's archive may have ${formatSize(MOST_CHART_BYTES)}`);
-      chunks.push(chunk);
-    }
-  } catch (error) {
-    throw error instanceof WeftError ? error : new WeftError('bad_request', 'the body was cut off');
+  for await (const chunk of chunksOf(incoming)) {
+    bytes += chunk.length;
+    if (bytes > MOST_CHART_BYTES)
+      throw new WeftError('too_large', `a chart's archive may have ${formatSize(MOST_CHART_BYTES)}`);
+    chunks.push(chunk);
   }
   const archive = Buffer.concat(chunks);
   if (!archive.subarray(0, 2).equals(GZIP))
@@ -37,6 +34,7 @@ export function chartRoutes(): Operation[] {
       path: '/api/v1/projects/{project}/charts',
       summary: "Upload a Helm chart's archive, for a function or a task to name",
       access: 'member',
+      keepsNoAnswer: true,
       upload: 'application/gzip',
       answers: { 200: { description: 'Stored', schema: uploadedChartSchema } },
       handle: uploadChart,

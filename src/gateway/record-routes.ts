@@ -2,8 +2,7 @@
 
 import { z } from 'zod';
 import { withDraw } from '../control/areas.js';
-import type { Precondition } from '../control/commands.js';
-import { requireProject, roleIn } from '../control/grants.js';
+import { noSuch, requireProject, roleIn } from '../control/grants.js';
 import { withUsage } from '../control/quotas.js';
 import { requireRecord } from '../control/records.js';
 import type { Entry, State } from '../raft-view/state.js';
@@ -11,11 +10,18 @@ import { invalidField } from '../resources/errors.js';
 import { collectionPath, type Kind, putSchema, recordSchema, revisionSchema } from '../resources/kind.js';
 import type { Plural } from '../resources/kinds.js';
 import { manifestSchemas } from '../resources/manifest.js';
-import { nameSchema } from '../resources/names.js';
+import { DNS_LABEL, nameSchema } from '../resources/names.js';
 import type { Tables } from '../resources/stored.js';
 import type { Call, Operation, Reply } from './operation.js';
 import { pageReply, RecordReplies } from './record-json.js';
-import { checkedField, checkedHeader, countSchema, flagSchema, readQuerySchema } from './request-input.js';
+import {
+  checkedField,
+  checkedHeader,
+  countSchema,
+  flagSchema,
+  preconditionOf,
+  readQuerySchema,
+} from './request-input.js';
 import { watch } from './watch.js';
 
 const DEFAULT_PAGE = 1000;
@@ -35,10 +41,6 @@ const forceQuerySchema = z.strictObject({
     'A host: although it has microVMs, because the machine is gone for good. A microVM: with no grace time.',
   ),
 });
-
-export function preconditionOf({ incoming: { headers } }: Call): Precondition {
-  return { ifMatch: headers['if-match'], ifNoneMatch: headers['if-none-match'] };
-}
 
 function asRead(state: State, entry: Entry<Tables[Plural]>): Entry<Tables[Plural]> {
   if (entry.row.kind === 'PowerBudget') return { ...entry, row: withDraw(state, entry.row) };
@@ -79,6 +81,7 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
   const body = putSchema(kind);
   const replies = new RecordReplies();
   const namesImage = ['microvms', 'functions', 'tasks', 'models', 'flavors', 'hosts'].includes(plural);
+  const aRecord = `${/^[aeio]/.test(noun) ? 'an' : 'a'} ${noun}`;
   const one = { tag: title, path: `${collection}/{name}`, nameIsProject: plural === 'projects' };
   return [
     {
@@ -104,7 +107,7 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
       ...one,
       id: `get${title}`,
       method: 'get',
-      summary: `Read a ${noun}`,
+      summary: `Read ${aRecord}`,
       access: access.read,
       query: readQuerySchema,
       answers: { 200: { description: 'The record', schema: record } },
@@ -117,7 +120,7 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
       ...one,
       id: `put${title}`,
       method: 'put',
-      summary: `Create or replace a ${noun}`,
+      summary: `Create or replace ${aRecord}`,
       access: access.write,
       body,
       headers: ['If-Match', 'If-None-Match'],
@@ -125,6 +128,8 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
       handle: async (call) => {
         const { project, name } = call;
         checkedField('name', nameSchema, name);
+        // An admin gets here with any project, and the lookups below take only a valid one.
+        if (project !== undefined && !DNS_LABEL.test(project)) throw noSuch('project', project);
         const input = await call.body(body);
         for (const field of ['name', 'project'] as const) {
           if (input[field] !== undefined && input[field] !== call[field])
@@ -134,14 +139,17 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
         const pins = namesImage
           ? await call.services.pins.pin([manifestSchemas[plural].parse({ kind: title, project, name, spec })])
           : undefined;
-        return call.write({ op: 'put', plural, project, name, spec, labels, ...preconditionOf(call) }, { pins });
+        return call.write(
+          { op: 'put', plural, project, name, spec, labels, ...preconditionOf(call.incoming) },
+          { pins },
+        );
       },
     },
     {
       ...one,
       id: `delete${title}`,
       method: 'delete',
-      summary: `Delete a ${noun}`,
+      summary: `Delete ${aRecord}`,
       access: access.delete,
       headers: ['If-Match'],
       query: plural === 'hosts' || plural === 'microvms' ? forceQuerySchema : undefined,
@@ -157,7 +165,7 @@ export function recordRoutes(kind: Kind<string, Plural>): Operation[] {
           project: call.project,
           name: call.name,
           force,
-          ...preconditionOf(call),
+          ...preconditionOf(call.incoming),
         });
       },
     },
