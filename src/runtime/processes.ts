@@ -9,6 +9,8 @@ import { z } from 'zod';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { pollUntil } from './waiting.js';
 
+const LAST_OUTPUT_MS = 200;
+
 /** Names one process for good: a process id alone is used again. */
 export const processIdSchema = z.object({ pid: z.int().min(1), startTicks: z.string(), bootId: z.string() });
 export type ProcessId = z.output<typeof processIdSchema>;
@@ -131,23 +133,34 @@ export async function runProgram(command: readonly string[], options: RunOptions
   const [program = '', ...args] = command;
   const { input, timeoutMs = 60_000, okCodes = [0], onOutput, ...rest } = options;
   const child = spawn(program, args, rest);
-  const timer = setTimeout(() => child.kill('SIGKILL'), timeoutMs);
+  let timer = setTimeout(() => {
+    child.kill('SIGKILL');
+    // A process that it has left behind may hold the pipes for good.
+    timer = setTimeout(() => {
+      child.stdout.destroy();
+      child.stderr.destroy();
+    }, LAST_OUTPUT_MS);
+  }, timeoutMs);
   let stdout = '';
   let stderr = '';
-  child.stdout.setEncoding('utf8').on('data', (text: string) => {
-    stdout += text;
-    onOutput?.(text);
-  });
-  child.stderr.setEncoding('utf8').on('data', (text: string) => {
-    stderr = (stderr + text).slice(-2000);
-  });
-  child.stdin.on('error', () => {}).end(input);
-  const [code] = await once(child, 'close')
+  // Without a process id there may be no pipes either, as when descriptors have run out. Its error follows.
+  if (child.pid !== undefined) {
+    child.stdout.setEncoding('utf8').on('data', (text: string) => {
+      stdout += text;
+      onOutput?.(text);
+    });
+    child.stderr.setEncoding('utf8').on('data', (text: string) => {
+      stderr = (stderr + text).slice(-2000);
+    });
+    child.stdin.on('error', () => {}).end(input);
+  }
+  const [code, killedBy] = await once(child, 'close')
     .catch((error) => {
       throw new WeftError('environment', `cannot run ${program}: ${messageOf(error)}`);
     })
     .finally(() => clearTimeout(timer));
   if (okCodes.includes(code)) return stdout;
   const how = child.killed ? `did not finish in ${timeoutMs / 1000} s` : 'failed';
-  throw new WeftError('environment', `${basename(program)} ${how}: ${stderr.trim() || `exit code ${code}`}`);
+  const end = killedBy ? `killed by ${killedBy}` : `exit code ${code}`;
+  throw new WeftError('environment', `${basename(program)} ${how}: ${stderr.trim() || end}`);
 }

@@ -1,0 +1,35 @@
+import { describe, expect, it } from 'vitest';
+import { packageFile } from '../src/runtime/files.js';
+import { endProcess, identify, isAlive, runProgram } from '../src/runtime/processes.js';
+import { testScope } from './support/scope.js';
+
+describe('a program that is run', () => {
+  it('fails, and does not end its caller, when descriptors have run out', async () => {
+    const script = `
+      import { openSync } from 'node:fs';
+      const { runProgram } = await import(process.argv[1]);
+      const { stdout } = process;
+      try { for (;;) openSync('/dev/null'); } catch {}
+      await runProgram(['true']).catch(({ code, message }) => stdout.write(code + ': ' + message));`;
+    const node = [process.execPath, '--input-type=module', '-e', script, packageFile('dist/runtime/processes.js')];
+    expect(await runProgram(['prlimit', '--nofile=512', ...node])).toBe(
+      'environment: cannot run true: spawn true EMFILE',
+    );
+  });
+
+  it('is given up at its deadline, although a process that it started holds its output', async () => {
+    let left;
+    testScope().defer(() => left && endProcess(left, 0));
+    const onOutput = (pid) => {
+      left = identify(Number(pid));
+    };
+    await expect(runProgram(['sh', '-c', 'sleep 600 & echo $!; wait'], { timeoutMs: 500, onOutput })).rejects.toThrow(
+      'sh did not finish in 0.5 s',
+    );
+    expect(isAlive(left)).toBe(true);
+  });
+
+  it('is reported with the signal that ended it', async () => {
+    await expect(runProgram(['sh', '-c', 'kill -TERM $$'])).rejects.toThrow('sh failed: killed by SIGTERM');
+  });
+});
