@@ -1,7 +1,9 @@
+import { symlinkSync } from 'node:fs';
 import { describe, expect, it } from 'vitest';
 import { packageFile } from '../src/runtime/files.js';
 import { endProcess, identify, isAlive, runProgram } from '../src/runtime/processes.js';
-import { testScope } from './support/scope.js';
+import { guestsFolder, listGuestUids } from '../src/vmm/guest-record.js';
+import { tempDir, testScope } from './support/scope.js';
 
 describe('a program that is run', () => {
   it('fails, and does not end its caller, when descriptors have run out', async () => {
@@ -32,4 +34,11 @@ describe('a program that is run', () => {
   it('is reported with the signal that ended it', async () => {
     await expect(runProgram(['sh', '-c', 'kill -TERM $$'])).rejects.toThrow('sh failed: killed by SIGTERM');
   });
+});
+
+it("takes only a missing guests' folder for an empty one", async () => {
+  const dir = tempDir(testScope());
+  expect(await listGuestUids(dir)).toEqual([]);
+  symlinkSync('guests', guestsFolder(dir));
+  await expect(listGuestUids(dir)).rejects.toMatchObject({ code: 'environment' });
 });

@@ -1,6 +1,7 @@
 import { readdir } from 'node:fs/promises';
 import { join } from 'node:path';
 import { z } from 'zod';
+import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { guestStateSchema, idSchema, launchSchema } from '../resources/guest.js';
 import { readState, writeState } from '../runtime/files.js';
 import { processIdSchema } from '../runtime/processes.js';
@@ -40,7 +41,12 @@ export function guestsFolder(nodeDir: string): string {
   return join(nodeDir, 'guests');
 }
 
+/** A folder that cannot be read must not pass for an empty one: its guests would be launched a second time. */
 export async function listGuestUids(nodeDir: string): Promise<string[]> {
-  const names = await readdir(guestsFolder(nodeDir)).catch(() => []);
+  const folder = guestsFolder(nodeDir);
+  const names = await readdir(folder).catch((error) => {
+    if (codeOf(error) === 'ENOENT') return [];
+    throw new WeftError('environment', `cannot read ${folder}: ${messageOf(error)}`);
+  });
   return names.filter((name) => idSchema.safeParse(name).success);
 }
