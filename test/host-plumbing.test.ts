@@ -1,8 +1,12 @@
-import { symlinkSync } from 'node:fs';
+import { mkdirSync, symlinkSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { gzipSync } from 'node:zlib';
 import { describe, expect, it } from 'vitest';
 import { packageFile } from '../src/runtime/files.js';
 import { endProcess, identify, isAlive, runProgram } from '../src/runtime/processes.js';
+import { buildInitrd } from '../src/vmm/boot-files.js';
 import { guestsFolder, listGuestUids } from '../src/vmm/guest-record.js';
+import { programs } from './support/programs.js';
 import { tempDir, testScope } from './support/scope.js';
 
 describe('a program that is run', () => {
@@ -41,4 +45,16 @@ it("takes only a missing guests' folder for an empty one", async () => {
   expect(await listGuestUids(dir)).toEqual([]);
   symlinkSync('guests', guestsFolder(dir));
   await expect(listGuestUids(dir)).rejects.toMatchObject({ code: 'environment' });
+});
+
+it('builds an initrd with each module after those that it needs, in a folder with ".ko" in its name', async () => {
+  const home = join(tempDir(testScope()), 'j.kowalski');
+  const modules = join(home, 'modules');
+  mkdirSync(modules, { recursive: true });
+  writeFileSync(join(modules, 'virtio_blk.ko.gz'), gzipSync('\0depends=virtio\0'));
+  writeFileSync(join(modules, 'virtio.ko'), '\0depends=\0');
+  expect(await buildInitrd(join(home, 'work'), { ...(await programs()), modules })).toEqual([
+    join(modules, 'virtio.ko'),
+    join(modules, 'virtio_blk.ko.gz'),
+  ]);
 });

@@ -129,7 +129,7 @@ async function copyModules(tools: InitrdTools, into: string): Promise<{ name: st
     if (copy.endsWith('.xz')) await runProgram([tools.busybox, 'unxz', copy]);
     if (copy.endsWith('.gz')) await runProgram([tools.busybox, 'gunzip', copy]);
     if (copy.endsWith('.zst')) await runProgram(['zstd', '--decompress', '--rm', copy]);
-    const plain = copy.replace(/\.ko.*$/, '.ko');
+    const plain = copy.replace(/\.(xz|gz|zst)$/, '');
     // An unpacked kernel package has no modules.dep, but each module names its own needs.
     const needs = /\0depends=([^\0]*)/.exec(await readFile(plain, 'latin1'))?.[1] ?? '';
     for (const need of needs.split(',')) await add(moduleName(need));
