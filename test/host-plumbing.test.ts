@@ -5,6 +5,7 @@ import { describe, expect, it } from 'vitest';
 import { packageFile } from '../src/runtime/files.js';
 import { endProcess, identify, isAlive, runProgram } from '../src/runtime/processes.js';
 import { buildInitrd } from '../src/vmm/boot-files.js';
+import { countListedRules } from '../src/vmm/firewall.js';
 import { guestsFolder, listGuestUids } from '../src/vmm/guest-record.js';
 import { programs } from './support/programs.js';
 import { tempDir, testScope } from './support/scope.js';
@@ -57,4 +58,19 @@ it('builds an initrd with each module after those that it needs, in a folder wit
     join(modules, 'virtio.ko'),
     join(modules, 'virtio_blk.ko.gz'),
   ]);
+});
+
+it("counts the firewall's rules, and no chain that another release has left", () => {
+  const listing = `table inet weft_weft0 { # handle 2
+	chain to_guest { # handle 1
+		ip daddr . ct mark { 10.77.0.2 . 0x00000001 } accept # handle 4
+		drop # handle 5
+	}
+
+	chain left_over { # handle 2
+	}
+}
+`;
+  expect(countListedRules(listing)).toBe(2);
+  expect(countListedRules('')).toBe(0);
 });

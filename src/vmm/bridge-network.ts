@@ -23,7 +23,7 @@ import {
   writeLease,
 } from './address-lease.js';
 import { BridgeLinks } from './bridge-links.js';
-import { type FirewallPlan, firewallRules, tablesOf } from './firewall.js';
+import { countListedRules, type FirewallPlan, firewallRules, tablesOf } from './firewall.js';
 import type { GuestNetwork, Link } from './guest-network.js';
 
 const FORWARDING = '/proc/sys/net/ipv4/ip_forward';
@@ -54,8 +54,8 @@ export class BridgeNetwork implements GuestNetwork {
   readonly #leases = new Map<string, Lease>();
   #memory: Memory = { gateways: [], appliances: [] };
   #queue: Promise<unknown> = Promise.resolve();
-  /** How many tables, chains and rules the kernel should have. */
-  #objects = 0;
+  /** How many rules the kernel should have. */
+  #ruleCount = 0;
 
   private constructor(private readonly options: BridgeOptions) {
     this.#links = new BridgeLinks(options.tools.ip, options.config, options.host);
@@ -140,7 +140,7 @@ export class BridgeNetwork implements GuestNetwork {
       const list = (table: string): Promise<string> =>
         runProgram([tools.nft, '--handle', `list table ${table}`]).catch(() => '');
       const listings = await Promise.all(tablesOf(config.bridge).map(list));
-      if (listings.join('').match(/ # handle /g)?.length === this.#objects) return false;
+      if (countListedRules(listings.join('')) === this.#ruleCount) return false;
       await this.#applyRules();
       return true;
     });
@@ -203,6 +203,6 @@ export class BridgeNetwork implements GuestNetwork {
     });
     await writeFile(file, rules, { mode: 0o600 });
     await runProgram([tools.nft, '--file', file]);
-    this.#objects = rules.match(/^add /gm)?.length ?? 0;
+    this.#ruleCount = rules.match(/^add rule /gm)?.length ?? 0;
   }
 }

@@ -229,3 +229,11 @@ export function firewallRules(plan: FirewallPlan): string {
   const lines = [...table(frames, frameChains(plan)), ...table(packets, { ...packetChains(plan), ...natChains(plan) })];
   return `${lines.join('\n')}\n`;
 }
+
+/**
+ * Of what `nft --handle list table` prints. Tables and chains do not count: refilling a table leaves, empty, any chain
+ * that another release has made.
+ */
+export function countListedRules(listing: string): number {
+  return listing.match(/(?<!\{) # handle \d+$/gm)?.length ?? 0;
+}
