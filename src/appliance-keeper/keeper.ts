@@ -56,6 +56,9 @@ export class ApplianceKeeper implements Running {
   readonly #dispatcher: Agent;
   readonly #bundle: string;
   readonly #loops: Loop[] = [];
+  readonly #onError = (error: unknown): void =>
+    this.options.log.error({ cause: messageOf(error) }, 'trouble with the appliance');
+  #passes: Loop | undefined;
   #watched: Watched | undefined;
 
   private constructor(
@@ -83,9 +86,10 @@ export class ApplianceKeeper implements Running {
         throw new WeftError('environment', `the appliance does not start: ${outcome.reason}`);
     }
     const { signal } = keeper.#stopping;
-    const onError = (error: unknown): void => log.error({ cause: messageOf(error) }, 'trouble with the appliance');
+    const onError = keeper.#onError;
+    keeper.#passes = startLoop(() => keeper.#pass(), { everyMs: 1000, signal, onError });
     keeper.#loops.push(
-      startLoop(() => keeper.#pass(), { everyMs: 1000, signal, onError }),
+      keeper.#passes,
       startLoop(() => keeper.#probe(), { everyMs: 2000, signal, onError }),
       startLoop(() => keeper.#mend(), { everyMs: MEND_EVERY_MS, signal, onError }),
     );
@@ -125,7 +129,6 @@ export class ApplianceKeeper implements Running {
 
   #watch(record: GuestRecord, attachment: Attachment, launched?: { setup: Fields | undefined }): void {
     const { releases, machine, log } = this.options;
-    const onError = (error: unknown): void => log.error({ cause: messageOf(error) }, 'trouble with the appliance');
     const guest = new Guest(releases.paths.guest, record, {
       adopted: !launched,
       setup: launched?.setup,
@@ -134,11 +137,11 @@ export class ApplianceKeeper implements Running {
       onChange: () => {},
       onEnd: ({ phase, reason, exitCode, console }) => {
         log.warn({ phase, reason, exitCode, console: console?.slice(-3) }, 'the appliance ended');
-        this.#loops[0]?.wake();
+        this.#passes?.wake();
       },
-      onError,
+      onError: this.#onError,
     });
-    guest.done.catch(onError);
+    guest.done.catch(this.#onError);
     this.#watched = { guest, attachment, since: performance.now(), health: 'silent' };
   }
 
@@ -184,7 +187,7 @@ export class ApplianceKeeper implements Running {
       );
     watched.health = health;
     if (status) watched.answeredAt = performance.now();
-    this.#loops[0]?.wake();
+    this.#passes?.wake();
   }
 
   #sight({ guest: { state, record }, since, health, answeredAt }: Watched): Sighting {

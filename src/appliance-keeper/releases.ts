@@ -1,8 +1,6 @@
-import { createHash } from 'node:crypto';
-import { createReadStream, createWriteStream, existsSync } from 'node:fs';
+import { createReadStream, existsSync } from 'node:fs';
 import { mkdir, readdir, rename, rm } from 'node:fs/promises';
 import { join } from 'node:path';
-import { pipeline } from 'node:stream/promises';
 import { isDeepStrictEqual } from 'node:util';
 import { z } from 'zod';
 import { type ApplianceImage, bootParts, imageFiles } from '../resources/appliance-image.js';
@@ -21,9 +19,10 @@ import { parseSize } from '../resources/quantity.js';
 import { readApplianceImage } from '../runtime/appliance-image.js';
 import { bundleId, readBundle, writeBundle } from '../runtime/bundle.js';
 import { lockFolder } from '../runtime/file-lock.js';
-import { readState, syncPath, writeState } from '../runtime/files.js';
+import { readState, syncPath, writeHashed, writeState } from '../runtime/files.js';
 import { randomId } from '../runtime/secrets.js';
 import type { Running } from '../runtime/teardown.js';
+import { Turns } from '../runtime/turns.js';
 import { Notifier } from '../runtime/waiting.js';
 import { appliancePaths } from './layout.js';
 
@@ -49,16 +48,9 @@ type Paths = ReturnType<typeof appliancePaths>;
 async function storeFile(paths: Paths, sha256: string, data: AsyncIterable<Uint8Array>): Promise<void> {
   await mkdir(paths.files, { recursive: true, mode: 0o700 });
   const temporary = join(paths.files, `${randomId()}.tmp`);
-  const hash = createHash('sha256');
-  async function* hashed(): AsyncGenerator<Uint8Array> {
-    for await (const chunk of data) {
-      hash.update(chunk);
-      yield chunk;
-    }
-  }
   try {
-    await pipeline(hashed(), createWriteStream(temporary, { mode: 0o644 }));
-    if (hash.digest('hex') !== sha256) throw new WeftError('invalid', 'a file of the image has the wrong checksum');
+    if ((await writeHashed(temporary, data)) !== sha256)
+      throw new WeftError('invalid', 'a file of the image has the wrong checksum');
     await syncPath(temporary);
     await rename(temporary, join(paths.files, sha256));
     await syncPath(paths.files);
@@ -107,7 +99,7 @@ export async function checkOffer(nodeDir: string, bundleDir: string): Promise<vo
 /** The image and bundle that this host's appliance runs, and those that it is trying. They are copies, on disk. */
 export class Releases implements Running {
   readonly changed = new Notifier();
-  #queue: Promise<unknown> = Promise.resolve();
+  readonly #turns = new Turns();
 
   private constructor(
     readonly paths: Paths,
@@ -184,7 +176,7 @@ export class Releases implements Running {
   beginTrial(
     change: { image: ApplianceImage | undefined; bundle: Bundle | undefined } & Omit<Trial, keyof Release>,
   ): Promise<void> {
-    return this.#inTurn(async () => {
+    return this.#turns.take(async () => {
       const { current, offered } = this.state;
       const { image = current.image, bundle, ...terms } = change;
       const trial = { ...terms, image, bundle: bundle ? bundleId(bundle) : current.bundle };
@@ -200,7 +192,7 @@ export class Releases implements Running {
 
   /** Keeps what was tried, or with a `failure` goes back. */
   endTrial(failure?: string): Promise<void> {
-    return this.#inTurn(async () => {
+    return this.#turns.take(async () => {
       const { current, trial, offered } = this.state;
       if (!trial) return;
       await this.#save(failure ? { current, offered, failure } : { current: releaseSchema.parse(trial), offered });
@@ -220,11 +212,5 @@ export class Releases implements Running {
     for (const folder of [this.paths.files, this.paths.bundles])
       for (const name of await readdir(folder))
         if (!names.has(name)) await rm(join(folder, name), { recursive: true, force: true });
-  }
-
-  #inTurn(work: () => Promise<void>): Promise<void> {
-    const result = this.#queue.then(work);
-    this.#queue = result.catch(() => {});
-    return result;
   }
 }

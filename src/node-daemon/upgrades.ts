@@ -1,16 +1,14 @@
 // The releases that admins have sent to this host, and which of them is to run. Only one process writes at a time:
 // the daemon while there is one, and otherwise its launcher.
 
-import { createHash } from 'node:crypto';
-import { createWriteStream, existsSync } from 'node:fs';
+import { existsSync } from 'node:fs';
 import { mkdir, readdir, readFile, realpath, rename, rm, statfs } from 'node:fs/promises';
 import { join } from 'node:path';
-import { pipeline } from 'node:stream/promises';
 import { z } from 'zod';
 import { messageOf, WeftError } from '../resources/errors.js';
 import { releaseSchema, upgradeStateSchema } from '../resources/fleet.js';
 import { GiB } from '../resources/quantity.js';
-import { readState, syncPath, writeState } from '../runtime/files.js';
+import { readState, syncPath, writeHashed, writeState } from '../runtime/files.js';
 import { hostPackage, releaseOf } from '../runtime/host-package.js';
 import { runningPrograms, runProgram } from '../runtime/processes.js';
 
@@ -25,21 +23,6 @@ type State = z.output<typeof stateSchema>;
 async function requireRoom(folder: string): Promise<void> {
   const { bavail, bsize } = await statfs(folder);
   if (bavail * bsize < MOST_BYTES) throw new Error(`less than 2Gi is free in ${folder}`);
-}
-
-async function receive(data: AsyncIterable<Uint8Array>, file: string, sha256: string): Promise<void> {
-  const hash = createHash('sha256');
-  async function* counted(): AsyncGenerator<Uint8Array> {
-    let bytes = 0;
-    for await (const chunk of data) {
-      bytes += chunk.length;
-      if (bytes > MOST_BYTES) throw new Error('it is larger than 2Gi');
-      hash.update(chunk);
-      yield chunk;
-    }
-  }
-  await pipeline(counted(), createWriteStream(file));
-  if (hash.digest('hex') !== sha256) throw new Error(`its SHA-256 is not ${sha256}`);
 }
 
 /** Gives the name of the release, once that has shown that it runs on this machine. */
@@ -93,7 +76,7 @@ export class Upgrades {
         await rm(work, { recursive: true, force: true });
         await mkdir(work, { recursive: true, mode: 0o700 });
         await requireRoom(work);
-        await receive(data, archive, sha256);
+        if ((await writeHashed(archive, data, MOST_BYTES)) !== sha256) throw new Error(`its SHA-256 is not ${sha256}`);
         const release = await unpack(archive, work);
         await requireRoom(work);
         await mkdir(this.homeOf(''), { recursive: true });

@@ -1,10 +1,13 @@
-import { randomBytes } from 'node:crypto';
+import { createHash, randomBytes } from 'node:crypto';
+import { createWriteStream } from 'node:fs';
 import { mkdir, open, readFile, rename, rm } from 'node:fs/promises';
 import { homedir } from 'node:os';
 import { dirname, isAbsolute, join } from 'node:path';
+import { pipeline } from 'node:stream/promises';
 import { fileURLToPath } from 'node:url';
 import { z } from 'zod';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
+import { formatSize } from '../resources/quantity.js';
 import { validate } from '../resources/validation.js';
 
 /** Replaces a file whole and durably: a crash leaves the old content or the new. */
@@ -30,6 +33,26 @@ export async function writeIfChanged(path: string, text: string, mode?: number):
   if ((await readIfPresent(path)) === text) return false;
   await writeAtomic(path, text, mode);
   return true;
+}
+
+/** Gives the SHA-256 of what it wrote. The file is not synced, and is the caller's to remove after a failure. */
+export async function writeHashed(
+  path: string,
+  data: AsyncIterable<Uint8Array>,
+  mostBytes = Number.POSITIVE_INFINITY,
+): Promise<string> {
+  const hash = createHash('sha256');
+  async function* hashed(): AsyncGenerator<Uint8Array> {
+    let bytes = 0;
+    for await (const chunk of data) {
+      bytes += chunk.length;
+      if (bytes > mostBytes) throw new WeftError('invalid', `it is larger than ${formatSize(mostBytes)}`);
+      hash.update(chunk);
+      yield chunk;
+    }
+  }
+  await pipeline(hashed(), createWriteStream(path, { mode: 0o644 }));
+  return hash.digest('hex');
 }
 
 export async function syncPath(path: string): Promise<void> {

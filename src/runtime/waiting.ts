@@ -19,6 +19,11 @@ export async function pollUntil(
   return true;
 }
 
+/** Like `Promise.all`, but it throws only once none is under way, so that the caller can clean up. */
+export async function finishAll(steps: readonly Promise<unknown>[]): Promise<void> {
+  for (const step of await Promise.allSettled(steps)) if (step.status === 'rejected') throw step.reason;
+}
+
 /** Tells listeners that something happened. */
 export class Notifier<Event = void> {
   readonly #listeners = new Set<(event: Event) => void>();

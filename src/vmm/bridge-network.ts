@@ -12,6 +12,8 @@ import { portSchema } from '../resources/names.js';
 import { readState, writeState } from '../runtime/files.js';
 import type { Endpoint } from '../runtime/listen.js';
 import { bootId, runProgram } from '../runtime/processes.js';
+import { Turns } from '../runtime/turns.js';
+import { finishAll } from '../runtime/waiting.js';
 import {
   freeAddress,
   gatewayOf,
@@ -53,7 +55,7 @@ export class BridgeNetwork implements GuestNetwork {
   /** By the guest's folder. */
   readonly #leases = new Map<string, Lease>();
   #memory: Memory = { gateways: [], appliances: [] };
-  #queue: Promise<unknown> = Promise.resolve();
+  readonly #turns = new Turns();
   /** How many rules the kernel should have. */
   #ruleCount = 0;
 
@@ -81,7 +83,7 @@ export class BridgeNetwork implements GuestNetwork {
   }
 
   attach(dir: string, { project, ports, serve }: Pick<Launch, 'project' | 'ports' | 'serve'>): Promise<Link> {
-    return this.#inTurn(async () => {
+    return this.#turns.take(async () => {
       await this.#undo(dir);
       const { bridge, subnet } = this.options.config;
       const address = freeAddress(
@@ -94,12 +96,12 @@ export class BridgeNetwork implements GuestNetwork {
       const lease = { bridge, subnet, address, project, ports, served: serve?.port, mark: randomInt(1, 2 ** 31) };
       this.#leases.set(dir, lease);
       // In any order: a tap that the rules do not name is closed, and one without a lease is removed at the next start.
-      const steps = [writeLease(dir, lease), this.#applyRules(), this.#links.addTap(address)];
-      const failure = (await Promise.allSettled(steps)).find((step) => step.status === 'rejected');
-      if (failure) {
-        await this.#undo(dir).catch(() => {});
-        throw failure.reason;
-      }
+      await finishAll([writeLease(dir, lease), this.#applyRules(), this.#links.addTap(address)]).catch(
+        async (error) => {
+          await this.#undo(dir).catch(() => {});
+          throw error;
+        },
+      );
       const tap = tapOf(bridge, address);
       const gateway = gatewayOf(subnet);
       return {
@@ -116,7 +118,7 @@ export class BridgeNetwork implements GuestNetwork {
   }
 
   async release(dir: string): Promise<void> {
-    if (this.#leases.has(dir)) await this.#inTurn(() => this.#undo(dir));
+    if (this.#leases.has(dir)) await this.#turns.take(() => this.#undo(dir));
   }
 
   projectOf(address: string): string | undefined {
@@ -135,7 +137,7 @@ export class BridgeNetwork implements GuestNetwork {
 
   /** Puts the rules back if another program has removed any. True if it had. */
   mend(): Promise<boolean> {
-    return this.#inTurn(async () => {
+    return this.#turns.take(async () => {
       const { tools, config } = this.options;
       const list = (table: string): Promise<string> =>
         runProgram([tools.nft, '--handle', `list table ${table}`]).catch(() => '');
@@ -147,7 +149,7 @@ export class BridgeNetwork implements GuestNetwork {
   }
 
   #learn(change: Partial<Memory>): Promise<void> {
-    return this.#inTurn(async () => {
+    return this.#turns.take(async () => {
       const before = this.#memory;
       if (isDeepStrictEqual({ ...before, ...change }, before)) return;
       try {
@@ -167,12 +169,6 @@ export class BridgeNetwork implements GuestNetwork {
   async #remember(change: Partial<Memory>): Promise<void> {
     this.#memory = memorySchema.parse({ ...this.#memory, ...change });
     await writeState(this.#memoryFile, this.#memory);
-  }
-
-  #inTurn<Result>(work: () => Promise<Result>): Promise<Result> {
-    const result = this.#queue.then(work);
-    this.#queue = result.catch(() => {});
-    return result;
   }
 
   /** The address stays taken unless all of this works. */

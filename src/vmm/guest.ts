@@ -10,7 +10,7 @@ import { consoleTail, trimConsole } from './console-log.js';
 import { type GuestRecord, writeGuestRecord } from './guest-record.js';
 import { InitLink } from './init-link.js';
 import { queryRunState } from './monitor.js';
-import { qemuLogTail, trimQemuLog } from './qemu-log.js';
+import { lastComplaint, qemuLogTail, trimQemuLog } from './qemu-log.js';
 import { ENDED_BY_ITSELF, extendLease, uptimeMs } from './watchdog.js';
 
 /** It may have much to write to its disks. */
@@ -243,10 +243,7 @@ export class Guest {
   /** The kernel's own words, or QEMU's, come before `likelyCause`. */
   async #failure(what: string, likelyCause?: string): Promise<GuestState> {
     const { lines, panic } = await consoleTail(this.dir, this.record.consoleOffset);
-    const qemuSaid = (await qemuLogTail(this.dir))
-      .findLast((line) => /^(qemu|prlimit|weft-jailer)/.test(line))
-      ?.slice(0, 500);
-    const cause = panic ? `kernel panic: ${panic}` : qemuSaid || likelyCause;
+    const cause = panic ? `kernel panic: ${panic}` : ((await lastComplaint(this.dir)) ?? likelyCause);
     return { phase: 'failed', reason: cause ? `${what}: ${cause}` : what, console: lines };
   }
 

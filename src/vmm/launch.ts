@@ -5,6 +5,7 @@ import type { Instance } from '../resources/guest.js';
 import { syncPath } from '../runtime/files.js';
 import { checkPort } from '../runtime/port-check.js';
 import { spawnRecorded } from '../runtime/processes.js';
+import { finishAll } from '../runtime/waiting.js';
 import type { Accelerator } from './accelerator.js';
 import type { BootFiles } from './boot-files.js';
 import { removeCgroups } from './cgroups.js';
@@ -53,9 +54,8 @@ export interface Launched {
 }
 
 /** Gives back what the guest in `dir` held of the host. Its process must be gone. */
-export async function releaseGuest(dir: string, { passthrough, network }: Machine): Promise<void> {
-  const results = await Promise.allSettled([passthrough.release(dir), network.release(dir), removeCgroups(dir)]);
-  for (const result of results) if (result.status === 'rejected') throw result.reason;
+export function releaseGuest(dir: string, { passthrough, network }: Machine): Promise<void> {
+  return finishAll([passthrough.release(dir), network.release(dir), removeCgroups(dir)]);
 }
 
 /** Starts QEMU in `dir`, and records it there. If that cannot be done, the record says why. */

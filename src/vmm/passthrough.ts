@@ -7,6 +7,7 @@ import type { GpuConfig } from '../resources/gpu.js';
 import type { Inventory } from '../resources/host.js';
 import { readState, writeState } from '../runtime/files.js';
 import { bootId, runProgram } from '../runtime/processes.js';
+import { Turns } from '../runtime/turns.js';
 import { boardCards, listGpus, needsOvmf, nvSwitches, whyNotIsolated, whyNotWholeBoard } from './gpu-inventory.js';
 import { guestsFolder, listGuestUids } from './guest-record.js';
 import { findVgpuType } from './mig.js';
@@ -34,7 +35,7 @@ const faultsSchema = z.object({ bootId: z.string(), faults: z.record(z.string(),
  * it, and undoing is safe to repeat. So a failure or a crash at any point is mended by `release`.
  */
 export class Passthrough {
-  #queue: Promise<unknown> = Promise.resolve();
+  readonly #turns = new Turns();
 
   private constructor(
     private readonly nodeDir: string,
@@ -65,7 +66,7 @@ export class Passthrough {
 
   /** All of `addresses`, or none. */
   attach(dir: string, addresses: readonly string[]): Promise<Devices> {
-    return this.#inTurn(async () => {
+    return this.#turns.take(async () => {
       await this.#undo(dir);
       const holds = this.#plan(addresses);
       await this.#refuseIfHeld(holds);
@@ -82,13 +83,7 @@ export class Passthrough {
 
   /** Call once the guest's process is gone. A device that does not come back clean is taken out of service. */
   async release(dir: string): Promise<void> {
-    if (await this.#journalOf(dir)) await this.#inTurn(() => this.#undo(dir));
-  }
-
-  #inTurn<Result>(work: () => Promise<Result>): Promise<Result> {
-    const result = this.#queue.then(work);
-    this.#queue = result.catch(() => {});
-    return result;
+    if (await this.#journalOf(dir)) await this.#turns.take(() => this.#undo(dir));
   }
 
   async #journalOf(dir: string): Promise<Hold[] | undefined> {

@@ -18,6 +18,11 @@ export async function qemuLogTail(dir: string): Promise<string[]> {
   }
 }
 
+/** The last that QEMU, or a program in front of it, has complained of. */
+export async function lastComplaint(dir: string): Promise<string | undefined> {
+  return (await qemuLogTail(dir)).findLast((line) => /^(qemu|prlimit|weft-jailer)/.test(line))?.slice(0, 500);
+}
+
 export async function trimQemuLog(dir: string): Promise<void> {
   const path = join(dir, guestFiles.qemuLog);
   if ((await stat(path)).size > MiB) await truncate(path);

@@ -8,7 +8,7 @@ import type { GuestRecord } from './guest-record.js';
 import { resumeSteps } from './guest-setup.js';
 import { connectMonitor, leaveOutRam } from './monitor.js';
 import { snapshotDescriptors } from './qemu-args.js';
-import { qemuLogTail } from './qemu-log.js';
+import { lastComplaint } from './qemu-log.js';
 
 const POLL_MS = 4;
 
@@ -66,7 +66,7 @@ export async function resumeGuest(
     return channel;
   } catch (error) {
     channel?.close();
-    const said = (await qemuLogTail(dir)).findLast((line) => /^(qemu|weft-jailer)/.test(line))?.slice(0, 500);
+    const said = await lastComplaint(dir);
     throw new WeftError('environment', said ? `${messageOf(error)}: ${said}` : messageOf(error));
   }
 }

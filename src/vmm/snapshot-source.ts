@@ -6,7 +6,7 @@ import { createServer, type Socket } from 'node:net';
 import { join } from 'node:path';
 import { WeftError } from '../resources/errors.js';
 import { MiB } from '../resources/quantity.js';
-import { pause } from '../runtime/waiting.js';
+import { finishAll, pause } from '../runtime/waiting.js';
 import type { GuestRecord } from './guest-record.js';
 import { connectMonitor, leaveOutRam, type Monitor } from './monitor.js';
 import { guestFiles, ramMebibytes, type SnapshotFiles, snapshotDescriptors } from './qemu-args.js';
@@ -110,11 +110,9 @@ export async function saveGuest(
   const monitor = await connectMonitor(dir, signal);
   const state = await saveDevices(monitor, socket, signal).finally(() => monitor.close());
   const ram = await findRam(record);
-  const copies = await Promise.allSettled([
+  await finishAll([
     copySparse(`/proc/${process.pid}/fd/${ram.fd}`, into.ram, signal),
     copySparse(join(dir, guestFiles.scratch), into.scratch, signal),
     writeFile(into.state, state, { mode: 0o600 }),
-  ]);
-  await ram.close();
-  for (const copy of copies) if (copy.status === 'rejected') throw copy.reason;
+  ]).finally(() => ram.close());
 }
