@@ -5,8 +5,10 @@ import type { NodeConfig } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
 import type { Inventory } from '../resources/host.js';
 import { formatSize, GiB, MiB, parseSize } from '../resources/quantity.js';
+import type { Log } from '../runtime/log.js';
 import { version } from '../runtime/version.js';
 import type { Accelerator } from '../vmm/accelerator.js';
+import type { Passthrough } from '../vmm/passthrough.js';
 
 function wholeMebibytes(bytes: number): string {
   return formatSize(Math.max(0, Math.floor(bytes / MiB)) * MiB);
@@ -70,10 +72,7 @@ export async function takeInventory(
 }
 
 /** What is left to allocate beside the appliance, if this host runs one. */
-export function lessAppliance(
-  whole: Omit<Inventory, 'gpus'>,
-  appliance: Inventory['appliance'],
-): Omit<Inventory, 'gpus'> {
+function lessAppliance(whole: Omit<Inventory, 'gpus'>, appliance: Inventory['appliance']): Omit<Inventory, 'gpus'> {
   if (!appliance) return whole;
   return {
     ...whole,
@@ -81,5 +80,26 @@ export function lessAppliance(
     vcpu: Math.max(0, whole.vcpu - appliance.vcpu),
     ram: wholeMebibytes(parseSize(whole.ram) - parseSize(appliance.ram)),
     scratch: wholeMebibytes(parseSize(whole.scratch) - parseSize(appliance.disk)),
+  };
+}
+
+/** Adds what may change to `fixed`, anew with each call. What an admin should mend is logged once. */
+export function inventoryReader(
+  fixed: Omit<Inventory, 'gpus'>,
+  passthrough: Passthrough,
+  appliance: () => Inventory['appliance'],
+  log: Log,
+): () => Inventory {
+  const { vcpu, ram, scratch } = lessAppliance(fixed, appliance());
+  if (appliance() && [vcpu, parseSize(ram), parseSize(scratch)].includes(0))
+    log.warn({ vcpu, ram, scratch }, 'the appliance leaves no room for tenants on this host');
+  const logged = new Set<string>();
+  return () => {
+    const devices = passthrough.inventory();
+    for (const { address: gpu, problem } of devices.gpus) {
+      if (problem && !logged.has(gpu + problem)) log.warn({ gpu, problem }, 'a GPU cannot be used');
+      logged.add(gpu + problem);
+    }
+    return { ...lessAppliance(fixed, appliance()), ...devices };
   };
 }

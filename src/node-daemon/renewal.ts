@@ -1,24 +1,15 @@
-import type { ClientOptions } from '../client/transport.js';
-import type { NodeConfig } from '../resources/config.js';
 import { codeOf, messageOf } from '../resources/errors.js';
 import { expiryOf, needsRenewal } from '../runtime/certificates.js';
-import type { Log } from '../runtime/log.js';
 import type { MutualTls } from '../runtime/pki.js';
 import type { Running } from '../runtime/teardown.js';
 import { Notifier, pause } from '../runtime/waiting.js';
 import { joinCluster, renewCertificate, saveIdentity } from './identity.js';
+import type { JoinOptions } from './joining.js';
 
 const CHECK_MS = { least: 500, afterFailure: 2000, most: 60_000 };
 
-interface RenewalOptions {
-  dir: string;
-  config: NodeConfig;
-  connection: ClientOptions;
-  log: Log;
-}
-
 /** Replaces `tls.cert` whenever it is due. It adds `tls.renewed`, so start it before whatever listens to that. */
-export function startRenewal(tls: MutualTls, { dir, config, connection, log }: RenewalOptions): Running {
+export function startRenewal(tls: MutualTls, { dir, config, connection, log }: JoinOptions): Running {
   tls.renewed ??= new Notifier();
   const stopping = new AbortController();
   const { signal } = stopping;
