@@ -28,7 +28,7 @@ const BOOT_TIMEOUT_MS = 180_000;
 /** A boot that lasts this long ends the backoff. */
 const STEADY_MS = 120_000;
 
-export interface KeeperOptions {
+interface KeeperOptions {
   releases: Releases;
   machine: Machine;
   networkMode: 'bridge' | 'user';

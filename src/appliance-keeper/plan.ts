@@ -17,7 +17,7 @@ export interface Sighting {
   silentMs: number | undefined;
 }
 
-export type Step = { act: 'wait' | 'boot' | 'keep-trial' } | { act: 'stop' | 'roll-back'; why: string };
+type Step = { act: 'wait' | 'boot' | 'keep-trial' } | { act: 'stop' | 'roll-back'; why: string };
 
 export function planAppliance(
   guest: Sighting | undefined,

@@ -8,7 +8,7 @@ import { codeOf, messageOf, WeftError } from '../resources/errors.js';
 import { flushHead, valueIn } from '../rpc/header-lists.js';
 import { MOST_HEADER_BYTES } from '../rpc/proxy-wire.js';
 
-export interface GuestRequest {
+interface GuestRequest {
   method: string;
   path: string;
   headers: string[];

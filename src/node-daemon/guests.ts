@@ -32,7 +32,7 @@ import { type Restart, restartAfter } from './restarts.js';
 import { type SnapshotOptions, SnapshotStarts, type Started } from './snapshot-starts.js';
 import { TaskWatch } from './task-watch.js';
 
-export interface GuestsOptions extends SnapshotOptions {
+interface GuestsOptions extends SnapshotOptions {
   sources: Sources;
 }
 

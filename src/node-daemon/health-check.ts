@@ -9,7 +9,7 @@ const GRPC_HEALTH = '/grpc.health.v1.Health/Check';
 const GRPC_EMPTY = Buffer.alloc(5);
 const GRPC_SERVING = Buffer.from([0, 0, 0, 0, 2, 8, 1]);
 
-export interface CheckFailure {
+interface CheckFailure {
   reason: string;
   /** It said nothing in time, as a server does that is busy. */
   silent: boolean;

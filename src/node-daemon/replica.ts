@@ -25,7 +25,7 @@ const LAST_WORDS_MS = 2000;
 
 export type CallSource = 'gateway' | 'buffer';
 
-export interface ReplicaOptions {
+interface ReplicaOptions {
   log: Log;
   checkEveryMs: number;
   /** Asks the source itself, since its notice of a change comes later than the change. */

@@ -7,7 +7,7 @@ import { serveProxy } from './proxy.js';
 import { Replicas, type ReplicasOptions } from './replicas.js';
 import { startWorker } from './worker.js';
 
-export interface ServingOptions extends ReplicasOptions {
+interface ServingOptions extends ReplicasOptions {
   /** Of the proxy. */
   endpoint: Endpoint;
   tls: MutualTls;

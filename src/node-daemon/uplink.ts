@@ -20,7 +20,7 @@ const LOADS_MS = 200;
 const EAGER_MS = 8000;
 const MOST_BACKOFF_MS = 2000;
 
-export interface UplinkOptions {
+interface UplinkOptions {
   transport: Transport;
   tls: MutualTls;
   /** Read anew with each report, so that a card that failed its reset is out before its claim is freed. */

@@ -17,7 +17,7 @@ const MOST_BACKOFF_MS = 2000;
 /** How long the host does not go back to an agent that it has left, although another recommends it. */
 const SHUN_MS = 10_000;
 
-export interface WorkerOptions {
+interface WorkerOptions {
   transport: Pick<Transport, 'json' | 'discovery'>;
   tls: MutualTls;
   slots: ReplicaSlots;

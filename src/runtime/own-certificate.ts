@@ -7,7 +7,7 @@ import { certificatesIn } from './pem.js';
 
 const WARN_MS = 30 * 86_400_000;
 
-export interface OwnCertificate {
+interface OwnCertificate {
   context: SecureContext;
   expiresAtMs: number;
   covers(name: string): boolean;

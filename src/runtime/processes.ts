@@ -70,7 +70,7 @@ export async function endProcess(id: ProcessId, graceMs: number): Promise<void> 
   }
 }
 
-export interface RecordedSpawn {
+interface RecordedSpawn {
   command: readonly string[];
   /** Takes stdout and stderr. */
   logFile: string;
@@ -120,7 +120,7 @@ export async function spawnRecorded(options: RecordedSpawn): Promise<ChildProces
   }
 }
 
-export interface RunOptions extends Pick<SpawnOptions, 'cwd' | 'env' | 'signal'> {
+interface RunOptions extends Pick<SpawnOptions, 'cwd' | 'env' | 'signal'> {
   input?: string;
   timeoutMs?: number;
   /** Exit codes that mean success. Default: 0. */

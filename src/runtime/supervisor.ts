@@ -24,7 +24,7 @@ export interface Supervision {
   onExit(how: string): void;
 }
 
-export interface Supervised extends Running {
+interface Supervised extends Running {
   /** Signals the program, if it is running. */
   signal(name: NodeJS.Signals): void;
 }

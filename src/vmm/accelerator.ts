@@ -13,7 +13,7 @@ export interface Accelerator {
 
 const PROBE_TIMEOUT_MS = 10_000;
 
-export interface KvmHost {
+interface KvmHost {
   cpuinfo: string;
   device: string;
 }

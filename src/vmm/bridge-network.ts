@@ -39,7 +39,7 @@ const memorySchema = z.object({
 });
 type Memory = z.output<typeof memorySchema>;
 
-export interface BridgeOptions {
+interface BridgeOptions {
   nodeDir: string;
   host: string;
   /** Where ports are published. */

@@ -3,7 +3,7 @@ import { join, relative } from 'node:path';
 import { MiB } from '../resources/quantity.js';
 
 export const CONTROLLERS = ['memory', 'cpu', 'pids'] as const;
-export type Controller = (typeof CONTROLLERS)[number];
+type Controller = (typeof CONTROLLERS)[number];
 
 const DEFAULT_PARENT = '/weft';
 const CPU_PERIOD_US = 100_000;
@@ -66,7 +66,7 @@ export function limitsFor({ vcpu, ramBytes }: { vcpu: number; ramBytes: number }
   };
 }
 
-export interface Setting {
+interface Setting {
   file: string;
   value: string;
   /** An error that leaves the guest no less bounded. */

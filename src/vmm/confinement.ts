@@ -19,7 +19,7 @@ import {
 } from './qemu-args.js';
 import type { VmmTools } from './tools.js';
 
-export interface ConfinementOptions {
+interface ConfinementOptions {
   nodeDir: string;
   config: ConfinementConfig;
   tools: Pick<VmmTools, 'qemu' | 'cc'>;

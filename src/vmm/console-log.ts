@@ -67,7 +67,7 @@ export async function endedByItself(dir: string, offset: number): Promise<boolea
   return panic !== undefined || /\] reboot: /.test(lines.at(-1) ?? '');
 }
 
-export interface ConsoleQuery {
+interface ConsoleQuery {
   /** Start this many lines from the end. */
   tail?: number | undefined;
   /** Keep reading for as long as this is true. */

@@ -17,7 +17,7 @@ const TCP_IDLE_MS = 10_000;
 const ZONE_TRANSFERS = [251, 252];
 
 /** The servers to ask about a name, in order. The name is in lower case. */
-export type Upstreams = (name: string) => readonly Endpoint[];
+type Upstreams = (name: string) => readonly Endpoint[];
 
 /** The name in a plain query. An update or a zone transfer gets none: upstream may allow those to the host's address. */
 export function queriedName(packet: Buffer): string | undefined {

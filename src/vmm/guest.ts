@@ -19,7 +19,7 @@ const KILLED = 128 + 9;
 const HEALTH_EVERY_MS = 5000;
 const RECONNECT_TIMEOUT_MS = 30_000;
 
-export interface GuestOptions {
+interface GuestOptions {
   bootTimeoutMs: number;
   /** Whether an earlier daemon launched it. */
   adopted: boolean;

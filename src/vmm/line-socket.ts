@@ -6,7 +6,7 @@ const MAX_LINE_BYTES = 64 * 1024;
 const MAX_UNSENT_BYTES = 64 * 1024 * 1024;
 const BUSY_BYTES = 4096;
 
-export interface LineSocket {
+interface LineSocket {
   /** Lines are bytes, as Latin-1. */
   send(line: string): void;
   close(): void;

@@ -27,7 +27,7 @@ export function whyNotSliceable(type: string, profiles: readonly string[]): stri
 }
 
 /** `vendor` is the route of kernel 6.8 and later, and `mdev` the one before. */
-export interface VgpuType {
+interface VgpuType {
   route: 'vendor' | 'mdev';
   id: string;
 }

@@ -21,7 +21,7 @@ export interface PodMaterials {
   earlier?: string[];
 }
 
-export interface PodBoot {
+interface PodBoot {
   role: NonNullable<Launch['pod']>;
   pod: PodMaterials;
   secrets: readonly string[];
