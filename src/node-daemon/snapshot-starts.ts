@@ -1,3 +1,4 @@
+import { readFile } from 'node:fs/promises';
 import { messageOf, WeftError } from '../resources/errors.js';
 import type { Launch } from '../resources/guest.js';
 import { MiB } from '../resources/quantity.js';
@@ -9,8 +10,9 @@ import { type GuestRecord, writeGuestRecord } from '../vmm/guest-record.js';
 import { type Boot, type Launched, launchGuest, type Machine, releaseGuest } from '../vmm/launch.js';
 import { resumeGuest } from '../vmm/resume.js';
 import { bindingOf, describeMachine, snapshotKeyOf } from '../vmm/snapshot-binding.js';
-import { StateSocket, saveGuest, snapshotBytes } from '../vmm/snapshot-source.js';
+import { saveGuest, snapshotBytes } from '../vmm/snapshot-source.js';
 import { filesOf, flawOf, type Snapshot, SnapshotStore } from '../vmm/snapshot-store.js';
+import { StateSocket } from '../vmm/state-socket.js';
 import { extendLease } from '../vmm/watchdog.js';
 
 /** After so many snapshots in a row that did not work, a key's replicas only boot. */
@@ -92,12 +94,12 @@ export class SnapshotStarts {
     try {
       this.#machine ??= await describeMachine(machine);
       binding = await bindingOf(this.#machine, instance.launch, materials);
-      if (snapshot) return this.#resume(dir, boot, snapshot, binding);
       socket = await StateSocket.open(dir);
     } catch (error) {
       this.options.log.warn({ snapshot: key, cause: messageOf(error) }, 'cannot use snapshots');
       return launchGuest(dir, boot, machine);
     }
+    if (snapshot) return this.#resume(dir, boot, snapshot, binding, socket).finally(() => socket.close());
     let launched: Launched | undefined;
     try {
       launched = await launchGuest(dir, { ...boot, snapshot: { as: 'source' } }, machine);
@@ -204,18 +206,23 @@ export class SnapshotStarts {
     }
   }
 
-  async #resume(dir: string, boot: Boot, snapshot: Snapshot, binding: string): Promise<Started | undefined> {
+  async #resume(
+    dir: string,
+    boot: Boot,
+    snapshot: Snapshot,
+    binding: string,
+    socket: StateSocket,
+  ): Promise<Started | undefined> {
     const { machine, bootTimeoutMs } = this.options;
+    const files = filesOf(snapshot.dir);
+    const state = await readFile(files.state).catch(() => undefined);
     const flaw = await flawOf(snapshot, binding);
-    if (flaw) {
-      this.#discard(snapshot, flaw);
+    if (flaw || !state) {
+      this.#discard(snapshot, flaw ?? 'its device state cannot be read');
       return undefined;
     }
-    const { record, link } = await launchGuest(
-      dir,
-      { ...boot, snapshot: { as: 'clone', of: filesOf(snapshot.dir) } },
-      machine,
-    );
+    socket.offer(state);
+    const { record, link } = await launchGuest(dir, { ...boot, snapshot: { as: 'clone', of: files } }, machine);
     // Its lease ran out, which says nothing of the snapshot.
     if (record.outcome?.phase === 'stopped') return { record };
     const { process, watchdog, launch } = record;

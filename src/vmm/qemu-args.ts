@@ -118,7 +118,7 @@ export function snapshotSteps({ launch, snapshot }: GuestPlan): string[] {
   const rest =
     snapshot.as === 'source'
       ? ['point', state, guestFiles.state]
-      : ['fill', ram, snapshot.of.ram, 'read', state, snapshot.of.state];
+      : ['fill', ram, snapshot.of.ram, 'dial', state, guestFiles.state];
   return ['memory', ram, ramMebibytes(launch) * MiB, ...rest].map(String);
 }
 
