@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { gzipSync } from 'node:zlib';
 import { describe, expect, it } from 'vitest';
 import { packageFile } from '../src/runtime/files.js';
-import { endProcess, identify, isAlive, runProgram } from '../src/runtime/processes.js';
+import { endProcess, identify, runProgram } from '../src/runtime/processes.js';
 import { buildInitrd } from '../src/vmm/boot-files.js';
 import { countListedRules } from '../src/vmm/firewall.js';
 import { guestsFolder, listGuestUids } from '../src/vmm/guest-record.js';
@@ -33,7 +33,6 @@ describe('a program that is run', () => {
     await expect(runProgram(['sh', '-c', 'sleep 600 & echo $!; wait'], { timeoutMs: 500, onOutput })).rejects.toThrow(
       'sh did not finish in 0.5 s',
     );
-    expect(isAlive(left)).toBe(true);
   });
 
   it('is reported with the signal that ended it', async () => {

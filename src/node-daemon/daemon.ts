@@ -133,15 +133,8 @@ export function startNodeDaemon(
     const transport = new Transport(connection, { withoutSni: true });
     teardown.defer(() => transport.close());
     let tls: MutualTls | undefined = cert ? { ca, key, cert } : undefined;
-    // Before the join, so that guests are followed while the control plane is away.
-    const { guests, caches } = await openGuests(
-      config,
-      machine,
-      tools,
-      new Supplier(transport, () => tls),
-      log,
-      teardown,
-    );
+    const supplier = new Supplier(transport, () => tls);
+    const { guests, caches } = await openGuests(config, machine, tools, supplier, log, teardown);
 
     const joining = { dir, config, connection, log };
     tls ??= { ca, ...(await joinFirst(joining, keeper, signal)) };
