@@ -12,6 +12,8 @@ import { portSchema } from '../resources/names.js';
 import { readState, writeState } from '../runtime/files.js';
 import type { Endpoint } from '../runtime/listen.js';
 import { bootId, runProgram } from '../runtime/processes.js';
+import { Turns } from '../runtime/turns.js';
+import { finishAll } from '../runtime/waiting.js';
 import {
   freeAddress,
   gatewayOf,
@@ -23,7 +25,7 @@ import {
   writeLease,
 } from './address-lease.js';
 import { BridgeLinks } from './bridge-links.js';
-import { type FirewallPlan, firewallRules, tablesOf } from './firewall.js';
+import { countListedRules, type FirewallPlan, firewallRules, tablesOf } from './firewall.js';
 import type { GuestNetwork, Link } from './guest-network.js';
 
 const FORWARDING = '/proc/sys/net/ipv4/ip_forward';
@@ -37,7 +39,7 @@ const memorySchema = z.object({
 });
 type Memory = z.output<typeof memorySchema>;
 
-export interface BridgeOptions {
+interface BridgeOptions {
   nodeDir: string;
   host: string;
   /** Where ports are published. */
@@ -53,9 +55,9 @@ export class BridgeNetwork implements GuestNetwork {
   /** By the guest's folder. */
   readonly #leases = new Map<string, Lease>();
   #memory: Memory = { gateways: [], appliances: [] };
-  #queue: Promise<unknown> = Promise.resolve();
-  /** How many tables, chains and rules the kernel should have. */
-  #objects = 0;
+  readonly #turns = new Turns();
+  /** How many rules the kernel should have. */
+  #ruleCount = 0;
 
   private constructor(private readonly options: BridgeOptions) {
     this.#links = new BridgeLinks(options.tools.ip, options.config, options.host);
@@ -81,7 +83,7 @@ export class BridgeNetwork implements GuestNetwork {
   }
 
   attach(dir: string, { project, ports, serve }: Pick<Launch, 'project' | 'ports' | 'serve'>): Promise<Link> {
-    return this.#inTurn(async () => {
+    return this.#turns.take(async () => {
       await this.#undo(dir);
       const { bridge, subnet } = this.options.config;
       const address = freeAddress(
@@ -94,12 +96,12 @@ export class BridgeNetwork implements GuestNetwork {
       const lease = { bridge, subnet, address, project, ports, served: serve?.port, mark: randomInt(1, 2 ** 31) };
       this.#leases.set(dir, lease);
       // In any order: a tap that the rules do not name is closed, and one without a lease is removed at the next start.
-      const steps = [writeLease(dir, lease), this.#applyRules(), this.#links.addTap(address)];
-      const failure = (await Promise.allSettled(steps)).find((step) => step.status === 'rejected');
-      if (failure) {
-        await this.#undo(dir).catch(() => {});
-        throw failure.reason;
-      }
+      await finishAll([writeLease(dir, lease), this.#applyRules(), this.#links.addTap(address)]).catch(
+        async (error) => {
+          await this.#undo(dir).catch(() => {});
+          throw error;
+        },
+      );
       const tap = tapOf(bridge, address);
       const gateway = gatewayOf(subnet);
       return {
@@ -116,7 +118,7 @@ export class BridgeNetwork implements GuestNetwork {
   }
 
   async release(dir: string): Promise<void> {
-    if (this.#leases.has(dir)) await this.#inTurn(() => this.#undo(dir));
+    if (this.#leases.has(dir)) await this.#turns.take(() => this.#undo(dir));
   }
 
   projectOf(address: string): string | undefined {
@@ -135,19 +137,19 @@ export class BridgeNetwork implements GuestNetwork {
 
   /** Puts the rules back if another program has removed any. True if it had. */
   mend(): Promise<boolean> {
-    return this.#inTurn(async () => {
+    return this.#turns.take(async () => {
       const { tools, config } = this.options;
       const list = (table: string): Promise<string> =>
         runProgram([tools.nft, '--handle', `list table ${table}`]).catch(() => '');
       const listings = await Promise.all(tablesOf(config.bridge).map(list));
-      if (listings.join('').match(/ # handle /g)?.length === this.#objects) return false;
+      if (countListedRules(listings.join('')) === this.#ruleCount) return false;
       await this.#applyRules();
       return true;
     });
   }
 
   #learn(change: Partial<Memory>): Promise<void> {
-    return this.#inTurn(async () => {
+    return this.#turns.take(async () => {
       const before = this.#memory;
       if (isDeepStrictEqual({ ...before, ...change }, before)) return;
       try {
@@ -167,12 +169,6 @@ export class BridgeNetwork implements GuestNetwork {
   async #remember(change: Partial<Memory>): Promise<void> {
     this.#memory = memorySchema.parse({ ...this.#memory, ...change });
     await writeState(this.#memoryFile, this.#memory);
-  }
-
-  #inTurn<Result>(work: () => Promise<Result>): Promise<Result> {
-    const result = this.#queue.then(work);
-    this.#queue = result.catch(() => {});
-    return result;
   }
 
   /** The address stays taken unless all of this works. */
@@ -203,6 +199,6 @@ export class BridgeNetwork implements GuestNetwork {
     });
     await writeFile(file, rules, { mode: 0o600 });
     await runProgram([tools.nft, '--file', file]);
-    this.#objects = rules.match(/^add /gm)?.length ?? 0;
+    this.#ruleCount = rules.match(/^add rule /gm)?.length ?? 0;
   }
 }
