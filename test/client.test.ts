@@ -1,5 +1,7 @@
 import { createServer } from 'node:https';
+import { inspect } from 'node:util';
 import { describe, expect, it } from 'vitest';
+import * as library from '../src/client/index.js';
 import { WeftClient } from '../src/client/index.js';
 import { orderByWeight } from '../src/client/srv.js';
 import { listenUdp } from '../src/dns-server/listeners.js';
@@ -154,5 +156,37 @@ describe('the client', () => {
     expect(performance.now() - askedAt).toBeGreaterThanOrEqual(5000);
     Object.assign(dns, { down: true, queries: 0 });
     while (dns.queries < 2) expect(await answeredBy()).toEqual([1]);
+  });
+
+  it('says why DNS gave no answer, and asks again after a SERVFAIL', async () => {
+    const { connect, addresses, scope } = await gateways(ok());
+    const dns = { address: freshAddress(), failing: true };
+    const zone = { name: 'weft.internal', gatewayPort: 7443, appliances: [{ dc: '0', addresses, healthy: true }] };
+    const responder = (packet) => {
+      if (!dns.failing) return respond(zone, packet, 'udp').bytes;
+      const servfail = Buffer.from(packet);
+      servfail.writeUInt16BE(0x8182, 2);
+      return servfail;
+    };
+    const through = (options?) => connect({ servers: undefined, dnsServers: [`${dns.address}:7053`], ...options });
+    await expect(through().projects.list()).rejects.toThrow('ECONNREFUSED');
+
+    scope.add(await listenUdp({ address: dns.address, port: 7053 }, responder));
+    await expect(through({ timeoutMs: 1 }).projects.list()).rejects.toThrow('ESERVFAIL');
+    let rounds = 0;
+    const token = () => {
+      dns.failing = ++rounds < 2;
+      return 'any';
+    };
+    expect(await through({ token }).projects.list()).toMatchObject({ items: [] });
+  });
+
+  it('does not show its token when it is logged', () => {
+    const client = new WeftClient({ token: 'top-secret' });
+    expect(JSON.stringify(client) + inspect(client, { depth: null })).not.toContain('top-secret');
+  });
+
+  it("is the package's only value, beside its error", () => {
+    expect(Object.keys(library).sort()).toEqual(['WeftClient', 'WeftError']);
   });
 });

@@ -36,10 +36,13 @@ export class Discovery {
   #refreshing: Promise<void> | undefined;
   #failure: unknown;
   readonly #failedAt = new Map<string, number>();
+  readonly #options: DiscoveryOptions & { zone: string };
 
-  constructor(private readonly options: DiscoveryOptions) {
-    this.#known = options.servers?.map(targetOf) ?? [];
-    this.#validUntil = options.servers ? Number.POSITIVE_INFINITY : 0;
+  constructor({ servers, zone = DEFAULT_ZONE, dnsServers }: DiscoveryOptions) {
+    const unlessEmpty = (list: readonly string[] | undefined) => (list?.length ? list : undefined);
+    this.#options = { servers: unlessEmpty(servers), zone, dnsServers: unlessEmpty(dnsServers) };
+    this.#known = servers?.map(targetOf) ?? [];
+    this.#validUntil = this.#known.length > 0 ? Number.POSITIVE_INFINITY : 0;
   }
 
   /** All appliances, in the order to try them. Those that failed come last, the latest failure at the end. */
@@ -51,7 +54,7 @@ export class Discovery {
       else if (!waited) await Promise.race([this.#refreshing, delay(REFRESH_WAIT_MS, undefined, { ref: false })]);
     }
     if (this.#known.length === 0) {
-      const { zone = DEFAULT_ZONE, dnsServers } = this.options;
+      const { zone, dnsServers } = this.#options;
       const through = dnsServers?.join(', ') ?? "the system's resolver";
       throw new WeftError(
         'unavailable',
@@ -66,7 +69,7 @@ export class Discovery {
 
   /** A URL for programs that know no SRV: the name of all healthy appliances, or else one of them. */
   async origin(): Promise<string> {
-    const { servers, zone = DEFAULT_ZONE, dnsServers } = this.options;
+    const { servers, zone, dnsServers } = this.#options;
     const [first] = await this.targets();
     if (!first) throw new WeftError('unavailable', 'there is no gateway');
     // The system's resolver may not know the zone, if the client had to be given servers for it.
@@ -84,10 +87,7 @@ export class Discovery {
   async #refresh(): Promise<void> {
     const askedAt = performance.now();
     try {
-      const { records, ttlSeconds } = await resolveAppliances(
-        this.options.zone ?? DEFAULT_ZONE,
-        this.options.dnsServers,
-      );
+      const { records, ttlSeconds } = await resolveAppliances(this.#options.zone, this.#options.dnsServers);
       this.#known = orderByWeight(records).flatMap(({ targets }) => targets);
       this.#validUntil = askedAt + ttlSeconds * 1000;
     } catch (error) {

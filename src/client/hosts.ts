@@ -107,6 +107,11 @@ export class Hosts extends Collection<typeof hostKind> {
     return this.transport.json({ method: 'GET', path: `${this.pathOf(name)}/upgrade`, signal });
   }
 
+  /** `ttl` is a duration such as "1h", which is the default. */
+  async createJoinToken(name: string, { ttl, ...options }: WriteOptions & { ttl?: string } = {}): Promise<JoinToken> {
+    return this.write('POST', `${this.pathOf(name)}/token`, { ttl }, options);
+  }
+
   #tell<Answer>(
     name: string,
     step: string,
@@ -123,10 +128,5 @@ export class Hosts extends Collection<typeof hostKind> {
       extraMs,
       signal,
     });
-  }
-
-  /** `ttl` is a duration such as "1h", which is the default. */
-  async createJoinToken(name: string, { ttl, ...options }: WriteOptions & { ttl?: string } = {}): Promise<JoinToken> {
-    return this.write('POST', `${this.pathOf(name)}/token`, { ttl }, options);
   }
 }

@@ -5,8 +5,6 @@ import { type LogOptions, readLogs } from './logs.js';
 import { runSession, type SessionOptions } from './sessions.js';
 import type { Transport } from './transport.js';
 
-export type { LogOptions };
-
 export interface StopOptions extends WriteOptions {
   /** Give it no grace time. */
   force?: boolean;

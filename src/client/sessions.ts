@@ -37,7 +37,6 @@ async function openSocket(
     socket
       .on('open', resolve)
       .on('error', (error) => reject(new WeftError('unavailable', `cannot open a session: ${messageOf(error)}`)));
-
     socket.on('unexpected-response', async (_, response: IncomingMessage) => {
       reject(problemOf({ status: response.statusCode ?? 500, text: await text(response).catch(() => '') }));
       socket.terminate();

@@ -1,5 +1,6 @@
 import { Resolver } from 'node:dns/promises';
 import { serviceName } from '../resources/addressing.js';
+import { messageOf } from '../resources/errors.js';
 
 /** One way to reach one appliance. */
 export interface Target {
@@ -35,6 +36,7 @@ export function orderByWeight<Item extends Weighted>(
 
 async function ask(resolver: Resolver, zone: string): Promise<SrvAnswer> {
   const ttls: number[] = [];
+  const failures: string[] = [];
   const records = await Promise.all(
     (await resolver.resolveSrv(serviceName(zone))).map(async ({ name, port, priority, weight }) => {
       const answers = await Promise.allSettled([
@@ -42,11 +44,12 @@ async function ask(resolver: Resolver, zone: string): Promise<SrvAnswer> {
         resolver.resolve6(name, { ttl: true }),
       ]);
       const found = answers.flatMap((answer) => (answer.status === 'fulfilled' ? answer.value : []));
+      for (const answer of answers) if (answer.status === 'rejected') failures.push(messageOf(answer.reason));
       ttls.push(...found.map(({ ttl }) => ttl));
       return { priority, weight, targets: found.map(({ address }) => ({ name, address, port })) };
     }),
   );
-  if (ttls.length === 0) throw new Error('its targets have no address');
+  if (ttls.length === 0) throw new Error(`its targets have no address (${failures.join('; ')})`);
   // Node does not give an SRV record's TTL. Weft gives its address records the same one.
   return { records, ttlSeconds: Math.min(...ttls) };
 }
@@ -61,6 +64,10 @@ export async function resolveAppliances(zone: string, servers: readonly string[]
   });
   try {
     return await Promise.any(resolvers.map((resolver) => ask(resolver, zone)));
+  } catch (error) {
+    // Promise.any's own message hides the causes, which say whether to ask again.
+    const causes = error instanceof AggregateError ? error.errors : [error];
+    throw new Error([...new Set(causes.map(messageOf))].join('; '));
   } finally {
     for (const resolver of resolvers) resolver.cancel();
   }

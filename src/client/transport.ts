@@ -88,6 +88,8 @@ interface Round<Result> {
 /** Sends each call to one gateway after another until one answers. */
 export class Transport {
   readonly discovery: Discovery;
+  /** It holds the token, so it must not show when a client is logged. */
+  readonly #options: ClientOptions;
   readonly #pools = new Map<string, Pool>();
   /** Errors from before there was a connection. */
   readonly #unconnected = new WeakSet<object>();
@@ -96,9 +98,10 @@ export class Transport {
 
   /** `withoutSni` gets the cluster's certificate from a gateway that also has one of the operator's own. */
   constructor(
-    private readonly options: ClientOptions,
+    options: ClientOptions,
     private readonly tls: { withoutSni?: boolean } = {},
   ) {
+    this.#options = options;
     this.discovery = new Discovery(options);
   }
 
@@ -109,7 +112,7 @@ export class Transport {
   /** A call keeps one request id through all its attempts, and a write one idempotency key. Any status from 400 up is thrown. */
   async send(request: Request): Promise<Answer> {
     const { signal, method, headers } = request;
-    const timeoutMs = (this.options.timeoutMs ?? 30_000) + (request.extraMs ?? 0);
+    const timeoutMs = (this.#options.timeoutMs ?? 30_000) + (request.extraMs ?? 0);
     const needsKey = method !== 'GET' && !request.repeatable && headers?.['idempotency-key'] === undefined;
     const ownKey = needsKey && {
       'idempotency-key': randomUUID(),
@@ -123,7 +126,7 @@ export class Transport {
   /** Moves on to the next gateway only while the call has certainly not arrived. Only `signal` ends the wait for an answer. */
   deliver(delivery: Delivery): Promise<Dispatcher.ResponseData> {
     const round = (failures: Failures, deadline: number) => this.#offerEach(delivery, failures, deadline);
-    return this.#goRound(round, this.options.timeoutMs ?? 30_000, delivery.signal);
+    return this.#goRound(round, this.#options.timeoutMs ?? 30_000, delivery.signal);
   }
 
   async #goRound<Result>(
@@ -139,7 +142,6 @@ export class Transport {
       if (answer) return answer;
       if (!worthRetrying || performance.now() + backoffMs > deadline) {
         const causes = [...failures.causes].map(([target, cause]) => `${target}: ${cause}`).join('; ');
-
         if (!key || !failures.doubt) throw new WeftError('unavailable', `no gateway could answer (${causes})`);
         throw new WeftError(
           'maybe_applied',
@@ -155,11 +157,11 @@ export class Transport {
     target: Target,
   ): Promise<{ ca: string | undefined; servername: string | undefined; headers: Record<string, string> }> {
     const headers = { authorization: `Bearer ${await this.#token()}`, 'weft-min-revision': String(this.#revision) };
-    return { ca: this.options.ca, servername: isIP(target.name) ? undefined : target.name, headers };
+    return { ca: this.#options.ca, servername: isIP(target.name) ? undefined : target.name, headers };
   }
 
   async #token(): Promise<string | undefined> {
-    const { token } = this.options;
+    const { token } = this.#options;
     return typeof token === 'function' ? token() : token;
   }
 
@@ -339,7 +341,7 @@ export class Transport {
     const revision = answer.header('weft-revision');
     if (revision && /^\d+$/.test(revision) && BigInt(revision) > this.#revision) this.#revision = BigInt(revision);
     const stale = answer.header('weft-stale');
-    if (stale) this.options.onStale?.(Number(stale));
+    if (stale) this.#options.onStale?.(Number(stale));
     if (answer.status >= 300) throw problemOf(answer);
     return answer;
   }
@@ -361,7 +363,7 @@ export class Transport {
   }
 
   #connectorTo({ name }: Target): buildConnector.connector {
-    const common = { ca: this.options.ca, timeout: CONNECT_TIMEOUT_MS };
+    const common = { ca: this.#options.ca, timeout: CONNECT_TIMEOUT_MS };
     if (!this.tls.withoutSni) return buildConnector({ ...common, servername: isIP(name) ? undefined : name });
     const connect = buildConnector({ ...common, checkServerIdentity: (_, shown) => checkServerIdentity(name, shown) });
     // undici would make an SNI name of either.
