@@ -24,11 +24,15 @@ function loginFrom(
   tokens: openid.TokenEndpointResponse,
   refreshToken?: string,
 ): Login {
+  const { token, expiresAt } = bearerAmong(tokens, audience);
+  // This machine's clock may be slow.
+  const byOwnClock = Date.now() + 1000 * (tokens.expires_in ?? Number.POSITIVE_INFINITY);
   return {
     issuer,
     clientId,
     audience,
-    ...bearerAmong(tokens, audience),
+    token,
+    expiresAt: Math.min(expiresAt, byOwnClock),
     refreshToken: tokens.refresh_token ?? refreshToken,
   };
 }
@@ -36,9 +40,17 @@ function loginFrom(
 export async function deviceLogin(cluster: WellKnown, show: (url: string, code: string) => void): Promise<Login> {
   try {
     const config = await discover(cluster);
-    const device = await openid.initiateDeviceAuthorization(config, { scope: cluster.scopes.join(' ') });
+    if (!config.serverMetadata().device_authorization_endpoint)
+      throw new Error('it does not offer the device flow: turn that on there, or set WEFT_TOKEN');
+    // The console is the same client. Once that must use PKCE, Keycloak asks for it in this flow too.
+    const verifier = openid.randomPKCECodeVerifier();
+    const device = await openid.initiateDeviceAuthorization(config, {
+      scope: cluster.scopes.join(' '),
+      code_challenge: await openid.calculatePKCECodeChallenge(verifier),
+      code_challenge_method: 'S256',
+    });
     show(device.verification_uri_complete ?? device.verification_uri, device.user_code);
-    return loginFrom(cluster, await openid.pollDeviceAuthorizationGrant(config, device));
+    return loginFrom(cluster, await openid.pollDeviceAuthorizationGrant(config, device, { code_verifier: verifier }));
   } catch (error) {
     throw new WeftError('unauthenticated', `cannot sign in at ${cluster.issuer}: ${causeOf(error)}`);
   }

@@ -34,6 +34,14 @@ function causeOf(error: unknown): string {
   return messageOf(error);
 }
 
+/**
+ * A tab asks for a refresh token only if signing out can revoke it. dex cannot, and it keeps one for each user and
+ * client: the console's would end that user's sign-in with the CLI.
+ */
+export function scopesToAsk(scopes: readonly string[], issuer: { revocation_endpoint?: string }): string[] {
+  return scopes.filter((scope) => scope !== 'offline_access' || issuer.revocation_endpoint !== undefined);
+}
+
 export class Session {
   #login = stored(KEYS.login, loginSchema);
   #renewing: Promise<void> | undefined;
@@ -54,7 +62,7 @@ export class Session {
     const url = await this.#atIssuer(async (issuer) =>
       openid.buildAuthorizationUrl(issuer, {
         redirect_uri: `${location.origin}/`,
-        scope: this.cluster.scopes.join(' '),
+        scope: scopesToAsk(this.cluster.scopes, issuer.serverMetadata()).join(' '),
         code_challenge: await openid.calculatePKCECodeChallenge(verifier),
         code_challenge_method: 'S256',
         state,
