@@ -11,6 +11,7 @@ import { blobStorageOf, type ClusterDc, type ClusterFile, hostOf } from '../reso
 import { agentConfigSchema, defaultPorts, nodeConfigSchema } from '../resources/config.js';
 import { keyHashOf } from '../runtime/certificates.js';
 import { stateText } from '../runtime/files.js';
+import { isMapping } from '../runtime/loose-input.js';
 import { type ClusterKeys, sharedPkiFiles } from '../runtime/pki.js';
 import { sha256 } from '../runtime/secrets.js';
 import type { ClusterInput } from './cluster-input.js';
@@ -18,16 +19,12 @@ import type { ClusterInput } from './cluster-input.js';
 /** Longer than the TTL in DNS, so that clients have moved on before an appliance stops. */
 const DRAIN_TIME = '8s';
 
-function isObject(value: unknown): value is Record<string, unknown> {
-  return typeof value === 'object' && value !== null && !Array.isArray(value);
-}
-
 /** A host or an image of an earlier release refuses a setting that it does not know, so none is written without need. */
 function withoutDefaults(settings: object, defaults: Record<string, unknown>): Record<string, unknown> {
   const entries = Object.entries(settings).flatMap(([name, value]): [string, unknown][] => {
     const usual = defaults[name];
     if (value === undefined || isDeepStrictEqual(value, usual)) return [];
-    const hasOwnDefaults = isObject(value) && isObject(usual) && name !== 'publishedPorts';
+    const hasOwnDefaults = isMapping(value) && isMapping(usual) && name !== 'publishedPorts';
     return [[name, hasOwnDefaults ? withoutDefaults(value, usual) : value]];
   });
   return Object.fromEntries(entries);

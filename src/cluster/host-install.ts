@@ -6,6 +6,7 @@ import { join } from 'node:path';
 import { z } from 'zod';
 import { checkOffer } from '../appliance-keeper/releases.js';
 import { bootParts, imageFiles, releaseName } from '../resources/appliance-image.js';
+import { bundleFiles } from '../resources/bundle.js';
 import { nodeConfigSchema } from '../resources/config.js';
 import { messageOf, WeftError } from '../resources/errors.js';
 import { MiB } from '../resources/quantity.js';
@@ -55,8 +56,8 @@ interface HostBundle {
 
 async function readHostBundle(dir: string): Promise<HostBundle> {
   const advice = '"weft cluster init" writes one for each DC, and "weft cluster add-host" one for a host';
-  if (!existsSync(join(dir, 'node.yaml'))) throw new WeftError('invalid', `${dir} holds no bundle: ${advice}`);
-  const { name: host } = await readConfig(join(dir, 'node.yaml'), nodeConfigSchema);
+  if (!existsSync(join(dir, bundleFiles.node))) throw new WeftError('invalid', `${dir} holds no bundle: ${advice}`);
+  const { name: host } = await readConfig(join(dir, bundleFiles.node), nodeConfigSchema);
   // The daemon would refuse a damaged one only after its restart.
   if (isApplianceBundle(dir)) await readBundle(dir);
   const files = new Map<string, Buffer>();
