@@ -117,7 +117,7 @@ describe('weft dev', () => {
     const user = newUser(scope);
     const address = freshAddress();
     const healthy = await user.json('doctor', '--address', address);
-    expect(healthy.map(({ check }) => check)).toEqual(
+    expect(healthy.items.map(({ check }) => check)).toEqual(
       expect.arrayContaining(['etcd', 'qemu', 'kernel', 'ports', 'KVM', 'IOMMU', 'clock']),
     );
     scope.add(await listen(createServer(), 'the squatter', { address, port: 7443 }));

@@ -176,7 +176,7 @@ describe('what --wait makes of a status', () => {
 describe.concurrent('the CLI', () => {
   it('prints an API key and nothing else, and revokes it', async () => {
     const { weft } = userOf([appliance.origin]);
-    const { stdout } = await weft('api-key', 'create', 'shop', '--function', 'f', '--expires', '30d');
+    const { stdout } = await weft('api-key', 'create', 'shop', '--function', 'f', '--ttl', '30d');
     expect(stdout).toMatch(/^weft_\w{64}\n$/);
     const { spec } = await appliance.client.apiKeys('acme').get('shop');
     expect(spec.functions).toEqual(['f']);

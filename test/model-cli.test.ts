@@ -61,7 +61,7 @@ describe('what deploy writes', () => {
   it.each([
     ['', two, {}],
     ['--min 1 --fallback a --fallback b', two, { scale: { min: 1, max: 3 }, fallbacks: ['a', 'b'] }],
-    ['--hold 0s --token-rate-limit 9-M', one, { wait: '0s', tokenRateLimit: '9-M' }],
+    ['--call-wait 0s --token-rate-limit 9-M', one, { wait: '0s', tokenRateLimit: '9-M' }],
     ['-e B=2 -- -y', one, { profiles: [{ ...big, env: { A: '1', B: '2' }, args: ['-y'] }] }],
     ['--unset args --unset scale.max', one, { profiles: [{ ...big, args: undefined }], scale: undefined }],
     ['--weights hf://org/b', one, { weights: [{ ...repository, huggingFace: 'org/b', revision: undefined }, lora] }],
@@ -188,7 +188,7 @@ describe.concurrent('the CLI', () => {
   });
 
   it('chats through the 503s of a start, with a key for that model', async ({ expect }) => {
-    const { stderr } = await user.weft('model', 'deploy', 'slow', ...OWN_SERVER, '--hold', '0s', '--', '--slow');
+    const { stderr } = await user.weft('model', 'deploy', 'slow', ...OWN_SERVER, '--call-wait', '0s', '--', '--slow');
     expect(stderr).toContain(`${appliance.origin}/v1 and the model acme/slow`);
     const { spec, status } = await user.json('api-key', 'create', 'bot', '--model', 'slow');
     expect(spec.models).toEqual(['slow']);
@@ -236,7 +236,7 @@ describe.concurrent('the CLI', () => {
 
   it('says why a model does not come up', async () => {
     const failed = { code: 1, stderr: expect.stringMatching(/does not come up.*no such argument/) };
-    const options = [...OWN_SERVER, '--min', '1', '--hold', '0s', '--wait', '--', '--broken'];
+    const options = [...OWN_SERVER, '--min', '1', '--call-wait', '0s', '--wait', '--', '--broken'];
     expect(await user.weft('model', 'deploy', 'broken', ...options)).toMatchObject(failed);
     expect(await user.weft('model', 'chat', 'acme/broken', 'hi')).toMatchObject(failed);
   });

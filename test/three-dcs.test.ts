@@ -249,9 +249,9 @@ describe('weft dev --dcs 3', () => {
     await expect.poll(async () => (await microvms.get('stayer')).status.phase).toBe('Running');
     expect(dev.qemus(dc)).toEqual({ stayer: qemus.stayer });
 
-    const blocked = await user.weft('host', 'drain', before.host, '--deadline', '1s');
+    const blocked = await user.weft('host', 'drain', before.host, '--timeout', '1s');
     expect(blocked).toMatchObject({ code: 1, stderr: expect.stringContaining('default/stayer blocks') });
-    expect((await user.weft('host', 'drain', before.host, '--deadline', '0s', '--force')).code).toBe(0);
+    expect((await user.weft('host', 'drain', before.host, '--timeout', '0s', '--force')).code).toBe(0);
     const second = (await microvms.get('mover')).status;
     expect((await user.weft('host', 'drain', second.host)).code).toBe(0);
     expect([dev.qemus(dc), dev.qemus(second.az)]).toEqual([{}, {}]);

@@ -27,7 +27,6 @@ export function rootCommand(): Command {
     .configureHelp({ showGlobalOptions: true })
     .configureOutput({ outputError: (text, write) => write(plain(text)) })
     .showHelpAfterError('(add --help for usage)')
-
     .exitOverride();
   return withExamples(
     program,

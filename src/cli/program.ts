@@ -1,9 +1,10 @@
 import type { Command } from 'commander';
 import { rootCommand } from './outline.js';
 import { addAccountCommands } from './syntax/account.js';
+import { addDevCommands } from './syntax/dev.js';
 import { addJournalCommands } from './syntax/journal.js';
 import { addLockCommands } from './syntax/locks.js';
-import { addPlacementCommands } from './syntax/placement.js';
+import { addGpuCommands, addPlacementCommands } from './syntax/placement.js';
 import { addRecordCommands } from './syntax/records.js';
 import { addServerCommands } from './syntax/servers.js';
 import { addUsageCommand } from './syntax/usage.js';
@@ -12,10 +13,12 @@ export function buildProgram(): Command {
   const program = rootCommand();
   addRecordCommands(program.commandsGroup('Records:'));
   addLockCommands(program);
-  addPlacementCommands(program);
+  addGpuCommands(program);
+  addPlacementCommands(program.commandsGroup('Manifests and reports:'));
   addUsageCommand(program);
   addJournalCommands(program);
   addAccountCommands(program.commandsGroup('Your account:'));
-  addServerCommands(program.commandsGroup('Running Weft:'));
+  addDevCommands(program.commandsGroup('Running Weft:'));
+  addServerCommands(program);
   return program;
 }

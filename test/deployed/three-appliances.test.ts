@@ -203,7 +203,7 @@ test('a changed cluster file restarts only the DCs that it concerns, and their h
   site.file.dcs[1].host = { capacity: { vcpu: 9, ram: '3Gi', scratch: '10Gi' } };
   site.writeFile();
   const outcomes = await user.json('cluster', 'apply', '-f', 'cluster.yaml', '--dir', 'prod');
-  expect(outcomes.map(({ outcome }) => outcome)).toEqual(['unchanged', 'changed', 'unchanged']);
+  expect(outcomes.items.map(({ outcome }) => outcome)).toEqual(['unchanged', 'changed', 'unchanged']);
   expect(qemus().map((pid, index) => pid === before[index])).toEqual([true, false, true]);
   await expect.poll(async () => (await client.hosts.get('host-b')).status.vcpu).toBe(8);
 });

@@ -60,7 +60,7 @@ describe('llama-server', () => {
       weft('image', 'import', 'llama', image),
       weft('registry', 'set', 'files', '--host', files.registry.host, '--ca', 'files.pem'),
     ]);
-    const options = ['--weights', url, '--sha256', sha256, '--concurrency', '1', '--hold', '5m', '--wait'];
+    const options = ['--weights', url, '--sha256', sha256, '--concurrency', '1', '--call-wait', '5m', '--wait'];
     await weft('model', 'deploy', 'tiny', ...ENGINE, ...options, ...ARGS);
     openai = await newCaller('app');
   }, 600_000);
@@ -163,7 +163,17 @@ describe('llama-server', () => {
     await dev.client.volumes('default').put('tuned', { spec: { size: '16Mi' } });
     const task = ['--image', 'llama', '--flavor', 'tiny', '--volume', 'tuned:/out', '--entrypoint', 'cp', '--wait'];
     await weft('task', 'run', 'tune', ...task, '--', '/tuned.gguf', '/out/final.gguf');
-    await weft('model', 'deploy', 'tuned', ...ENGINE, '--weights', 'volume:tuned/final.gguf', '--hold', '5m', ...ARGS);
+    await weft(
+      'model',
+      'deploy',
+      'tuned',
+      ...ENGINE,
+      '--weights',
+      'volume:tuned/final.gguf',
+      '--call-wait',
+      '5m',
+      ...ARGS,
+    );
     const content = await answerOf(clientWith(dev.token), 'tuned');
     expect(content).toHaveLength(12);
     expect(content).not.toBe(await answerOf(openai));

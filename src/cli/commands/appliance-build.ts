@@ -2,9 +2,13 @@ import { buildImage } from '../../cluster/image-build.js';
 import { endOfLife, inspectNode } from '../../cluster/node-runtime.js';
 import { releaseName } from '../../resources/appliance-image.js';
 import { WeftError } from '../../resources/errors.js';
+import type { Globals } from '../context.js';
+import { print } from '../output.js';
 import { progressLines, stopSignal, tell } from '../terminal.js';
 
-export async function buildAppliance(options: { out: string; node?: string; hostPackage: boolean }): Promise<void> {
+export async function buildAppliance(
+  options: Globals & { out: string; node?: string; hostPackage: boolean },
+): Promise<void> {
   const { out, hostPackage } = options;
   const signal = stopSignal();
   try {
@@ -15,7 +19,8 @@ export async function buildAppliance(options: { out: string; node?: string; host
       tell(`warning: Node ${node.version} reached its end of life on ${end}, and gets no security fixes. ${advice}`);
     }
     const image = await buildImage({ out, node, withHostPackage: hostPackage, progress: progressLines(), signal });
-    console.log(`Built ${releaseName(image)} in ${out}`);
+    const release = releaseName(image);
+    print(options.output, { release, folder: out }, () => console.log(`Built ${release} in ${out}`));
   } catch (error) {
     throw signal.aborted ? new WeftError('environment', `the build was interrupted, and ${out} is as it was`) : error;
   }

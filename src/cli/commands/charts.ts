@@ -5,11 +5,12 @@ import { invalidField, messageOf, WeftError } from '../../resources/errors.js';
 import { plain } from '../../resources/plain-text.js';
 import { formatSize, MiB } from '../../resources/quantity.js';
 import { readText } from '../../runtime/documents.js';
+import { isMapping } from '../../runtime/loose-input.js';
 import { packChart } from '../chart-folder.js';
 import { type Globals, openContext } from '../context.js';
 import { print } from '../output.js';
 import { tell } from '../terminal.js';
-import { type Fields, isMap } from './spec-edits.js';
+import type { Fields } from './spec-edits.js';
 
 /** What `withChart` in syntax/template.ts parses. */
 export interface ChartOptions {
@@ -45,7 +46,7 @@ export function mergedValues(old: Fields, given: Fields): Fields {
   const merged = new Map(Object.entries(old));
   for (const [key, value] of Object.entries(given)) {
     const earlier = merged.get(key);
-    merged.set(key, isMap(earlier) && isMap(value) ? mergedValues(earlier, value) : value);
+    merged.set(key, isMapping(earlier) && isMapping(value) ? mergedValues(earlier, value) : value);
   }
   return Object.fromEntries(merged);
 }
@@ -59,7 +60,7 @@ function nested(path: string, value: unknown): Fields {
 
 async function valuesIn(file: string): Promise<Fields> {
   const [values = {}, ...more] = readKubernetesYaml(await readText(file, MiB), file);
-  if (!isMap(values) || more.length > 0) throw new WeftError('invalid', `${file} must hold one map of values`);
+  if (!isMapping(values) || more.length > 0) throw new WeftError('invalid', `${file} must hold one map of values`);
   return values;
 }
 

@@ -108,7 +108,7 @@ async function roll(
     force: options.force ?? false,
     progress: progressLines(),
   }).finally(() => client.close());
-  print(options.output, outcomes, () =>
+  print(options.output, { items: outcomes }, () =>
     printTable(outcomes.map(({ dc, outcome, release }) => ({ DC: dc, OUTCOME: outcome, RELEASE: release }))),
   );
   for (const { dc } of outcomes.filter(({ outcome }) => outcome === 'not started'))

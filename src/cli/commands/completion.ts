@@ -1,7 +1,7 @@
 import type { Command } from 'commander';
 
 function cases(command: Command, path: string, inherited: readonly string[]): string[] {
-  const flags = [...command.options.flatMap(({ long }) => long ?? []), ...inherited];
+  const flags = [...new Set([...command.options.flatMap(({ long }) => long ?? []), ...inherited])];
   const words = [...command.commands.map((each) => each.name()), ...flags];
   return [
     `    '${path}') words='${words.join(' ')}' ;;`,

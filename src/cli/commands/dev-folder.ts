@@ -6,14 +6,20 @@ import { signDevToken } from '../../dev/issuer-key.js';
 import { defaultDevDir } from '../../dev/layout.js';
 import { resetDev } from '../../dev/reset.js';
 import { parseDuration } from '../../resources/quantity.js';
+import type { Globals } from '../context.js';
+import { print } from '../output.js';
 import { tell } from '../terminal.js';
 
 export function devDirOf({ dir }: { dir?: string }): string {
   return resolve(dir ?? defaultDevDir());
 }
 
-export async function token(options: { dir?: string; sub: string; group?: string[]; ttl: string }): Promise<void> {
-  console.log(await signDevToken(devDirOf(options), options.sub, options.group ?? [], parseDuration(options.ttl)));
+export async function token(
+  options: Globals & { dir?: string; sub: string; group?: string[]; ttl: string },
+): Promise<void> {
+  const ttlMs = parseDuration(options.ttl);
+  const token = await signDevToken(devDirOf(options), options.sub, options.group ?? [], ttlMs);
+  print(options.output, { token, expiresAt: new Date(Date.now() + ttlMs).toISOString() }, () => console.log(token));
 }
 
 export async function reset(options: { dir?: string }): Promise<void> {

@@ -9,7 +9,7 @@ import { devDirOf } from './dev-folder.js';
 export async function doctor(options: Globals & { dir?: string; address?: string; config?: string }): Promise<void> {
   const node = options.config === undefined ? undefined : await readConfig(options.config, nodeConfigSchema);
   const findings = await examine(devDirOf(options), options.address, node?.gpus);
-  print(options.output, findings, () => {
+  print(options.output, { items: findings }, () => {
     const rows = findings.map(({ check, state, detail, fix }) => ({
       CHECK: check,
       STATE: state,

@@ -82,13 +82,8 @@ async function roll(
       await switchTo(hosts, name, to, options.timeout);
       items.push({ host: name, from: status.release, to });
     } catch (error) {
-      const done =
-        items.length > 0
-          ? ` These are done, and stay so: ${listSome(
-              items.map((each) => each.host),
-              10,
-            )}.`
-          : '';
+      const names = items.map((each) => each.host);
+      const done = names.length > 0 ? ` These are done, and stay so: ${listSome(names, 10)}.` : '';
       throw new WeftError('conflict', `host ${name}: ${messageOf(error)}\nNo further host was touched.${done}`);
     }
   }

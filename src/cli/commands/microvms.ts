@@ -1,15 +1,14 @@
-import { once } from 'node:events';
 import { isDeepStrictEqual } from 'node:util';
-import type { MicroVms, StopOptions } from '../../client/microvms.js';
+import type { MicroVms } from '../../client/microvms.js';
 import { codeOf, WeftError } from '../../resources/errors.js';
 import { type MicroVM, type MicroVmAction, microVmKind } from '../../resources/microvm.js';
-import { plain } from '../../resources/plain-text.js';
 import { parseDuration } from '../../resources/quantity.js';
 import { type Globals, openContext } from '../context.js';
 import { print, printRecord, printTable, rowOf } from '../output.js';
 import { progressLines, tell } from '../terminal.js';
 import type { WaitOptions } from './records.js';
 import { specOf, type TemplateOptions, templateOf } from './template.js';
+import { lastWords, printBytes } from './tenant-output.js';
 
 /** A command may never listen on a published port, so a running guest gets only this long to. */
 const LISTEN_WAIT_MS = 10_000;
@@ -65,12 +64,11 @@ async function finish(
 }
 
 function throwIfDown(vm: MicroVM): void {
-  const { phase, reason, console: lines = [] } = vm.status;
+  const { phase, reason, console: lines } = vm.status;
   if (!['Failed', 'Stopped'].includes(phase)) return;
-  const lastWords = lines.length > 0 ? `\nLast console lines:\n  ${lines.join('\n  ')}` : '';
   throw new WeftError(
     'conflict',
-    `microvm ${vm.name} ${phase === 'Failed' ? `failed: ${reason}` : 'was stopped'}${lastWords}`,
+    `microvm ${vm.name} ${phase === 'Failed' ? `failed: ${reason}` : 'was stopped'}${lastWords(lines)}`,
   );
 }
 
@@ -147,8 +145,7 @@ export async function act(
   name: string,
 ): Promise<void> {
   const microvms = await openMicroVms(options);
-  const how: StopOptions = { force: options.force };
-  await finish(microvms, await microvms[action](name, how), options, action !== 'stop');
+  await finish(microvms, await microvms[action](name, { force: options.force }), options, action !== 'stop');
 }
 
 export async function logs(options: Globals & { follow?: boolean; tail?: number }, name: string): Promise<void> {
@@ -161,14 +158,5 @@ export async function logs(options: Globals & { follow?: boolean; tail?: number 
       tell(describe(vm));
     }
   }
-  await printConsole(microvms.logs(name, { follow, tail }));
-}
-
-export async function printConsole(chunks: AsyncIterable<Uint8Array>): Promise<void> {
-  const decoder = new TextDecoder();
-  for await (const chunk of chunks) {
-    // A terminal would obey the guest's escape sequences. A file or a pipe gets the bytes as they are.
-    if (!process.stdout.write(process.stdout.isTTY ? plain(decoder.decode(chunk, { stream: true })) : chunk))
-      await once(process.stdout, 'drain');
-  }
+  await printBytes(microvms.logs(name, { follow, tail }));
 }

@@ -31,7 +31,7 @@ export interface ModelOptions
   alias?: string[];
   fallback?: string[];
   az?: string[];
-  hold?: string;
+  callWait?: string;
   callTimeout?: string;
   streamUsage?: boolean;
   unset?: string[];
@@ -159,7 +159,7 @@ export function modelToDeploy(id: string, old: Spec | undefined, options: ModelO
       aliases: options.alias,
       fallbacks: options.fallback,
       azs: options.az,
-      wait: options.hold,
+      wait: options.callWait,
       timeout: options.callTimeout,
       streamUsage: options.streamUsage,
       scale: ifGiven({ min, max, concurrency, idle }),

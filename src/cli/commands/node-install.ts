@@ -1,8 +1,10 @@
 import { resolve } from 'node:path';
 import { installHost } from '../../cluster/host-install.js';
+import type { Globals } from '../context.js';
+import { print } from '../output.js';
 import { tell } from '../terminal.js';
 
-interface Options {
+interface Options extends Globals {
   bundle?: string;
   appliance?: string;
   dir?: string;
@@ -16,7 +18,7 @@ export async function installNode({ bundle, appliance, start, ...options }: Opti
   // The folders that it makes are for every user to enter, whatever the admin's own habit.
   process.umask(0o022);
   const release = await installHost({ bundle, appliance, dir, root, start, progress: tell });
-  console.log(`Installed Weft ${release}`);
+  print(options.output, { release }, () => console.log(`Installed Weft ${release}`));
   if (root !== '/') return;
   tell(start ? 'Follow it with: journalctl -fu weft-node' : 'Start it with: systemctl restart weft-node');
 }

@@ -4,8 +4,9 @@ import type { Kind } from '../../resources/kind.js';
 import { kinds, type Plural } from '../../resources/kinds.js';
 import { parseDuration } from '../../resources/quantity.js';
 import { type Context, type Globals, openContext } from '../context.js';
-import { print, printRecord, printTable, rowOf } from '../output.js';
+import { print, printItem, printRecord, printTable, rowOf } from '../output.js';
 import { progressLines, tell } from '../terminal.js';
+import { lastWords } from './tenant-output.js';
 
 export interface WaitOptions extends Globals {
   wait?: boolean;
@@ -29,14 +30,13 @@ export async function list(
   const collection = collectionOf(context, plural);
   const { output, label: labels } = options;
   const { items, revision } = await collection.list({ labels });
-  print(output, { items, revision }, () => {
+  (options.watch ? printItem : print)(output, { items, revision }, () => {
     if (items.length > 0) printTable(items.map((item) => rowOf(kind, item)));
     else tell(`No ${plural}${kind.inProject ? ` in the project ${context.project}` : ''}.`);
   });
   if (!options.watch) return;
   for await (const { type, record } of collection.watch({ labels, after: revision })) {
-    if (output === 'yaml') console.log('---');
-    print(output, { type, record }, () => printTable([{ EVENT: type, ...rowOf(kind, record) }], { header: false }));
+    printItem(output, { type, record }, () => printTable([{ EVENT: type, ...rowOf(kind, record) }], { header: false }));
   }
 }
 
@@ -45,7 +45,7 @@ export async function get(plural: Plural, options: Globals, name: string): Promi
   printRecord(options.output, kinds[plural], record);
   if (options.output !== 'table') return;
   const lines: unknown = Reflect.get(Object(record.status), 'console');
-  if (Array.isArray(lines) && lines.length > 0) tell(`\nLast console lines:\n  ${lines.join('\n  ')}`);
+  if (Array.isArray(lines) && lines.length > 0) tell(lastWords(lines));
 }
 
 export async function remove(

@@ -4,6 +4,7 @@ import { secretKind } from '../../resources/secret.js';
 import { validate } from '../../resources/validation.js';
 import { type Globals, openContext } from '../context.js';
 import { printRecord } from '../output.js';
+import { writeSpec } from './spec-edits.js';
 
 const MOST_BYTES = 64 * 1024;
 
@@ -41,11 +42,5 @@ export async function setSecret(options: Options, name: string): Promise<void> {
   }
   const spec = validate(secretKind.spec, { data: data.size > 0 ? Object.fromEntries(data) : undefined });
   const { client, project } = await openContext(options);
-  const secrets = client.secrets(project);
-  const secret = await secrets
-    .update(name, ({ labels }) => ({ spec, labels: { ...labels, ...options.label } }))
-    .catch((error) =>
-      codeOf(error) === 'not_found' ? secrets.put(name, { spec, labels: options.label }) : Promise.reject(error),
-    );
-  printRecord(options.output, secretKind, secret);
+  printRecord(options.output, secretKind, await writeSpec(client.secrets(project), name, options.label, () => spec));
 }

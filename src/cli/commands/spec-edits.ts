@@ -1,16 +1,17 @@
-// How a "deploy" changes only what is given.
+// How "set" and "deploy" change only what is given.
 
 import type { Collection } from '../../client/collection.js';
 import { codeOf } from '../../resources/errors.js';
 import type { Kind, PutBody, RecordOf } from '../../resources/kind.js';
 import type { Template } from '../../resources/template.js';
+import { isMapping } from '../../runtime/loose-input.js';
 
 const MOST_ATTEMPTS = 20;
 
 export type Fields = Record<string, unknown>;
 
-export function isMap(value: unknown): value is Fields {
-  return typeof value === 'object' && value !== null && !Array.isArray(value);
+export function given(fields: object): object {
+  return Object.fromEntries(Object.entries(fields).filter(([, value]) => value !== undefined));
 }
 
 /** Maps are changed key by key. Anything else is replaced, unless it is given as undefined. */
@@ -18,7 +19,7 @@ export function merged(old: Fields, given: object): Fields {
   const fields = new Map(Object.entries(old));
   for (const [key, value] of Object.entries(given)) {
     const earlier = fields.get(key);
-    fields.set(key, isMap(earlier) && isMap(value) ? merged(earlier, value) : (value ?? earlier));
+    fields.set(key, isMapping(earlier) && isMapping(value) ? merged(earlier, value) : (value ?? earlier));
   }
   return Object.fromEntries(fields);
 }
@@ -40,7 +41,7 @@ export function isField(field: string, shape: object, inner: Record<string, obje
 export function without(spec: Fields, field: string): Fields {
   const [top, key] = partsOf(field);
   const map = spec[top];
-  const rest = key !== undefined && isMap(map) ? Object.entries(map).filter(([name]) => name !== key) : [];
+  const rest = key !== undefined && isMapping(map) ? Object.entries(map).filter(([name]) => name !== key) : [];
   return { ...spec, [top]: rest.length > 0 ? Object.fromEntries(rest) : undefined };
 }
 

@@ -31,4 +31,5 @@ export async function listStrays(options: Globals, name: string | undefined): Pr
 export async function discardStray(options: Globals, name: string, id: string): Promise<void> {
   await (await openContext(options)).client.hosts.discardStray(name, id);
   tell(`Discarded ${id}. What it holds is free once ${name} has removed it.`);
+  print(options.output, { discarded: id }, () => {});
 }

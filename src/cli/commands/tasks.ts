@@ -9,9 +9,9 @@ import { print, printRecord } from '../output.js';
 import { unpackTo } from '../tar-files.js';
 import { progressLines, tell } from '../terminal.js';
 import { type ChartOptions, chartOf, tellNotices } from './charts.js';
-import { printConsole } from './microvms.js';
 import type { WaitOptions } from './records.js';
 import { specOf, type TemplateOptions, templateOf } from './template.js';
+import { lastWords, printBytes } from './tenant-output.js';
 
 async function openTasks(options: Globals): Promise<Tasks> {
   const { client, project } = await openContext(options);
@@ -70,9 +70,8 @@ export async function run(options: RunOptions, name: string, command: string[]):
   const task = options.wait ? await waitFor(tasks, name, options.timeout) : written;
   printRecord(options.output, taskKind, task);
   if (!options.wait) return;
-  const { phase, results, console: lines = [] } = task.status;
-  const lastWords = lines.length > 0 ? `\nLast console lines:\n  ${lines.join('\n  ')}` : '';
-  if (phase !== 'Completed') throw new WeftError('conflict', `task ${describe(task)}${lastWords}`);
+  const { phase, results, console: lines } = task.status;
+  if (phase !== 'Completed') throw new WeftError('conflict', `task ${describe(task)}${lastWords(lines)}`);
   if (results?.reason) tell(`warning: its results are ${results.phase}: ${results.reason}`);
 }
 
@@ -87,7 +86,7 @@ export async function logs(options: Globals & { follow?: boolean; tail?: number 
   const tasks = await openTasks(options);
   const task = await tasks.get(name);
   if (task.status.phase === 'Queued') tell(describe(task));
-  await printConsole(tasks.logs(name, { follow, tail }));
+  await printBytes(tasks.logs(name, { follow, tail }));
 }
 
 export async function results(

@@ -20,3 +20,8 @@ export async function printBytes(chunks: AsyncIterable<Uint8Array>): Promise<voi
   const rest = plain(held + decoder.decode());
   if (rest || !shown.endsWith('\n')) stdout.write(`${rest}\n`);
 }
+
+/** The end of a guest's console, to follow a message. Empty if there is none. */
+export function lastWords(lines: readonly string[] = []): string {
+  return lines.length > 0 ? `\nLast console lines:\n  ${lines.join('\n  ')}` : '';
+}

@@ -9,17 +9,15 @@ export function addAccountCommands(program: Command): void {
     .description('Sign in through a browser, on this machine or another')
     .option(
       '--server <url>',
-      'a gateway; it is saved for later commands',
+      'the URL of a gateway; it is saved for later commands',
       parsedBy(z.url({ protocol: /^https$/, error: 'must be an https URL' })),
     )
     .option('--ca <file>', "the CA of the gateway's certificate, in PEM")
     .action(lazily(async () => (await account()).login));
-  program
-    .command('logout')
-    .description('Forget your sign-in')
+  withExamples(program.command('logout'), 'weft logout')
+    .description('Forget your sign-in, and revoke it if the issuer can')
     .action(lazily(async () => (await account()).logout));
-  program
-    .command('whoami')
+  withExamples(program.command('whoami'), 'weft whoami')
     .description('Show who you are, and your roles')
     .action(lazily(async () => (await account()).whoami));
   withExamples(
@@ -34,6 +32,6 @@ export function addAccountCommands(program: Command): void {
     .action(lazily(async () => (await import('../commands/console.js')).openConsole));
   withExamples(program.command('completion'), 'source <(weft completion bash)')
     .description('Print a completion script for your shell')
-    .addArgument(new Argument('[shell]').choices(['bash', 'zsh']).default('bash'))
+    .addArgument(new Argument('[shell]', 'the shell to complete in').choices(['bash', 'zsh']).default('bash'))
     .action(lazily(async () => (await import('../commands/completion.js')).completion.bind(undefined, program)));
 }

@@ -9,14 +9,15 @@ export function addApiKey(apiKey: Command): void {
   apiKey.commands
     .find((command) => command.name() === 'rm')
     ?.alias('revoke')
-    .description('Revoke an API key');
+    .description('Revoke API keys');
   withExamples(
-    apiKey.command('create <name>'),
-    'weft api-key create shop --function hello --expires 30d > shop.key',
+    apiKey.command('create'),
+    'weft api-key create shop --function hello --ttl 30d > shop.key',
     'weft api-key create bot --model qwen > bot.key',
     'weft api-key create ci --role member',
   )
     .description('Make an API key, and print it this once')
+    .argument('<name>', 'a name for the key')
     .addOption(
       new Option('--role <role>', 'what it may do; an invoker only calls functions and models')
         .choices(keyRoles)
@@ -29,7 +30,7 @@ export function addApiKey(apiKey: Command): void {
     )
     .option('--model <name>', 'the only model that an invoker may call (repeatable)', repeated(parsedBy(nameSchema)))
     .option(
-      '--expires <duration>',
+      '--ttl <duration>',
       'how long it is good for (default: until it is revoked)',
       parsedBy(duration('1s', '3650d')),
     )

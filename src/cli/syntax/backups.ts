@@ -1,15 +1,16 @@
 import type { Command } from 'commander';
-import { z } from 'zod';
-import { lazily, parsedBy, withExamples } from '../arguments.js';
+import { lazily, nonEmpty, withExamples } from '../arguments.js';
 
 const backups = () => import('../commands/backups.js');
-
-const fileName = parsedBy(z.string().min(1, 'must not be empty'));
 
 export function addBackupCommands(cluster: Command): void {
   withExamples(cluster.command('backup'), 'weft cluster backup --out prod-2026-03-01.backup')
     .description('Write every record and imported image to one file')
-    .requiredOption('--out <file>', 'replaced only once the new backup is whole, and never by an empty one', fileName)
+    .requiredOption(
+      '--out <file>',
+      'where to write it; an old one is replaced only by a whole one that is not empty',
+      nonEmpty,
+    )
     .option('--without-quorum', 'take what a surviving appliance has, and say what is missing')
     .action(lazily(async () => (await backups()).backUp));
   withExamples(
@@ -18,7 +19,7 @@ export function addBackupCommands(cluster: Command): void {
     'weft cluster restore prod-2026-03-01.backup --check',
   )
     .description('Fill new appliances from a backup, and adopt the guests that still run')
-    .argument('<file>', 'the backup', fileName)
+    .argument('<file>', 'the backup', nonEmpty)
     .option('--check', 'only verify the file; this needs no cluster')
     .action(lazily(async () => (await backups()).restore));
 }

@@ -2,7 +2,8 @@ import type { Command } from 'commander';
 import { z } from 'zod';
 import { lineSchema, nameSchema } from '../../resources/names.js';
 import { duration } from '../../resources/quantity.js';
-import { lazily, nonEmpty, parsedBy, wholeNumber, withExamples } from '../arguments.js';
+import { lazily, nonEmpty, parsedBy, withExamples } from '../arguments.js';
+import { withLogOptions } from './options.js';
 
 const cluster = () => import('../commands/cluster.js');
 const appliance = () => import('../commands/appliance.js');
@@ -52,10 +53,10 @@ export function addClusterCommands(parent: Command): void {
     'Write the bundle with which one more host joins',
     'weft cluster add-host gpu-a2 --dir prod --az a --address 192.0.2.40 --out gpu-a2',
   )
-    .argument('<name>', "the host's name", parsedBy(nameSchema))
+    .argument('<name>', 'a name for the host', parsedBy(nameSchema))
     .requiredOption('--address <address>', 'its IPv4 address', parsedBy(z.ipv4('must be an IPv4 address')))
-    .requiredOption('--az <name>', 'its DC', parsedBy(nameSchema))
-    .option('--rack <name>', 'its rack', parsedBy(nameSchema))
+    .requiredOption('--az <az>', 'its AZ, which is the name of its DC', parsedBy(nameSchema))
+    .option('--rack <rack>', 'its rack', parsedBy(nameSchema))
     .requiredOption('--out <dir>', 'where to write the bundle', nonEmpty)
     .option('--ttl <duration>', 'how long the host has to join', parsedBy(duration('1s', '30d')), '1h')
     .action(lazily(async () => (await cluster()).addHost));
@@ -87,17 +88,19 @@ export function addApplianceCommands(parent: Command): void {
       .command(name)
       .description(description)
       .option('--dir <dir>', "the node daemon's folder", nonEmpty, '/var/lib/weft');
+  withLogOptions(
+    withExamples(
+      onHost('logs', "Print the log of this host's appliance. It needs no quorum, nor even the daemon"),
+      'weft appliance logs --follow --tail 50',
+    ),
+    'keep printing, across restarts',
+  ).action(lazily(async () => (await appliance()).logs));
   withExamples(
-    onHost('logs', "Print the log of this host's appliance. It needs no quorum, nor even the daemon"),
-    'weft appliance logs --follow --tail 50',
-  )
-    .option('-f, --follow', 'keep printing, across restarts')
-    .option('--tail <lines>', 'start this many lines from the end', wholeNumber(0, 1_000_000))
-    .action(lazily(async () => (await appliance()).logs));
-  onHost('stop', "Shut this host's appliance down, once the daemon is stopped. The next daemon boots it again").action(
-    lazily(async () => (await appliance()).stop),
-  );
-  onHost('reset', "Shut this host's appliance down and set its data disk aside, so that it boots blank").action(
-    lazily(async () => (await appliance()).reset),
-  );
+    onHost('stop', "Shut this host's appliance down, once the daemon is stopped. The next daemon boots it again"),
+    'systemctl stop weft-node && weft appliance stop',
+  ).action(lazily(async () => (await appliance()).stop));
+  withExamples(
+    onHost('reset', "Shut this host's appliance down and set its data disk aside, so that it boots blank"),
+    'systemctl stop weft-node && weft appliance reset',
+  ).action(lazily(async () => (await appliance()).reset));
 }

@@ -24,7 +24,7 @@ function method(text: string): string {
 function addDeploy(noun: Command): void {
   const deploy = withTemplate(
     withExamples(
-      noun.command('deploy <name> [command...]'),
+      noun.command('deploy'),
       'weft function deploy web --image nginx:1.27 --flavor small --port 80 --health / --max 3 --wait',
       'weft function deploy web --image nginx:1.28 --wait',
       'weft function deploy shop --chart shop-1.2.0.tgz --service shop-front --port 80 --set replicaCount=1',
@@ -33,7 +33,10 @@ function addDeploy(noun: Command): void {
   );
   neededOnlyFor(deploy, 'a new function without a chart');
   withWait(withChart(deploy), ROLLED_OUT)
-    .description('Create a function, or change what is given of one')
+    .usage('<name> [options] [-- command...]')
+    .description('Create a function, or change the fields given')
+    .argument('<name>', 'the function')
+    .argument('[command...]', "after --, in place of the image's cmd")
     .option('--service <name>', "the chart's Service that takes the calls")
     .option(
       '-p, --port <port>',
@@ -41,8 +44,8 @@ function addDeploy(noun: Command): void {
       wholeNumber(1, 65_535),
     )
     .addOption(new Option('--protocol <protocol>', 'what the port speaks (default: http)').choices(['http', 'grpc']))
-    .option('--path <path>', 'where exec and pexec deliver (default: /)')
-    .option('--health <path>', 'a GET of it must answer 2xx (default: the port must be open)');
+    .option('--path <path>', "the path that NVCF's exec and pexec routes call (default: /)")
+    .option('--health <path>', 'a replica is healthy once a GET of this answers 2xx (default: once the port is open)');
   withPool(deploy, { startTime: '5m', concurrency: 1, idle: '5m', timeout: '15m', drainTime: '15m' })
     .option('--snapshot', 'start later replicas from a snapshot of a healthy one')
     .option('--no-snapshot', 'boot every replica (the default)')
@@ -58,31 +61,36 @@ function addDeploy(noun: Command): void {
 export function addFunction(noun: Command): void {
   addDeploy(noun);
   withExamples(
-    noun.command('invoke <name> [path]'),
+    noun.command('invoke'),
     'weft function invoke web /index.html',
     "weft function invoke embed /v1/embeddings -H 'Content-Type: application/json' -d @request.json",
   )
     .description('Call a function, and print the body of its answer')
+    .argument('<name>', 'the function')
+    .argument('[path]', 'the path to call, with any query (default: /)')
     .option('-X, --method <method>', 'the HTTP method (default: POST with --data, else GET)', method)
-    .option('-d, --data <data>', 'the body; @FILE for a file, or @- for standard input')
-    .option('-H, --header <header>', '"NAME: VALUE" (repeatable)', header)
-    .option('-i, --include', 'print the status and the headers too, on standard error')
+    .option('-d, --data <data>', 'the body; @FILE for a file, or @- for stdin')
+    .option('-H, --header <header>', 'a header to send, as "NAME: VALUE" (repeatable)', header)
+    .option('-i, --include', 'print the status and the headers too, on stderr')
     .action(lazily(async () => (await import('../commands/invoke.js')).invoke));
-  withReplicaLogs(withExamples(noun.command('logs <name>'), 'weft function logs web -f --tail 20'))
+  withReplicaLogs(withExamples(noun.command('logs'), 'weft function logs web -f --tail 20'))
     .description("Print the consoles of a function's replicas")
+    .argument('<name>', 'the function')
     .action(lazily(async () => (await functions()).logs));
-  withExamples(noun.command('versions <name>'), 'weft function versions web')
+  withExamples(noun.command('versions'), 'weft function versions web')
     .description("List a function's latest versions")
+    .argument('<name>', 'the function')
     .action(lazily(async () => (await functions()).versions));
   withWait(
-    withExamples(
-      noun.command('rollback <name>'),
-      'weft function rollback web --wait',
-      'weft function rollback web --to 3',
-    ),
+    withExamples(noun.command('rollback'), 'weft function rollback web --wait', 'weft function rollback web --to 3'),
     ROLLED_OUT,
   )
     .description('Go back to an earlier version')
-    .option('--to <number>', 'from "weft function versions" (default: the one that served before)', wholeNumber(1, 1e9))
+    .argument('<name>', 'the function')
+    .option(
+      '--to <number>',
+      'a version from "weft function versions" (default: the one that served before)',
+      wholeNumber(1, 1e9),
+    )
     .action(lazily(async () => (await functions()).rollback));
 }

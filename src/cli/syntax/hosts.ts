@@ -5,9 +5,10 @@ import { hostActions } from '../../resources/host.js';
 import { HOST_BUILD } from '../../resources/image.js';
 import { duration } from '../../resources/quantity.js';
 import { keyValue, lazily, nonEmpty, parsedBy, repeated, wholeNumber, withExamples } from '../arguments.js';
-import { labelOption } from './options.js';
+import { labelOption, withLogOptions } from './options.js';
 
-const catalogues = () => import('../commands/catalogues.js');
+const setRecords = () => import('../commands/set-records.js');
+const hosts = () => import('../commands/hosts.js');
 const probes = () => import('../commands/host-probes.js');
 const upgrades = () => import('../commands/host-upgrade.js');
 
@@ -25,14 +26,18 @@ function exactlyOne(command: Command, message: string, given: () => unknown[]): 
 }
 
 function addProbes(host: Command): void {
-  withExamples(host.command('logs <name>'), 'weft host logs gpu-a1 -f --tail 20')
+  withLogOptions(
+    withExamples(host.command('logs'), 'weft host logs gpu-a1 -f --tail 20'),
+    'keep printing until the daemon stops',
+  )
     .description("Print the log of a host's daemon")
-    .option('-f, --follow', 'keep printing until the daemon stops')
-    .option('-n, --tail <lines>', 'start this many lines from the end', wholeNumber(0, 1_000_000))
+    .argument('<name>', 'the host')
     .action(lazily(async () => (await probes()).logs));
   const cache = host.command('cache').description('The images and weights on a host');
-  withExamples(cache.command('ls <name>'), 'weft host cache ls gpu-a1')
-    .description('List them, the largest first')
+  withExamples(cache.command('ls'), 'weft host cache ls gpu-a1')
+    .alias('list')
+    .description("List a host's images and weights, the largest first")
+    .argument('<name>', 'the host')
     .action(lazily(async () => (await probes()).listCache));
   const rm = withExamples(
     cache.command('rm'),
@@ -40,16 +45,19 @@ function addProbes(host: Command): void {
     'weft host cache rm gpu-a1 --unused',
   );
   exactlyOne(rm, 'give either ids or --unused', () => [rm.args[1], rm.opts().unused])
-    .description('Remove some, but none that is in use')
+    .alias('delete')
+    .description('Remove images and weights from a host, but none that is in use')
     .argument('<name>', 'the host')
-    .argument('[id...]', 'from "weft host cache ls"', repeated(parsedBy(cacheIdSchema)))
-    .option('--unused', 'all that is not in use')
+    .argument('[id...]', 'what to remove, from "weft host cache ls"', repeated(parsedBy(cacheIdSchema)))
+    .option('--unused', 'remove all that is not in use')
     .action(lazily(async () => (await probes()).evict));
   const { seconds, mbps } = netTestLimits;
-  withExamples(host.command('nettest <from> <to>'), 'weft host nettest gpu-a1 gpu-b1 --max-mbps 10000')
+  withExamples(host.command('nettest'), 'weft host nettest gpu-a1 gpu-b1 --max-mbps 10000')
     .description('Measure latency and bandwidth from one host to another')
-    .option('--seconds <count>', 'how long it sends', wholeNumber(1, seconds.most), seconds.usual)
-    .option('--max-mbps <count>', 'it sends no faster, in Mbit/s', wholeNumber(1, mbps.most), mbps.usual)
+    .argument('<from>', 'the host that sends')
+    .argument('<to>', 'the host that receives')
+    .option('--seconds <count>', 'how many seconds to send for', wholeNumber(1, seconds.most), seconds.usual)
+    .option('--max-mbps <count>', 'send no faster than this, in Mbit/s', wholeNumber(1, mbps.most), mbps.usual)
     .action(lazily(async () => (await probes()).netTest));
 }
 
@@ -60,10 +68,15 @@ function addUpgrades(host: Command): void {
       command.opts().label,
       command.opts().all,
     ])
-      .argument('[name...]', 'hosts, in the order to take them')
-      .addOption(labelOption('those with this label (repeatable)'))
-      .option('--all', 'every host')
-      .option('--timeout <duration>', 'how long each gets to reach the leader', parsedBy(upgradeTimeSchema), '1m');
+      .argument('[name...]', 'the hosts, in the order to take them')
+      .addOption(labelOption('instead, the hosts with this label (repeatable)'))
+      .option('--all', 'instead, every host')
+      .option(
+        '--timeout <duration>',
+        'how long each host gets to reach the leader, before it goes back',
+        parsedBy(upgradeTimeSchema),
+        '1m',
+      );
   overHosts(
     withExamples(
       host.command('upgrade'),
@@ -81,83 +94,94 @@ function addUpgrades(host: Command): void {
 }
 
 export function addHost(host: Command): void {
-  const hosts = () => import('../commands/hosts.js');
   host.commands
     .find((command) => command.name() === 'rm')
-    ?.description('Delete a host, and revoke its certificate')
-    .option('--force', 'even if it has microVMs, because the machine is gone for good');
+    ?.description('Delete hosts, and revoke their certificates')
+    .option('--force', 'even one that has microVMs, because the machine is gone for good');
   for (const action of ['cordon', 'uncordon'] as const) {
-    withExamples(host.command(`${action} <name>`), `weft host ${action} gpu-a1`)
+    withExamples(host.command(action), `weft host ${action} gpu-a1`)
       .description(hostActions[action])
+      .argument('<name>', 'the host')
       .action(lazily(async () => (await hosts()).setCordon.bind(undefined, action)));
   }
-  withExamples(host.command('drain <name>'), 'weft host drain gpu-a1 --deadline 10m --force')
+  withExamples(host.command('drain'), 'weft host drain gpu-a1 --timeout 10m --force')
     .description(`${hostActions.drain}; then wait until nothing runs there`)
-    .option('--deadline <duration>', 'how long to wait', parsedBy(duration('0s', '7d')), '5m')
-    .option('--force', 'at the deadline, stop the microVMs that block it; their disks are kept')
+    .argument('<name>', 'the host')
+    .option(
+      '--timeout <duration>',
+      'how long to wait; the drain goes on after it',
+      parsedBy(duration('0s', '7d')),
+      '5m',
+    )
+    .option('--force', 'after --timeout, stop the microVMs that block it; their disks are kept')
     .action(lazily(async () => (await hosts()).drain));
   const strays = () => import('../commands/strays.js');
-  withExamples(host.command('strays [name]'), 'weft host strays', 'weft host strays gpu-a1')
+  withExamples(host.command('strays'), 'weft host strays', 'weft host strays gpu-a1')
     .description('List the guests that a new or restored cluster has no record of, on one host or all')
+    .argument('[name]', 'the host (default: every host)')
     .action(lazily(async () => (await strays()).listStrays));
   withExamples(host.command('discard'), 'weft host discard gpu-a1 3f9c0a7be41d5a6c8e02')
     .description('Stop a stray, and delete its scratch disk')
     .argument('<name>', 'the host')
-    .argument('<id>', 'from "weft host strays"')
+    .argument('<id>', 'the stray, from "weft host strays"')
     .action(lazily(async () => (await strays()).discardStray));
-  withExamples(host.command('set <name>'), 'weft host set gpu-a1 --az a --rack r1')
+  withExamples(host.command('set'), 'weft host set gpu-a1 --az a --rack r1')
     .description('Create a host, or change the fields given')
-    .option('--az <az>', 'its availability zone; a new host needs it')
+    .argument('<name>', 'the host')
+    .option('--az <az>', 'its AZ; a new host needs it')
     .option('--rack <rack>', 'its rack')
     .addOption(labelOption())
-    .action(lazily(async () => (await catalogues()).setHost));
-  withExamples(host.command('token <name>'), 'weft host token gpu-a1 > join.token')
+    .action(lazily(async () => (await setRecords()).setHost));
+  withExamples(host.command('token'), 'weft host token gpu-a1 > join.token')
     .description('Print a token with which a host joins, once')
+    .argument('<name>', 'the host')
     .option('--ttl <duration>', 'how long it is good for', parsedBy(duration('1s', '30d')), '1h')
-    .action(lazily(async () => (await catalogues()).hostToken));
+    .action(lazily(async () => (await hosts()).hostToken));
   withExamples(host.command('label'), 'weft host label gpu-a1 fabric=ib spare-')
     .description("Set and remove a host's labels")
     .argument('<name>', 'the host')
     .argument('<change...>', 'KEY=VALUE, or KEY- to remove it', change)
-    .action(lazily(async () => (await catalogues()).labelHost));
+    .action(lazily(async () => (await hosts()).labelHost));
   withExamples(host.command('engine'), 'weft host engine gpu-a1 vllm=vllm/vllm-openai:v0.11.0 llama.cpp-')
     .description(`Show or choose what models with the image ${HOST_BUILD} run on a host`)
     .argument('<name>', 'the host')
     .argument('[change...]', 'ENGINE=IMAGE, or ENGINE- to remove it', change)
-    .action(lazily(async () => (await catalogues()).setEngineBuilds));
+    .action(lazily(async () => (await hosts()).setEngineBuilds));
   addProbes(host);
   addUpgrades(host);
 }
 
 export function addHold(hold: Command): void {
   const set = withExamples(
-    hold.command('set <name>'),
+    hold.command('set'),
     "weft hold set pdu --az a --rack r1 --reason 'new PDU' --for 4h",
     "weft hold set fan --host gpu-a1 --reason 'a fan is loud'",
   );
   const time = z.iso.datetime({ offset: true, error: 'must be a time with its zone, such as 2030-01-31T18:00:00Z' });
   exactlyOne(set, 'give either --az, with or without --rack, or --host', () => [set.opts().az, set.opts().host])
     .description('Create or replace a hold')
-    .option('--az <az>', 'an availability zone')
-    .addOption(new Option('--rack <rack>', 'only this rack of it').conflicts('host'))
-    .option('--host <host>', 'one host')
-    .requiredOption('--reason <text>', 'why, for other admins')
+    .argument('<name>', 'the hold')
+    .option('--az <az>', 'keep new microVMs out of this AZ')
+    .addOption(new Option('--rack <rack>', 'only this rack of the AZ').conflicts('host'))
+    .option('--host <host>', 'instead, keep them off this host')
+    .requiredOption('--reason <text>', 'why it is held, for other admins to read')
     .addOption(
-      new Option('--for <duration>', 'end it after this long')
+      new Option('--for <duration>', 'end it after this long (default: when it is deleted)')
         .argParser(parsedBy(duration('1s', '365d')))
         .conflicts('until'),
     )
-    .option('--until <time>', 'end it then', parsedBy(time))
+    .option('--until <time>', 'end it at this time, such as 2030-01-31T18:00:00Z', parsedBy(time))
     .addOption(labelOption())
-    .action(lazily(async () => (await catalogues()).setHold));
+    .action(lazily(async () => (await setRecords()).setHold));
 }
 
 export function addPowerBudget(budget: Command): void {
-  withExamples(budget.command('set <name>'), 'weft power-budget set r1 --az a --rack r1 --watts 30000')
-    .description('Create a budget, or change the fields given')
-    .option('--az <az>', 'an availability zone; a new budget needs it')
-    .option('--rack <rack>', 'only this rack of it')
+  withExamples(budget.command('set'), 'weft power-budget set r1 --az a --rack r1 --watts 30000')
+    .description('Create a power budget, or change the fields given')
+    .argument('<name>', 'the power budget')
+    .option('--az <az>', 'the AZ that it limits; a new budget needs it')
+    .option('--rack <rack>', 'only this rack of the AZ')
     .option('--watts <count>', 'what its microVMs may draw together; a new budget needs it', wholeNumber(0, 1e9))
     .addOption(labelOption())
-    .action(lazily(async () => (await catalogues()).setPowerBudget));
+    .action(lazily(async () => (await setRecords()).setPowerBudget));
 }

@@ -20,21 +20,21 @@ function kindOf(text: string): string {
 
 function withScope(command: Command): Command {
   return command
-    .option('--limit <count>', `how many of the latest (default: ${USUALLY_LISTED})`, wholeNumber(1, MOST_LISTED))
-    .option('-A, --all-projects', 'of the whole cluster, for a cluster admin');
+    .option('--limit <count>', `show this many of the latest (default: ${USUALLY_LISTED})`, wholeNumber(1, MOST_LISTED))
+    .option('-A, --all-projects', 'of every project and the cluster itself, for a cluster admin');
 }
 
 export function addJournalCommands(program: Command): void {
   withScope(withExamples(program.command('events'), 'weft events -f', 'weft events function hello', 'weft events host'))
     .description("Show what has happened to the project's records, and who did it")
     .argument('[kind]', 'only records of this kind, such as microvm', kindOf)
-    .argument('[name]', 'only this one, and the microVMs that it runs', parsedBy(nameSchema))
-    .option('-f, --follow', 'go on printing them; with -o json, one to a line')
+    .argument('[name]', 'only the record of this name, and the microVMs that it runs', parsedBy(nameSchema))
+    .option('-f, --follow', 'keep printing; with -o json, one to a line')
     .action(lazily(async () => (await journal()).events));
   withScope(withExamples(program.command('audit'), 'weft audit --since 1h', 'weft audit -A --user ana -o json'))
     .description('Show who tried to change what in the project, at any gateway')
-    .option('--since <when>', 'a duration before now, a date in UTC, or a time', parsedBy(momentSchema))
-    .option('--until <when>', 'in the same forms', parsedBy(momentSchema))
+    .option('--since <when>', 'from then on: a duration before now, a date in UTC, or a time', parsedBy(momentSchema))
+    .option('--until <when>', 'up to then, in the same forms as --since (default: now)', parsedBy(momentSchema))
     .option('--user <name>', "only this user's calls, or api-key/PROJECT/NAME's", nonEmpty)
     .option('--request-id <id>', 'only the call with this Weft-Request-Id', parsedBy(requestIdSchema))
     .option('--reads', "also the plain reads that were made with the cluster's own token")

@@ -9,17 +9,16 @@ export function addLockCommands(program: Command): void {
     .command('lock')
     .alias('locks')
     .description('A lease that one holder has at a time, across all DCs');
-  withExamples(
-    lock.command('run <name> <command...>'),
-    "weft lock run backup -- sh -c 'echo token $WEFT_FENCING_TOKEN; sleep 5'",
-  )
-    .usage('<name> [options] -- <command...>')
+  withExamples(lock.command('run'), "weft lock run backup -- sh -c 'echo token $WEFT_FENCING_TOKEN; sleep 5'")
+    .usage('<name> [options] -- command...')
     .description('Run a command while holding a lock, and stop it if the lock is lost')
+    .argument('<name>', 'the lock')
+    .argument('<command...>', 'after --, the program to run on this machine, and its arguments')
     .option('--ttl <duration>', 'how long the lock outlives its last renewal', parsedBy(lockTtlSchema), '10s')
     .option('--no-wait', 'fail if the lock is held, instead of waiting for it')
     .action(lazily(async () => (await locks()).run));
-  lock
-    .command('ls')
+  withExamples(lock.command('ls'), 'weft lock ls')
+    .alias('list')
     .description('List the locks that are held')
     .action(lazily(async () => (await locks()).list));
 }

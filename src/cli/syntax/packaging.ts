@@ -8,7 +8,7 @@ export function addPackagingCommands(appliance: Command, node: Command): void {
     'weft appliance build --out image --node /opt/node-24/bin/node',
   )
     .description('Build the appliance image and the host package. It needs apt, and no root')
-    .requiredOption('--out <dir>', 'a new or empty folder, or an image to replace', nonEmpty)
+    .requiredOption('--out <dir>', 'where to write them: a new or empty folder, or an image to replace', nonEmpty)
     .option('--node <path>', 'the Node program to put in them (default: the one that runs this)', nonEmpty)
     .option('--no-host-package', 'build only the image')
     .action(lazily(async () => (await import('../commands/appliance-build.js')).buildAppliance));
@@ -26,6 +26,6 @@ export function addPackagingCommands(appliance: Command, node: Command): void {
     .action(lazily(async () => (await import('../commands/node-install.js')).installNode));
   withExamples(node.command('stop-guests'), 'weft node stop-guests --dir /var/lib/weft')
     .description("Shut down this host's guests, and then its appliance. The daemon must be stopped")
-    .requiredOption('--dir <dir>', 'as given to "weft node run"', nonEmpty)
+    .requiredOption('--dir <dir>', "the node daemon's folder", nonEmpty)
     .action(lazily(async () => (await import('../commands/node-stop-guests.js')).stopGuests));
 }

@@ -9,13 +9,13 @@ const capacity = () => import('../commands/capacity.js');
 function withFiles(command: Command, limit: string): Command {
   return command
     .requiredOption('-f, --file <path...>', 'YAML or JSON files, folders of them, or - for stdin')
-    .option('--max-size <size>', 'the most to read', parsedBy(size('1Ki', '500Mi')), limit);
+    .option('--max-size <size>', 'the most to read from all files together', parsedBy(size('1Ki', '500Mi')), limit);
 }
 
-export function addPlacementCommands(program: Command): void {
+export function addGpuCommands(program: Command): void {
   const gpu = program.command('gpu').alias('gpus').description("The hosts' cards and MIG slices");
-  gpu
-    .command('ls')
+  withExamples(gpu.command('ls'), 'weft gpu ls')
+    .alias('list')
     .description('List each GPU, and who holds it')
     .action(lazily(async () => (await capacity()).listGpus));
   const actions = {
@@ -25,10 +25,13 @@ export function addPlacementCommands(program: Command): void {
   for (const action of ['disable', 'enable'] as const) {
     withExamples(gpu.command(action), `weft gpu ${action} gpu-a1 0000:1b:00.0`)
       .description(actions[action])
-      .argument('<host>')
-      .argument('<address>', 'its PCI address', parsedBy(pciAddressSchema))
+      .argument('<host>', 'the host that has it')
+      .argument('<address>', 'its PCI address, from "weft gpu ls"', parsedBy(pciAddressSchema))
       .action(lazily(async () => (await capacity()).setGpu.bind(undefined, action)));
   }
+}
+
+export function addPlacementCommands(program: Command): void {
   withFiles(
     withExamples(
       program.command('apply'),
@@ -49,10 +52,9 @@ export function addPlacementCommands(program: Command): void {
     '256Mi',
   )
     .description('Say whether microVMs would fit, and where')
-    .option('--live', "on the cluster's hosts, not on hosts from the files")
+    .option('--live', "place them on the cluster's hosts, not on hosts from the files")
     .action(lazily(async () => (await manifests()).plan));
-  program
-    .command('capacity')
+  withExamples(program.command('capacity'), 'weft capacity --project acme')
     .description("Show the project's quota and use, and how many more of each flavor would fit")
     .action(lazily(async () => (await capacity()).capacity));
 }

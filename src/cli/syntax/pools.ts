@@ -5,6 +5,7 @@ import { nameSchema } from '../../resources/names.js';
 import { duration } from '../../resources/quantity.js';
 import { rateSchema } from '../../resources/rate.js';
 import { parsedBy, repeated, wholeNumber } from '../arguments.js';
+import { withLogOptions } from './options.js';
 
 interface Defaults {
   startTime: string;
@@ -31,7 +32,7 @@ export function withPool(command: Command, { startTime, concurrency, idle, timeo
     )
     .option(
       '--call-timeout <duration>',
-      `how long a call may pass no byte (default: ${timeout})`,
+      `how long a call may go without a byte either way (default: ${timeout})`,
       parsedBy(duration('1s', '1d')),
     )
     .option(
@@ -39,16 +40,17 @@ export function withPool(command: Command, { startTime, concurrency, idle, timeo
       `how long a replica that is to stop may finish its calls (default: ${drainTime})`,
       parsedBy(duration('0s', '1d')),
     )
-    .option('--az <az>', 'run only in this AZ (repeatable)', repeated(parsedBy(nameSchema)))
-    .option('--rate-limit <rates>', 'calls, for all callers together, such as 10-S,500-H', parsedBy(rateSchema))
-    .option('--caller-rate-limit <rates>', 'calls, for each user or API key', parsedBy(rateSchema));
+    .option('--az <az>', 'only hosts of this AZ (repeatable)', repeated(parsedBy(nameSchema)))
+    .option('--rate-limit <rates>', 'limit the calls of all callers together, such as 10-S,500-H', parsedBy(rateSchema))
+    .option('--caller-rate-limit <rates>', 'limit the calls of each user or API key', parsedBy(rateSchema));
 }
 
 export function withReplicaLogs(command: Command): Command {
-  return command
-    .option('-f, --follow', 'keep printing')
-    .option('-n, --tail <lines>', 'start this many lines from the end', wholeNumber(0, 1_000_000))
-    .option('--replica <name>', 'only this one, from "weft microvm ls"', parsedBy(nameSchema));
+  return withLogOptions(command, 'keep printing').option(
+    '--replica <name>',
+    'only this replica, from "weft microvm ls"',
+    parsedBy(nameSchema),
+  );
 }
 
 /** For a command that also changes what is there, and so needs no option each time. */

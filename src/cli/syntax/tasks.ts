@@ -3,19 +3,21 @@ import { nameSchema } from '../../resources/names.js';
 import { duration } from '../../resources/quantity.js';
 import { DEFAULT_MAX_QUEUE_TIME, MOST_RETRIES, resultsSizeSchema, timeLimitSchema } from '../../resources/task.js';
 import { lazily, parsedBy, repeated, wholeNumber, withExamples } from '../arguments.js';
-import { labelOption, withWait } from './options.js';
+import { labelOption, withLogOptions, withWait } from './options.js';
 import { volumeOption, withChart, withTemplate } from './template.js';
 
 const tasks = () => import('../commands/tasks.js');
 
 export function addTask(task: Command): void {
   withExamples(
-    withChart(withTemplate(task.command('run <name> [command...]'))),
+    withChart(withTemplate(task.command('run'))),
     "weft task run hello --image busybox --flavor tiny --wait -- sh -c 'date > $NVCT_RESULTS_DIR/date.txt'",
     'weft task run train --image trainer --flavor ai-h200 -v corpus:/in:ro --retries 2 --max-run-time 8h',
   )
     .usage('<name> (--image <image> --flavor <flavor> | --chart <chart>) [options] [-- command...]')
     .description('Queue a task')
+    .argument('<name>', 'a name for the task')
+    .argument('[command...]', "after --, in place of the image's cmd")
     .hook('preAction', (command) => {
       const given = command.opts();
       const missing = ['image', 'flavor'].find((name) => given[name] === undefined);
@@ -40,20 +42,20 @@ export function addTask(task: Command): void {
     .option('--wait', 'wait until it has finished, and fail unless it completed')
     .option('--timeout <duration>', 'how long --wait waits (default: no limit)', parsedBy(duration('1s', '7d')))
     .action(lazily(async () => (await tasks()).run));
-  withExamples(task.command('logs <name>'), 'weft task logs train -f --tail 20')
-    .description("Print a task's console, also after its guest is gone")
-    .option('-f, --follow', 'keep printing until it has finished')
-    .option('-n, --tail <lines>', 'start this many lines from the end', wholeNumber(0, 1_000_000))
-    .action(lazily(async () => (await tasks()).logs));
-  withWait(withExamples(task.command('cancel <name>'), 'weft task cancel train --wait'), 'its guest is gone')
-    .description('Cancel a task, and keep what it has in its results folder')
-    .action(lazily(async () => (await tasks()).cancel));
-  withExamples(
-    task.command('results <name>'),
-    'weft task results train ./out',
-    'weft task results train --tar > out.tar',
+  withLogOptions(
+    withExamples(task.command('logs'), 'weft task logs train -f --tail 20'),
+    'keep printing until it has finished',
   )
+    .description("Print a task's console, also after its guest is gone")
+    .argument('<name>', 'the task')
+    .action(lazily(async () => (await tasks()).logs));
+  withWait(withExamples(task.command('cancel'), 'weft task cancel train --wait'), 'its guest is gone')
+    .description('Cancel a task, and keep what it has in its results folder')
+    .argument('<name>', 'the task')
+    .action(lazily(async () => (await tasks()).cancel));
+  withExamples(task.command('results'), 'weft task results train ./out', 'weft task results train --tar > out.tar')
     .description("Download a task's results folder")
+    .argument('<name>', 'the task')
     .argument('[folder]', 'where to unpack it (default: ./NAME-results)')
     .option('--tar', 'write it to stdout as a tar instead')
     .hook('preAction', (command) => {

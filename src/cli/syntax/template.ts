@@ -26,16 +26,19 @@ export function volumeOption(): Option {
 /** `templateOf` in commands/template.ts reads them. */
 export function withTemplate(command: Command): Command {
   return command
-    .requiredOption('--image <image>', 'a registry reference such as nginx:1.27, an imported image, or busybox')
-    .requiredOption('--flavor <flavor>', 'the size: see "weft flavor ls"')
+    .requiredOption(
+      '--image <image>',
+      'what to run: a registry reference such as nginx:1.27, an imported image, or busybox',
+    )
+    .requiredOption('--flavor <flavor>', 'the size of the guest: see "weft flavor ls"')
     .option('-e, --env <key=value>', 'set an environment variable (repeatable)', keyValue)
-    .option('--entrypoint <program>', "in place of the image's entrypoint and cmd; may be empty")
-    .option('-u, --user <user>', "USER or USER:GROUP, in place of the image's")
-    .option('-w, --workdir <path>', "in place of the image's working directory")
+    .option('--entrypoint <program>', "run this in place of the image's entrypoint and cmd; may be empty")
+    .option('-u, --user <user>', "who runs it, as USER or USER:GROUP (default: the image's)")
+    .option('-w, --workdir <path>', "the folder to run in (default: the image's)")
     .option('--pull-secret <secret>', 'a secret with the username and password for the registry')
     .option(
       '--secret <target=secret/key>',
-      'a secret as a VARIABLE, or as a file at /PATH (repeatable)',
+      'give it a key of a secret as a VARIABLE, or as a file at /PATH (repeatable)',
       repeated(secretUse),
     )
     .option(
@@ -59,8 +62,8 @@ export function withChart(command: Command): Command {
     .option('--values <file>', "a YAML file of the chart's values (repeatable)", repeated(String))
     .option(
       '--set <key=value>',
-      'one value, such as image.tag=2; true, false, null and whole numbers are not text (repeatable)',
+      'set a value of the chart, such as image.tag=2; true, false, null and whole numbers are not text (repeatable)',
       keyValue,
     )
-    .option('--set-string <key=value>', 'one value that is text (repeatable)', keyValue);
+    .option('--set-string <key=value>', 'set a value of the chart that is text (repeatable)', keyValue);
 }

@@ -13,14 +13,14 @@ export function addUsageCommand(program: Command): void {
     .description("Show the requests, tokens and GPU time of the project's models")
     .option(
       '--since <when>',
-      'a duration before now, a date in UTC, or a time (default: 24h before --until)',
+      'from then on: a duration before now, a date in UTC, or a time (default: 24h before --until)',
       parsedBy(momentSchema),
     )
-    .option('--until <when>', 'in the same forms (default: now)', parsedBy(momentSchema))
-    .option('--by <groups>', `some of ${usageGroups.join(', ')} (default: key,model)`, parsedBy(groupsSchema))
+    .option('--until <when>', 'up to then, in the same forms as --since (default: now)', parsedBy(momentSchema))
+    .option('--by <groups>', `group by some of ${usageGroups.join(', ')} (default: key,model)`, parsedBy(groupsSchema))
     .option('--key <name>', "only this API key's calls, or this user's", nonEmpty)
     .option('--model <name>', 'only this model, by its name and not an alias', parsedBy(nameSchema))
     .option('--tag <tag>', 'only calls that had this tag', nonEmpty)
-    .option('--all-projects', 'of every project, for a cluster admin')
+    .option('-A, --all-projects', 'of every project, for a cluster admin')
     .action(lazily(async () => (await import('../commands/usage.js')).usage));
 }
