@@ -87,7 +87,16 @@ describe('the CLI', () => {
   });
 
   it('grants and revokes roles, which a dev token then has', async () => {
-    const WEFT_TOKEN = (await admin.weft('dev', 'token', '--sub', 'bo', '--group', 'ml')).stdout;
+    const { token: WEFT_TOKEN } = await newUser(scope).json(
+      'dev',
+      'token',
+      '--dir',
+      dev.dir,
+      '--sub',
+      'bo',
+      '--group',
+      'ml',
+    );
     const listAsBo = () => admin.start(['microvm', 'ls'], { WEFT_TOKEN, WEFT_PROJECT: 'acme' }).done;
     await admin.json('project', 'set', 'acme');
     await admin.json('project', 'grant', 'acme', '--group', 'ml', '--role', 'viewer');
@@ -117,9 +126,25 @@ describe('the CLI', () => {
 
   it('prints changes as they come', async () => {
     const watch = admin.start(['project', 'ls', '--watch']);
-    await expect.poll(() => watch.stdout).toContain('default');
+    const lines = admin.start(['project', 'ls', '--watch', '-o', 'json']);
+    for (const run of [watch, lines]) await expect.poll(() => run.stdout).toContain('default');
     await dev.client.projects.put('fresh', { spec: {} });
     await expect.poll(() => watch.stdout).toMatch(/put +fresh/);
+    await expect.poll(() => lines.stdout).toMatch(/"fresh".*\n/);
+    const [list, ...changes] = lines.stdout
+      .trim()
+      .split('\n')
+      .map((line) => JSON.parse(line));
+    expect(list.items).toContainEqual(expect.objectContaining({ name: 'default' }));
+    expect(changes).toContainEqual({ type: 'put', record: expect.objectContaining({ name: 'fresh' }) });
+  });
+
+  it("replaces a secret's keys, and keeps its labels", async () => {
+    await admin.json('secret', 'set', 'db', '--from-env', 'old=HOME', '-l', 'team=ml');
+    expect(await admin.json('secret', 'set', 'db', '--from-env', 'new=HOME')).toMatchObject({
+      labels: { team: 'ml' },
+      status: { keys: ['new'] },
+    });
   });
 
   it.each([
