@@ -3,11 +3,12 @@ import { readFileSync } from 'node:fs';
 import { Readable } from 'node:stream';
 import { beforeAll, describe, expect, it } from 'vitest';
 import { WeftClient } from '../src/client/index.js';
+import { packageFile } from '../src/runtime/files.js';
 import { identify } from '../src/runtime/processes.js';
-import { fetchText, HELLO, newUser, startDev, TINY } from './support/cli.js';
+import { fetchText, HELLO, launch, newUser, startDev, TINY } from './support/cli.js';
 import { httpClient } from './support/http.js';
 import { archiveOf, layer } from './support/oci.js';
-import { programs } from './support/programs.js';
+import { condaPython, programs } from './support/programs.js';
 import { suiteScope, testScope } from './support/scope.js';
 import { connectHost, joinHost } from './support/scripted-host.js';
 
@@ -108,6 +109,32 @@ describe('weft dev --dcs 3', () => {
     await expect.poll(() => watched).toEqual(written);
     watching.abort();
     await watch;
+  });
+
+  it("loses and doubles no increment of the Python example when the leader's DC is killed", async () => {
+    const python = await condaPython();
+    const [leader] = await settled();
+    // It cannot reach this count, so it is still writing at the kill, and until it is interrupted.
+    const args = [packageFile('examples/python/counter.py'), '1000000000', '--dir', dev.dir];
+    const demo = launch(testScope(), [python, '-B', ...args]);
+    const printed = () => demo.stdout.match(/^\d+$/gm)?.length ?? 0;
+    const passes = async (count) => {
+      await expect.poll(() => printed() > count || demo.code !== undefined).toBe(true);
+      expect(demo.code, demo.stderr).toBeUndefined();
+    };
+    const stored = async () => {
+      const { items } = await dev.client.secrets('default').list({ linearizable: true });
+      return Number(items.find(({ name }) => name === 'counter').labels.count);
+    };
+
+    await passes(10);
+    testScope().defer(() => user.weft('dev', 'revive', leader));
+    expect((await user.weft('dev', 'kill', leader)).code).toBe(0);
+    await passes((await stored()) + 10);
+    demo.child.kill('SIGINT');
+    expect(await demo.done).toMatchObject({ code: 0, stderr: '' });
+    const values = Array.from({ length: await stored() }, (_, n) => n + 1);
+    expect(demo.stdout).toBe(`${values.join('\n')}\n${values.length} increments, each seen once and in order\n`);
   });
 
   it('runs an image whose importing DC is lost, imports more meanwhile, and execs through any gateway', async () => {

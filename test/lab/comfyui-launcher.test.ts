@@ -10,17 +10,16 @@ import { beforeAll, expect, it } from 'vitest';
 import { comfyUiLaunch } from '../../src/control/comfyui.js';
 import { generateImages } from '../../src/inference/comfyui.js';
 import { listingsOf } from '../../src/resources/comfyui-files.js';
-import { packageFile, userFolder } from '../../src/runtime/files.js';
+import { packageFile } from '../../src/runtime/files.js';
 import { runProgram } from '../../src/runtime/processes.js';
+import { condaPython } from '../support/programs.js';
 import { freshAddress, tempDir, testScope } from '../support/scope.js';
 
 const KEY = 'the-key-of-this-replica';
-const prefix = join(userFolder('CACHE'), 'test-aiohttp');
-const python = join(prefix, 'bin/python3');
+let python;
 
 beforeAll(async () => {
-  const create = ['create', '--yes', '--quiet', '--prefix', prefix, '--override-channels', '--channel', 'conda-forge'];
-  if (!existsSync(python)) await runProgram(['micromamba', ...create, 'aiohttp'], { timeoutMs: 170_000 });
+  python = await condaPython();
 });
 
 const MAKE_ARCHIVE = `

@@ -31,11 +31,22 @@ export async function programs(options?) {
   return { ...(await provide({ ...agentTools, ...hostTools, ...testTools }, options)), findHelm: provideHelm };
 }
 
+/** The path of a program in a conda-forge environment, which is made at first use. */
+async function inConda(environment, name, specs) {
+  const prefix = join(userFolder('CACHE'), `test-${environment}`);
+  const path = join(prefix, 'bin', name);
+  const create = ['create', '--yes', '--quiet', '--prefix', prefix, '--override-channels', '--channel', 'conda-forge'];
+  if (!existsSync(path)) await runProgram(['micromamba', ...create, ...specs], { timeoutMs: 170_000 });
+  return path;
+}
+
 /** For the lab only: a program that Debian lacks. `spec` is its package, if that has another name. */
 export async function fromConda(name, spec = name) {
-  const prefix = join(userFolder('CACHE'), `test-${name}`);
-  const path = findOnPath(name) ?? join(prefix, 'bin', name);
-  const create = ['create', '--yes', '--quiet', '--prefix', prefix, '--override-channels', '--channel', 'conda-forge'];
-  if (!existsSync(path)) await runProgram(['micromamba', ...create, spec], { timeoutMs: 170_000 });
-  return path;
+  return findOnPath(name) ?? inConda(name, name, [spec]);
+}
+
+/** For the lab only: a Python with every library that tests need. They name its folder, so a new one takes effect. */
+export function condaPython() {
+  const libraries = ['aiohttp', 'dnspython'];
+  return inConda(libraries.join('-'), 'python3', libraries);
 }
