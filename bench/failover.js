@@ -40,18 +40,19 @@ async function bareEtcd() {
   const members = [];
   for (const dc of dcs) {
     const home = join(dir, dc.name);
+    const pkiDir = join(home, 'tls');
     const config = agentConfigSchema.parse({
       dc: dc.name,
       dcs,
       dataDir: home,
-      pkiDir: home,
+      pkiDir,
       oidc: { issuer: 'https://unused.invalid' },
     });
-    await writeAgentPki(home, keys, dc, config.zone);
+    await writeAgentPki(pkiDir, keys, dc, config.zone);
     const client = new Etcd(
       { address: dc.address, port: config.ports.etcdClient },
       `weft-${dc.name}.${config.zone}`,
-      (await readAgentPki(home)).tls,
+      (await readAgentPki(pkiDir)).tls,
     );
     scope.defer(() => client.close());
     const run = () => start(program, etcdArgs(config, dc.address), 'SIGKILL');

@@ -282,6 +282,14 @@ describe('the appliance', () => {
     );
   });
 
+  it('cordons a host only if its tag still matches', async () => {
+    const { headers } = await call('PUT', '/hosts/tagged', { body: { spec: { az: 'a' } } });
+    const act = (action) =>
+      call('POST', `/hosts/tagged/${action}`, { body: {}, headers: { 'if-match': headers.etag } });
+    expect([(await act('cordon')).status, (await act('uncordon')).status]).toEqual([200, 412]);
+    await call('DELETE', '/hosts/tagged');
+  });
+
   it('answers 503 rather than from before Weft-Min-Revision', async () => {
     const ahead = String(BigInt((await call('GET', '/flavors')).body.revision) + 1000n);
     expect(await call('GET', '/flavors', { headers: { 'weft-min-revision': ahead } })).toMatchObject({

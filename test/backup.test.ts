@@ -69,7 +69,7 @@ describe('a backup', () => {
     return all;
   }
   const revision = async () => (await appliance.client.flavors.list()).revision;
-  const failedCalls = async () => (await appliance.client.usage('acme')).total.failed;
+  const failedCalls = async () => (await appliance.client.usage({ project: 'acme' })).total.failed;
   const upload = (raw) => appliance.call('POST', '/cluster/restore', { raw });
 
   beforeAll(async () => {

@@ -209,7 +209,7 @@ describe.concurrent('an external model', () => {
       await openai.images.generate({ model, prompt: 'a fox' }, { headers: { 'weft-tags': 'art' } });
     }
     const counted = { requests: 1, failed: 0, images: 2, promptTokens: 5, completionTokens: 9 };
-    const rows = async () => (await site.client.usage('acme', { tag: 'art' })).items;
+    const rows = async () => (await site.client.usage({ project: 'acme', tag: 'art' })).items;
     await eventually(rows, [expect.objectContaining(counted), expect.objectContaining(counted)]);
   });
 

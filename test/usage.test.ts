@@ -342,7 +342,7 @@ describe('usage in an appliance', async () => {
       const { completions } = openAiClient(scope, appliance, key).chat;
       return (fields = {}, options = {}) => completions.create({ model: 'm', messages, ...fields }, options);
     };
-    const total = async () => (await client.usage(project)).total;
+    const total = async () => (await client.usage({ project })).total;
     return { chat: await newKey('shop'), newKey, total };
   }
   const chunksOf = async (stream) => {
@@ -362,9 +362,9 @@ describe('usage in an appliance', async () => {
     expect(asked.at(-1).usage).toEqual(used(7, 3));
     await expect(chat({ user: 'refuse' })).rejects.toMatchObject({ status: 400 });
     await expect.poll(total).toMatchObject({ requests: 4, failed: 1, promptTokens: 21, completionTokens: 9 });
-    expect((await client.usage('shown', { by: ['key', 'tags'], tag: 'batch', key: 'shop' })).items).toMatchObject([
-      { key: 'api-key/shown/shop', tags: ['batch', 'team=a'], requests: 1, estimated: 0 },
-    ]);
+    expect(
+      (await client.usage({ project: 'shown', by: ['key', 'tags'], tag: 'batch', key: 'shop' })).items,
+    ).toMatchObject([{ key: 'api-key/shown/shop', tags: ['batch', 'team=a'], requests: 1, estimated: 0 }]);
     const text = await metrics();
     expect(text).toContain('weft_model_first_token_seconds_count{model="shown/m"} 2');
     expect(text).toContain('weft_model_calls_total{model="shown/m",outcome="failed"} 1');
@@ -451,7 +451,7 @@ describe('usage in an appliance', async () => {
     await expect.poll(async () => (await call('DELETE', '/projects/gone')).status).toBe(204);
     await client.projects.put('gone', { spec: {} });
     await expect
-      .poll(async () => (await client.clusterUsage()).items.filter(({ project }) => project === 'gone'))
+      .poll(async () => (await client.usage()).items.filter(({ project }) => project === 'gone'))
       .toMatchObject([{ deleted: true, key: 'api-key/gone/shop', model: 'm', requests: 1 }]);
     expect((await total()).requests).toBe(0);
   });
@@ -482,7 +482,7 @@ describe('usage in an appliance', async () => {
     await expect.poll(async () => new Set([await seconds(), await seconds()]).size).toBe(1);
     expect(await seconds()).toBeGreaterThanOrEqual((2 * (deletedAt - runningAt)) / 1000);
     expect(await seconds()).toBeLessThanOrEqual((2 * (Date.now() - startedAt)) / 1000);
-    const { items } = await client.usage('cards');
+    const { items } = await client.usage({ project: 'cards' });
     expect(items.map(({ key, model, gpuSeconds }) => [key, model, gpuSeconds['nvidia-h200'] > 0])).toEqual([
       [undefined, 'm', true],
       ['api-key/cards/shop', 'm', true],

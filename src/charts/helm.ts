@@ -3,11 +3,11 @@
 import { mkdtemp, rm, writeFile } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import { startChild } from '../oci/child.js';
-import { withDeadline } from '../oci/deadline.js';
 import { WeftError } from '../resources/errors.js';
 import { plain } from '../resources/plain-text.js';
 import { formatSize, MiB } from '../resources/quantity.js';
+import { startChild } from '../runtime/child.js';
+import { withDeadline } from '../runtime/deadline.js';
 
 export const renderLimits = { ms: 10_000, memoryBytes: 384 * MiB, outputBytes: MiB };
 

@@ -2,8 +2,8 @@
 
 import { once } from 'node:events';
 import { Worker } from 'node:worker_threads';
-import { withDeadline } from '../oci/deadline.js';
 import { codeOf, WeftError } from '../resources/errors.js';
+import { withDeadline } from '../runtime/deadline.js';
 import { packageFile } from '../runtime/files.js';
 import { THREAD_FILES } from '../runtime/threads.js';
 import { renderLimits } from './helm.js';

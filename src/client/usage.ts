@@ -3,15 +3,15 @@ import { segment } from './collection.js';
 import type { CallOptions, Transport } from './transport.js';
 
 export interface UsageOptions extends CallOptions, Omit<UsageFilters, 'by'> {
+  /** Without one, of all projects, deleted ones too. That is for a cluster admin. */
+  project?: string | undefined;
   /** Default: project, key and model. */
   by?: readonly UsageGroup[] | undefined;
 }
 
-/** Without `project`, of all projects. */
 export async function readUsage(
   transport: Transport,
-  project: string | undefined,
-  { since, until, by, key, model, tag, signal }: UsageOptions = {},
+  { project, since, until, by, key, model, tag, signal }: UsageOptions = {},
 ): Promise<UsageReport> {
   return transport.json({
     method: 'GET',

@@ -137,14 +137,9 @@ export class WeftClient {
     });
   }
 
-  /** The requests, tokens and GPU time of a project's models. */
-  usage(project: string, options?: UsageOptions): Promise<UsageReport> {
-    return readUsage(this.#transport, project, options);
-  }
-
-  /** The same for all projects, deleted ones too. */
-  clusterUsage(options?: UsageOptions): Promise<UsageReport> {
-    return readUsage(this.#transport, undefined, options);
+  /** The requests, tokens and GPU time of models. */
+  usage(options?: UsageOptions): Promise<UsageReport> {
+    return readUsage(this.#transport, options);
   }
 
   /** Who tried to change what, at any gateway. */

@@ -70,8 +70,11 @@ function run(draft: Draft, { command, identity, pins }: WriteRequest, admission:
       checkPrecondition(command, row);
       return store(draft, 'tasks', cancelTask(draft, row), 200, policy);
     }
-    case 'act-on-host':
-      return store(draft, 'hosts', actOnHost(requireRecord(draft, 'hosts', command).row, command.action), 200, policy);
+    case 'act-on-host': {
+      const { row } = requireRecord(draft, 'hosts', command);
+      checkPrecondition(command, row);
+      return store(draft, 'hosts', actOnHost(row, command.action), 200, policy);
+    }
     case 'restore':
       return { status: 200, body: { stage: restoreStep(draft, command, admission) } };
     case 'discard-stray':

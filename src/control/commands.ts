@@ -53,7 +53,7 @@ export type Command =
   | ({ op: 'act'; action: MicroVmAction; force?: boolean | undefined } & Target & Precondition)
   | ({ op: 'roll-back'; to?: number | undefined } & Target & Precondition)
   | ({ op: 'cancel-task' } & Target & Precondition)
-  | { op: 'act-on-host'; action: HostAction; name: string }
+  | ({ op: 'act-on-host'; action: HostAction; name: string } & Precondition)
   | ({ op: 'acquire'; ttl: string } & Target)
   | ({ op: 'renew' | 'release'; lease: string } & Target)
   | { op: 'apply'; records: Manifest[]; together: boolean; parts: number }

@@ -16,7 +16,7 @@ export interface Backlog {
 }
 
 /** What this agent knows of the servers outside that models name. */
-export interface RemoteHealth {
+interface RemoteHealth {
   readonly changed: Notifier;
   /** Why a model that is external or a peer's is withdrawn, if it is. */
   troubleOf(model: StoredModel): string | undefined;

@@ -8,7 +8,7 @@ import { readState, userFolder } from '../runtime/files.js';
 
 export const DEV_DNS_PORT = 7053;
 export const DEV_ISSUER_PORT = 7456;
-export const DC_NAMES = ['a', 'b', 'c'];
+const DC_NAMES = ['a', 'b', 'c'];
 
 export function defaultDevDir(): string {
   return join(userFolder('STATE'), 'dev');

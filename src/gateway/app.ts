@@ -10,6 +10,7 @@ import { callLog, type Log } from '../runtime/log.js';
 import { gauge } from '../runtime/metrics.js';
 import { CLUSTER_ISSUER } from '../runtime/pki.js';
 import type { Entrance } from '../serving/entrance.js';
+import { stated } from '../serving/refusals.js';
 import { ApiCall } from './api-call.js';
 import type { BodyDeadlines } from './body-deadlines.js';
 import { Callers, nobody } from './callers.js';
@@ -56,7 +57,7 @@ export function createApp(
   function failure(error: unknown, requestId?: string): Outcome {
     if (error instanceof WeftError) return { status: error.status, body: error.toProblem() };
     log.error({ err: error, requestId }, 'a request failed');
-    return failure(new WeftError('internal', 'something went wrong in the appliance; its log has the cause'));
+    return failure(stated(error));
   }
 
   function turnOf({ user, apiKey }: Identity): Promise<void> {

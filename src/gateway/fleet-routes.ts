@@ -10,7 +10,7 @@ import {
   evictRequestSchema,
   netTestRequestSchema,
   netTestResultSchema,
-  sha256Schema,
+  packageSumSchema,
   storedPackageSchema,
   upgradeRequestSchema,
   upgradeStateSchema,
@@ -28,7 +28,7 @@ const WORK_MS = 20_000;
 const UPLOAD_MS = 3_600_000;
 
 const logsQuerySchema = logsQuery('Keep sending, until the daemon stops.');
-const packageQuerySchema = z.strictObject({ sha256: sha256Schema.describe('Of the body.') });
+const packageQuerySchema = z.strictObject({ sha256: packageSumSchema.describe('Of the body.') });
 
 function hostOf({ services, name: own }: Call, name = own): string {
   return requireRecord(services.view, 'hosts', { name }).id;

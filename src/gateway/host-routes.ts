@@ -18,7 +18,7 @@ import { isP256Key, issueCertificate, keyHashOf } from '../runtime/certificates.
 import { keyOfHostProof } from '../runtime/host-proof.js';
 import { sha256 } from '../runtime/secrets.js';
 import type { Operation, Services } from './operation.js';
-import { readQuerySchema } from './request-input.js';
+import { preconditionOf, readQuerySchema } from './request-input.js';
 
 async function certify({ pki, config }: Services, name: string, publicKey: string, renews: boolean): Promise<Outcome> {
   const certificate = await issueCertificate(
@@ -39,10 +39,11 @@ export function hostRoutes(): Operation[] {
       summary: hostActions[action],
       access: hostKind.access.write,
       body: z.strictObject({}),
+      headers: ['If-Match'],
       answers: { 200: { description: 'The record', schema: recordSchema(hostKind) } },
-      handle: async ({ name, body, write }) => {
+      handle: async ({ name, body, write, incoming }) => {
         await body(z.strictObject({}));
-        return write({ op: 'act-on-host', action, name });
+        return write({ op: 'act-on-host', action, name, ...preconditionOf(incoming) });
       },
     }),
   );

@@ -24,6 +24,16 @@ function headersOf({ access, method, keepsNoAnswer, headers = [] }: Operation): 
   return [...keyed, 'Weft-Min-Revision', 'Weft-Request-Id', ...headers];
 }
 
+const ANSWER_HEADERS = {
+  'Weft-Revision': 'Send the highest that you have seen as Weft-Min-Revision, to read your own writes in any DC.',
+  'Weft-Stale': 'Only from a gateway that has lost the quorum: for how many seconds.',
+  ETag: 'Only with one record. It is for If-Match.',
+};
+
+const answerHeaders = Object.fromEntries(
+  Object.keys(ANSWER_HEADERS).map((name) => [name, { $ref: `#/components/headers/${name}` }]),
+);
+
 function describeOperation(operation: Operation): RouteConfig {
   const { id, tag, method, path, summary, access, query, body, upload } = operation;
   const parameters = [...path.matchAll(/\{(\w+)\}/g)].map(([, name]) => [name, nameSchema]);
@@ -36,7 +46,7 @@ function describeOperation(operation: Operation): RouteConfig {
         ...(schema && { 'application/json': { schema } }),
         ...(stream && { [stream]: { schema: z.string() } }),
       };
-      return [status, { description, content: schema || stream ? content : undefined }];
+      return [status, { description, headers: answerHeaders, content: schema || stream ? content : undefined }];
     });
   return {
     operationId: id,
@@ -68,10 +78,11 @@ export function describeApi(operations: readonly Operation[]): object {
     scheme: 'bearer',
     bearerFormat: 'JWT',
   });
+  for (const [name, description] of Object.entries(ANSWER_HEADERS))
+    app.openAPIRegistry.registerComponent('headers', name, { description, schema: { type: 'string' } });
   for (const route of [...operations.map(describeOperation), ...invocationRoutes(), ...openAiRoutes()])
     app.openAPIRegistry.registerPath(route);
-  const description =
-    'Answers carry Weft-Request-Id; Weft-Revision; Weft-Stale, in seconds, when the view has lost the quorum; and an ETag when they hold one record.';
+  const description = 'Every answer carries Weft-Request-Id, which names the call in logs, events and the audit log.';
   return app.getOpenAPI31Document({
     openapi: '3.1.0',
     info: { title: 'Weft', version: 'v1', description, license: { name: 'Apache-2.0' } },

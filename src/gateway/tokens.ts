@@ -31,7 +31,7 @@ const KEY_LENGTH = 32;
 const MOST_CACHED_BYTES = 16 * 2 ** 20;
 
 /** A subject that is a DNS label is its own user name. Others, such as dex's, get one made from a hash. */
-export function userName(issuer: string, subject: string): string {
+function userName(issuer: string, subject: string): string {
   const plain = issuer !== CLUSTER_ISSUER && DNS_LABEL.test(subject) && !HASHED_USER_NAME.test(subject);
   return plain ? subject : `u-${sha256(JSON.stringify([issuer, subject])).slice(0, 20)}`;
 }

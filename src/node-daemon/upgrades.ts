@@ -6,7 +6,7 @@ import { mkdir, readdir, readFile, realpath, rename, rm, statfs } from 'node:fs/
 import { join } from 'node:path';
 import { z } from 'zod';
 import { messageOf, WeftError } from '../resources/errors.js';
-import { releaseSchema, upgradeStateSchema } from '../resources/fleet.js';
+import { hostReleaseSchema, upgradeStateSchema } from '../resources/fleet.js';
 import { GiB } from '../resources/quantity.js';
 import { readState, syncPath, writeHashed, writeState } from '../runtime/files.js';
 import { hostPackage, releaseOf } from '../runtime/host-package.js';
@@ -16,7 +16,7 @@ const MOST_BYTES = 2 * GiB;
 const STEP_MS = 120_000;
 
 /** The launcher may be of any earlier release, so this shape and its format number never change. */
-const stateSchema = upgradeStateSchema.extend({ installed: releaseSchema, timeoutMs: z.int().optional() });
+const stateSchema = upgradeStateSchema.extend({ installed: hostReleaseSchema, timeoutMs: z.int().optional() });
 type State = z.output<typeof stateSchema>;
 
 /** Guests, and perhaps an appliance, share the disk. */
@@ -34,7 +34,7 @@ async function unpack(archive: string, into: string): Promise<string> {
     throw new Error(`it has no ${hostPackage.folder}/${hostPackage.checksums}`);
   await runProgram(['sha256sum', '--check', '--quiet', hostPackage.checksums], { ...options, cwd: home });
   const version = await runProgram([join(home, 'bin/weft'), '--version'], { ...options, timeoutMs: 30_000 });
-  const release = releaseSchema.safeParse(
+  const release = hostReleaseSchema.safeParse(
     releaseOf(version.trim(), await readFile(join(home, hostPackage.checksums), 'utf8')),
   );
   if (!release.success) throw new Error('its "weft --version" prints no version');

@@ -3,7 +3,7 @@ import { posix } from 'node:path';
 import { text } from 'node:stream/consumers';
 import { z } from 'zod';
 import { WeftError } from '../resources/errors.js';
-import { withDeadline } from './deadline.js';
+import { withDeadline } from '../runtime/deadline.js';
 import { compressionOf, type Extent, type PackedImage, readExtent } from './layer-reader.js';
 import { candidatesIn, findManifest, MAX_DOCUMENT_BYTES, MAX_LAYERS, parseConfig, parseDocument } from './manifests.js';
 import { badImage } from './messages.js';

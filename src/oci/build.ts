@@ -3,13 +3,14 @@ import { chmod, open } from 'node:fs/promises';
 import { join } from 'node:path';
 import { WeftError } from '../resources/errors.js';
 import type { ImageConfig, ImageSource, RegistryAccess } from '../resources/image-source.js';
+import { roundSize } from '../resources/quantity.js';
+import { unlessAborted, withDeadline } from '../runtime/deadline.js';
 import { syncPath } from '../runtime/files.js';
 import type { Outbound } from '../runtime/outbound.js';
 import { openArchive } from './archive.js';
-import { unlessAborted, withDeadline } from './deadline.js';
 import { type FlattenOptions, flatten } from './flatten.js';
 import type { PackedImage } from './layer-reader.js';
-import { badImage, roughSize, tooLarge } from './messages.js';
+import { badImage, tooLarge } from './messages.js';
 import { pullImage } from './registry.js';
 
 const BUILD_MS = 2 * 3_600_000;
@@ -71,7 +72,7 @@ async function fetchArchive(options: BuildOptions): Promise<PackedImage> {
       if (received > total) throw mismatch;
       hash.update(next.value);
       await output.writeFile(next.value);
-      options.onProgress(`pulling ${roughSize(received)} of ${roughSize(total)}`);
+      options.onProgress(`pulling ${roundSize(received)} of ${roundSize(total)}`);
     }
   } finally {
     done.abort();

@@ -3,13 +3,12 @@ import { resolve } from 'node:path';
 import { isDeepStrictEqual } from 'node:util';
 import { codeOf, WeftError } from '../resources/errors.js';
 import type { ImageConfig, ImageSource, RegistryAccess } from '../resources/image-source.js';
-import { MiB } from '../resources/quantity.js';
+import { MiB, roundSize } from '../resources/quantity.js';
 import { Outbound } from '../runtime/outbound.js';
+import { SharedBuild } from '../runtime/shared-build.js';
 import { Notifier } from '../runtime/waiting.js';
 import { buildDisk } from './build.js';
 import { DiskStore } from './disk-store.js';
-import { roughSize } from './messages.js';
-import { SharedBuild } from './shared-build.js';
 
 /** One project's slow registry must not hold up the others. */
 const MAX_BUILDS = { all: 8, project: 2 };
@@ -196,7 +195,7 @@ export class ImageCache {
       if (free >= needed) return;
       // An image that cannot fit anyway must not empty the cache.
       if (free + this.#store.bytes >= needed && (await this.#evictOne())) continue;
-      const why = `it needs ${roughSize(needed)} free, and has ${roughSize(free)}`;
+      const why = `it needs ${roundSize(needed)} free, and has ${roundSize(free)}`;
       throw new WeftError('environment', `this host has no room for the image: ${why}. Ask an admin to free some`);
     }
   }

@@ -5,7 +5,7 @@ import { pipeline } from 'node:stream/promises';
 import { createGunzip } from 'node:zlib';
 import { codeOf } from '../resources/errors.js';
 import type { ImageConfig } from '../resources/image-source.js';
-import { startChild } from './child.js';
+import { startChild } from '../runtime/child.js';
 import { damaged } from './tar-reader.js';
 
 const CHUNK_BYTES = 256 * 1024;

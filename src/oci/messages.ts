@@ -1,11 +1,5 @@
 import { WeftError } from '../resources/errors.js';
-import { GiB, MiB } from '../resources/quantity.js';
-
-/** Rounded, unlike `formatSize`. */
-export function roughSize(bytes: number): string {
-  if (bytes >= 10 * GiB) return `${Math.round(bytes / GiB)}Gi`;
-  return bytes >= MiB ? `${Math.round(bytes / MiB)}Mi` : `${Math.ceil(bytes / 1024)}Ki`;
-}
+import { roundSize } from '../resources/quantity.js';
 
 /** Someone else's text, made fit to stand inside a message. */
 export function tame(text: string): string {
@@ -19,6 +13,6 @@ export function badImage(why: string): WeftError {
 
 export function tooLarge(maxBytes: number): WeftError {
   return badImage(
-    `it is larger than this host's limit of ${roughSize(maxBytes)}. Use a smaller image, or ask an admin`,
+    `it is larger than this host's limit of ${roundSize(maxBytes)}. Use a smaller image, or ask an admin`,
   );
 }

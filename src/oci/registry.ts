@@ -4,8 +4,9 @@ import { join } from 'node:path';
 import { WeftError } from '../resources/errors.js';
 import type { RegistryReference } from '../resources/image-reference.js';
 import type { RegistryAccess } from '../resources/image-source.js';
+import { roundSize } from '../resources/quantity.js';
+import { withDeadline } from '../runtime/deadline.js';
 import { Outbound } from '../runtime/outbound.js';
-import { withDeadline } from './deadline.js';
 import type { PackedImage } from './layer-reader.js';
 import {
   bareManifest,
@@ -17,7 +18,7 @@ import {
   parseConfig,
   parseManifest,
 } from './manifests.js';
-import { badImage, roughSize, tooLarge } from './messages.js';
+import { badImage, tooLarge } from './messages.js';
 import { type Skopeo, type SkopeoOptions, withSkopeo } from './skopeo.js';
 
 const RESOLVE_MS = 30_000;
@@ -86,7 +87,7 @@ export function pullImage(options: PullOptions): Promise<PackedImage> {
     skopeo.relay.onBytes = (count, isBlob) => {
       received += count;
       if (received > mostBytes) throw badImage('the registry sends more than its manifest says');
-      if (isBlob) onProgress(`pulling ${roughSize(Math.min(received, total))} of ${roughSize(total)}`);
+      if (isBlob) onProgress(`pulling ${roundSize(Math.min(received, total))} of ${roundSize(total)}`);
     };
     const dir = join(home, 'blobs');
     await skopeo.copy(skopeo.relay.offer(bareManifest(manifest)), dir);

@@ -3,8 +3,8 @@ import { join } from 'node:path';
 import { WeftError } from '../resources/errors.js';
 import type { RegistryReference } from '../resources/image-reference.js';
 import type { RegistryAccess } from '../resources/image-source.js';
+import { startChild } from '../runtime/child.js';
 import type { Outbound } from '../runtime/outbound.js';
-import { startChild } from './child.js';
 import { badImage, tame } from './messages.js';
 import { Relay } from './relay.js';
 

@@ -1,7 +1,7 @@
 import { mkdtemp, rmdir } from 'node:fs/promises';
 import { WeftError } from '../resources/errors.js';
-import { type Child, startChild } from './child.js';
-import { unlessAborted } from './deadline.js';
+import { type Child, startChild } from '../runtime/child.js';
+import { unlessAborted } from '../runtime/deadline.js';
 import type { Attributes } from './layer-entry.js';
 import { tame } from './messages.js';
 import { END_OF_TAR } from './tar-headers.js';

@@ -1,5 +1,5 @@
 /** Every error code, with its HTTP status. Codes are public and never change their meaning. */
-export const errorStatuses = {
+const errorStatuses = {
   bad_request: 400,
   invalid_json: 400,
   unauthenticated: 401,

@@ -49,15 +49,15 @@ export const netTestResultSchema = z.object({
 });
 export type NetTestResult = z.output<typeof netTestResultSchema>;
 
-export const sha256Schema = z
+export const packageSumSchema = z
   .string()
   .toLowerCase()
   .regex(/^[0-9a-f]{64}$/, 'must be a SHA-256, in 64 hex digits');
 
 /** It names a folder on the host. */
-export const releaseSchema = lineSchema(80).regex(/^\d[\w.+-]*$/, 'must be a release, such as 1.2.0+3f9c0a7b');
+export const hostReleaseSchema = lineSchema(80).regex(/^\d[\w.+-]*$/, 'must be a release, such as 1.2.0+3f9c0a7b');
 
-export const storedPackageSchema = z.object({ release: releaseSchema });
+export const storedPackageSchema = z.object({ release: hostReleaseSchema });
 
 export const upgradeTimeSchema = duration('5s', '10m');
 
@@ -66,9 +66,9 @@ export const upgradeRequestSchema = storedPackageSchema.strict().extend({
 });
 
 export const upgradeStateSchema = z.object({
-  current: releaseSchema,
-  previous: releaseSchema.optional().describe('It is still on the host.'),
-  trial: releaseSchema.optional().describe('The release that is being tried.'),
+  current: hostReleaseSchema,
+  previous: hostReleaseSchema.optional().describe('It is still on the host.'),
+  trial: hostReleaseSchema.optional().describe('The release that is being tried.'),
   failure: z.string().max(2000).optional().describe('Why the latest trial was given up, if it was.'),
 });
 export type UpgradeState = z.output<typeof upgradeStateSchema>;

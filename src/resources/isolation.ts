@@ -36,7 +36,7 @@ export const networkConfigSchema = z.strictObject({
 export type NetworkConfig = z.output<typeof networkConfigSchema>;
 
 /** The most process ids that Linux has. A QEMU's user id is `firstUid` plus its process id. */
-export const UID_COUNT = 2 ** 22;
+const UID_COUNT = 2 ** 22;
 
 export const confinementConfigSchema = z.strictObject({
   required: z.boolean().default(true),

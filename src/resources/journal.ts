@@ -16,9 +16,9 @@ const knownAsSchema = z
   .optional()
   .describe('For a user whose name is a hash: their verified email address, or cluster-token/NAME.');
 
-export const eventKinds = ['Cluster', ...Object.values(kinds).map(({ name }) => name)];
+const eventKinds = ['Cluster', ...Object.values(kinds).map(({ name }) => name)];
 
-export const eventSchema = z
+const eventSchema = z
   .object({
     id: z.string().describe('The same in every DC. Give it as Last-Event-ID to resume a watch.'),
     time: z.iso.datetime().describe("On the leader's clock."),

@@ -30,7 +30,8 @@ export function formatSize(bytes: number): string {
 
 /** For people: to the nearest Ki, or Mi. */
 export function roundSize(bytes: number): string {
-  return bytes < 10 * MiB ? `${Math.round(bytes / 1024)}Ki` : `${Math.round(bytes / MiB)}Mi`;
+  if (bytes >= 10 * GiB) return `${Math.round(bytes / GiB)}Gi`;
+  return bytes >= MiB ? `${Math.round(bytes / MiB)}Mi` : `${Math.ceil(bytes / 1024)}Ki`;
 }
 
 const DURATION_UNITS: Record<string, number> = { ms: 1, s: 1000, m: 60_000, h: 3_600_000, d: 86_400_000 };

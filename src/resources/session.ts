@@ -7,14 +7,14 @@ export const terminalSizeSchema = z.strictObject({
   rows: z.int().min(0).max(65535),
   columns: z.int().min(0).max(65535),
 });
-export type TerminalSize = z.output<typeof terminalSizeSchema>;
+type TerminalSize = z.output<typeof terminalSizeSchema>;
 
 export const userSchema = lineSchema(128).regex(/^[^:]+(:[^:]+)?$/, 'must be USER or USER:GROUP, by name or by number');
 export const workdirSchema = z.union([z.literal('/'), guestPathSchema], {
   error: 'must be an absolute path such as /app',
 });
 
-export const commandSchema = z
+const commandSchema = z
   .array(guestTextSchema)
   .min(1)
   .max(1024)

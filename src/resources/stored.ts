@@ -30,7 +30,7 @@ export interface Claim {
 }
 
 /** What is kept of a guest that a host holds and no microVM names. It stays as it is until an operator discards it. */
-export interface Stray extends Pick<Assignment, 'config' | 'stopGraceMs'> {
+interface Stray extends Pick<Assignment, 'config' | 'stopGraceMs'> {
   /** Absent if its host has nothing but a disk. */
   project?: string | undefined;
   name?: string | undefined;
@@ -75,7 +75,7 @@ interface Waiting {
 }
 
 /** The record that a microVM runs for, in the same project, and what that adds to each launch. */
-export interface Owner {
+interface Owner {
   kind: 'Function' | 'Task' | 'Model';
   name: string;
   uid: string;
@@ -131,7 +131,7 @@ export interface Sealed {
 }
 
 /** The first answer to a request that had an idempotency key. */
-export interface StoredReply {
+interface StoredReply {
   user: string;
   requestHash: string;
   expiresAt: number;

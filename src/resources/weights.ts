@@ -44,7 +44,7 @@ const downloadUrl = z
     return !url?.username && !url?.password;
   }, 'must not hold a user or a password: give a token');
 
-export const secretKeySchema = z.strictObject({
+const secretKeySchema = z.strictObject({
   name: nameSchema.describe('A Secret of the same project.'),
   key: keySchema,
 });
@@ -64,7 +64,7 @@ const fieldsOf = {
   volume: ['path'],
 };
 
-export const weightSourceSchema = z
+const weightSourceSchema = z
   .strictObject({
     url: downloadFields.url.optional().describe('One file. It needs sha256.'),
     sha256: downloadFields.sha256.optional(),

@@ -5,7 +5,7 @@ import {
   cacheItemSchema,
   netTestRequestSchema,
   netTestResultSchema,
-  sha256Schema,
+  packageSumSchema,
   storedPackageSchema,
   upgradeStateSchema,
 } from '../resources/fleet.js';
@@ -20,7 +20,7 @@ const evictSchema = z.object({ ids: z.array(cacheIdSchema), unused: z.boolean() 
 const doorSchema = z.object({ address: z.ipv4(), port: portSchema, token: z.string().length(20) });
 const { seconds, maxMbps } = netTestRequestSchema.shape;
 const runSchema = z.object({ door: doorSchema, seconds, maxMbps });
-const partSchema = z.object({ sha256: sha256Schema.optional(), data: bytes });
+const partSchema = z.object({ sha256: packageSumSchema.optional(), data: bytes });
 const upgradeSchema = storedPackageSchema.extend({ timeoutMs: z.int() });
 
 export type ReadLogRequest = z.output<typeof logSchema>;

@@ -16,7 +16,7 @@ export async function* asChunks(pieces: AsyncIterable<Uint8Array>): AsyncGenerat
 }
 
 /** A refusal that trying again will not mend is FAILED_PRECONDITION. */
-export function statusOf(error: unknown): { code: status; details: string } {
+function statusOf(error: unknown): { code: status; details: string } {
   const lasting = error instanceof WeftError && error.status < 500;
   return { code: lasting ? status.FAILED_PRECONDITION : status.UNAVAILABLE, details: messageOf(error) };
 }

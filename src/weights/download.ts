@@ -1,6 +1,6 @@
-import { withDeadline } from '../oci/deadline.js';
 import { WeftError } from '../resources/errors.js';
 import { GiB, MiB } from '../resources/quantity.js';
+import { withDeadline } from '../runtime/deadline.js';
 import { pause } from '../runtime/waiting.js';
 import { drop, extentOf, type FileServer, nameOf, Throttled } from './file-server.js';
 

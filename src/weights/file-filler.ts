@@ -1,8 +1,8 @@
 import { createHash, type Hash } from 'node:crypto';
 import { type FileHandle, open } from 'node:fs/promises';
-import { unlessAborted } from '../oci/deadline.js';
 import { quote, WeftError } from '../resources/errors.js';
 import type { WeightDownload } from '../resources/weights.js';
+import { unlessAborted } from '../runtime/deadline.js';
 import { download } from './download.js';
 import { type FileServer, nameOf } from './file-server.js';
 import { appendTo, type DiskFile, readFile, type WeightDisk } from './weight-disk.js';

@@ -3,14 +3,14 @@ import { existsSync, renameSync } from 'node:fs';
 import { mkdir, open, readdir, rm, statfs } from 'node:fs/promises';
 import { join, resolve } from 'node:path';
 import { isDeepStrictEqual } from 'node:util';
-import { unlessAborted } from '../oci/deadline.js';
 import { type Cached, SPARE_BYTES } from '../oci/image-cache.js';
-import { roughSize } from '../oci/messages.js';
-import { SharedBuild, type Waiter } from '../oci/shared-build.js';
 import { codeOf, WeftError } from '../resources/errors.js';
 import { MOST_REPORTED_SETS, weightsKeySchema } from '../resources/guest.js';
+import { roundSize } from '../resources/quantity.js';
 import { totalBytes, type WeightDownload } from '../resources/weights.js';
+import { unlessAborted } from '../runtime/deadline.js';
 import type { Outbound } from '../runtime/outbound.js';
+import { SharedBuild, type Waiter } from '../runtime/shared-build.js';
 import type { DiskTools } from './blank-disk.js';
 import { probe } from './download.js';
 import { FileFiller, isSameFile } from './file-filler.js';
@@ -206,7 +206,7 @@ export class WeightCache {
     let saving = false;
     const ticks = setInterval(() => {
       const percent = Math.floor((100 * (disk.bytes - disk.missingBytes)) / (disk.bytes || 1));
-      onProgress(`fetching weights: ${percent}% of ${roughSize(disk.bytes)}`);
+      onProgress(`fetching weights: ${percent}% of ${roundSize(disk.bytes)}`);
       if (saving || savedAt === disk.missingBytes) return;
       [saving, savedAt] = [true, disk.missingBytes];
       disk.save().then(
@@ -304,9 +304,9 @@ export class WeightCache {
       if (!victim || overCache > inCache || overDisk > onDisk) {
         const why =
           overCache > inCache
-            ? `its weights.cache of ${roughSize(maxBytes)} is too small beside what is in use`
+            ? `its weights.cache of ${roundSize(maxBytes)} is too small beside what is in use`
             : 'its disk is too full';
-        throw new WeftError('environment', `this host has no room for ${roughSize(totalBytes(need.files))}: ${why}`);
+        throw new WeftError('environment', `this host has no room for ${roundSize(totalBytes(need.files))}: ${why}`);
       }
       if (!mayEvict) return;
       await this.#remove(victim);

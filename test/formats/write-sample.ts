@@ -97,8 +97,16 @@ it(`writes the sample of ${version}`, async () => {
   await stopAllGuests(nodeDir, () => {});
 
   mkdirSync(out);
-  // boot/ and log/ are made anew, and name the machine that wrote them.
-  const pack = ['--sparse', '--owner=0', '--group=0', '--exclude=./boot', '--exclude=./log', '-C', nodeDir, '.'];
+  // A daemon makes these anew.
+  const pack = [
+    '--sparse',
+    '--owner=0',
+    '--group=0',
+    ...['boot', 'jailer', 'log'].map((name) => `--exclude=./${name}`),
+    '-C',
+    nodeDir,
+    '.',
+  ];
   await runProgram(['tar', '-czf', join(out, 'node.tar.gz'), ...pack]);
   copyFileSync(join(home, 'cluster.backup'), join(out, 'cluster.backup'));
   copyFileSync(join(appliance.dir, 'keys.json'), join(out, 'cluster-keys.json'));

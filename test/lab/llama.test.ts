@@ -124,7 +124,7 @@ describe('llama-server', () => {
       [chatted, streamed, completed, embedded].reduce((total, { usage }) => total + (usage[field] ?? 0), 0);
     const tokens = { promptTokens: sum('prompt_tokens'), completionTokens: sum('completion_tokens'), estimated: 0 };
     const key = 'api-key/default/counted';
-    await expect.poll(async () => (await dev.client.usage('default', { key })).total).toMatchObject(tokens);
+    await expect.poll(async () => (await dev.client.usage({ project: 'default', key })).total).toMatchObject(tokens);
     expect((await user.json('usage', '--key', key)).items).toMatchObject([{ key, model: 'tiny', ...tokens }]);
   });
 
@@ -136,7 +136,7 @@ describe('llama-server', () => {
     const finished = [...log.matchAll(/(?<!prompt) eval time = .*? (\d+) tokens/g)].map(([, tokens]) => Number(tokens));
     expect(finished).toContain(question.max_tokens);
     expect(Math.max(...finished)).toBeLessThanOrEqual(LONGEST_WHOLE_ANSWER);
-    await expect.poll(async () => (await dev.client.usage('default')).total.aborted).toBe(1);
+    await expect.poll(async () => (await dev.client.usage({ project: 'default' })).total.aborted).toBe(1);
   });
 
   it('has its weights read-only', async () => {

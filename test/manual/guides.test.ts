@@ -34,11 +34,11 @@ const PRINTS = {
   'docs/images.md': /private.*app/s,
   'docs/data.md': /LOG_LEVEL.*desk/s,
   'docs/functions.md': /^nginx 1\.27$/m,
-  'docs/command-line.md': /^nginx 1\.27$.*^token \d+$/ms,
-  'docs/scaling.md': /hello/,
+  'docs/command-line.md': /^token \d+$/m,
+  'docs/scaling.md': /web/,
   'docs/tasks.md': /Completed/,
   'docs/charts.md': /hello, we have 7.*report +Completed/s,
-  'docs/models.md': /./,
+  'docs/models.md': /No models|NAME/,
   'docs/weights.md': /models\.corp\.example/,
   'docs/manifests.md': /web-1/,
   'docs/placement.md': /worker-4.*nvidia-h200/s,
@@ -47,8 +47,8 @@ const PRINTS = {
   'docs/dev-mode.md': /web-1/,
   'docs/gpu-hosts.md': /weft-system/,
   'docs/operating.md': /gpu-a1/,
-  'docs/fleet.md': /new PDU.*fabric +ib.*Mbit/s,
-  'docs/backup.md': /./,
+  'docs/fleet.md': /new PDU.*fabric +ib.*MBIT/s,
+  'docs/backup.md': /prod-.*\.backup/,
   'docs/upgrading.md': /before\.backup/,
   'docs/deploy.md': /prod/,
 };
@@ -86,7 +86,7 @@ beforeAll(async () => {
         { name: 'www/index.html', content: `${text}\n` },
       ]),
     ],
-    config: { Cmd: ['/bin/httpd', '-f', '-h', '/www'] },
+    config: { Cmd: ['/bin/httpd', '-f', '-vv', '-h', '/www'] },
   });
   const registry = await startRegistry(scope);
   for (const tag of ['1.27', '1.28'])

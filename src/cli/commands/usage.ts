@@ -31,7 +31,7 @@ export async function usage(options: Globals & UsageFilters & { allProjects?: bo
   const { client, project } = await openContext(options);
   const by = parseGroups(options.by ?? (options.allProjects ? 'project,key,model' : 'key,model'));
   const asked = { ...options, by };
-  const report = await (options.allProjects ? client.clusterUsage(asked) : client.usage(project, asked));
+  const report = await client.usage({ ...asked, project: options.allProjects ? undefined : project });
   print(options.output, report, () => {
     const time = `from ${report.since} to ${report.until}`;
     const hint = options.model ? " --model takes a model's name, not an alias." : '';

@@ -1,6 +1,6 @@
 import { type Command, InvalidArgumentError, Option } from 'commander';
 import { z } from 'zod';
-import { cacheIdSchema, netTestLimits, sha256Schema, upgradeTimeSchema } from '../../resources/fleet.js';
+import { cacheIdSchema, netTestLimits, packageSumSchema, upgradeTimeSchema } from '../../resources/fleet.js';
 import { hostActions } from '../../resources/host.js';
 import { HOST_BUILD } from '../../resources/image.js';
 import { duration } from '../../resources/quantity.js';
@@ -86,7 +86,7 @@ function addUpgrades(host: Command): void {
   )
     .description("Upgrade hosts' daemons one at a time, while their guests run on. A host that fails goes back")
     .requiredOption('--package <path>', 'weft-host.tar.gz from "weft appliance build", or its folder', nonEmpty)
-    .option('--sha256 <hex>', 'its checksum (default: from the SHA256SUMS beside it)', parsedBy(sha256Schema))
+    .option('--sha256 <hex>', 'its checksum (default: from the SHA256SUMS beside it)', parsedBy(packageSumSchema))
     .action(lazily(async () => (await upgrades()).upgrade));
   overHosts(withExamples(host.command('rollback'), 'weft host rollback gpu-a1 gpu-a2'))
     .description('Take hosts back to the release that they had before')

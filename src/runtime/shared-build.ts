@@ -1,5 +1,5 @@
-import { Notifier } from '../runtime/waiting.js';
 import { unlessAborted } from './deadline.js';
+import { Notifier } from './waiting.js';
 
 export interface Waiter {
   onProgress(text: string): void;
