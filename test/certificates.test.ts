@@ -109,9 +109,7 @@ describe("hosts' certificates, behind a gateway whose own has expired", () => {
 
   it('are renewed for the pinned key alone, and not for a removed host', async () => {
     const { key, cert } = await joinHost(appliance, 'one');
-    const other = await joinHost(appliance, 'two', {});
-    // It did not say that it renews.
-    expect((expiryOf(other.cert) - Date.now()) / DAY_MS).toBeCloseTo(3650, 1);
+    const other = await joinHost(appliance, 'two');
     expect((expiryOf(cert) - Date.now()) / DAY_MS).toBeCloseTo(90, 1);
     const proof = await signHostProof('one', key);
     const { status, body } = await renew('one', proof);

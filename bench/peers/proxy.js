@@ -88,7 +88,7 @@ async function startFunction(stage, { client, ca, dcs: [{ origin }] }) {
     dispatcher,
     method: 'POST',
     headers: { authorization: `Bearer ${token}`, 'content-type': 'application/json' },
-    body: JSON.stringify({ publicKey: publicKeyOf(key), renews: true }),
+    body: JSON.stringify({ publicKey: publicKeyOf(key) }),
   });
   const tls = { ca, key, cert: (await joined.body.json()).certificate };
   const settings = stage.write('host.json', JSON.stringify({ address: stage.address(), origin, tls, answer: ANSWER }));

@@ -86,7 +86,7 @@ static bool passes(const Probe *probe) {
   char head[13] = {0};
   long deadline = now_ms() + probe->timeout_ms;
   if (probe->args.count > 0) return command_passes(probe, deadline);
-  struct pollfd answer = {connect_to(probe->port), POLLIN};
+  struct pollfd answer = {connect_to(probe->port), POLLIN, 0};
   bool fine = answer.fd >= 0;
   if (fine && *probe->request) {
     ssize_t count = write(answer.fd, probe->request, strlen(probe->request));

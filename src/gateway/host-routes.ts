@@ -20,11 +20,11 @@ import { sha256 } from '../runtime/secrets.js';
 import type { Operation, Services } from './operation.js';
 import { preconditionOf, readQuerySchema } from './request-input.js';
 
-async function certify({ pki, config }: Services, name: string, publicKey: string, renews: boolean): Promise<Outcome> {
+async function certify({ pki, config }: Services, name: string, publicKey: string): Promise<Outcome> {
   const certificate = await issueCertificate(
     pki.hostsCa,
     { name, altNames: [hostCertificateName(name)], publicKey },
-    renews ? parseDuration(config.certificateLifetime) : undefined,
+    parseDuration(config.certificateLifetime),
   );
   return { status: 200, body: { certificate } };
 }
@@ -87,10 +87,10 @@ export function hostRoutes(): Operation[] {
       body: joinRequestSchema,
       answers: { 200: { description: 'Joined', schema: joinAnswerSchema } },
       handle: async ({ name, token, services, body, write }) => {
-        const { publicKey, renews = false } = await body(joinRequestSchema);
+        const { publicKey } = await body(joinRequestSchema);
         if (!isP256Key(publicKey)) throw invalidField('publicKey', 'must be a P-256 public key in PEM');
         const outcome = await write({ op: 'join', name, tokenHash: sha256(token), keyHash: keyHashOf(publicKey) });
-        return outcome.status === 200 ? certify(services, name, publicKey, renews) : outcome;
+        return outcome.status === 200 ? certify(services, name, publicKey) : outcome;
       },
     },
     {
@@ -105,7 +105,7 @@ export function hostRoutes(): Operation[] {
       answers: { 200: { description: 'The new certificate', schema: joinAnswerSchema } },
       handle: async ({ name, token, services, body }) => {
         await body(z.strictObject({}));
-        return certify(services, name, await keyOfHostProof(name, token), true);
+        return certify(services, name, await keyOfHostProof(name, token));
       },
     },
   ];

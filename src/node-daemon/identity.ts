@@ -2,7 +2,7 @@ import { join } from 'node:path';
 import { z } from 'zod';
 import { type ClientOptions, type Request, Transport } from '../client/transport.js';
 import type { NodeConfig } from '../resources/config.js';
-import { codeOf, WeftError } from '../resources/errors.js';
+import { WeftError } from '../resources/errors.js';
 import type { JoinAnswer } from '../resources/messages.js';
 import { type Credential, createKey, publicKeyOf } from '../runtime/certificates.js';
 import { readRequired, readState, writeState } from '../runtime/files.js';
@@ -40,13 +40,10 @@ export async function joinCluster(
     );
   const { key } = await loadIdentity(dir, name);
   const token = (await readRequired(joinTokenFile, 'the join token')).trim();
-  const ask = (renews?: true): Promise<string> =>
-    askForCertificate(
-      { ...connection, token },
-      { path: `/api/v1/hosts/${name}/join`, body: { publicKey: publicKeyOf(key), renews }, signal },
-    );
-  // An older appliance refuses a field that it does not know.
-  const cert = await ask(true).catch((error) => (codeOf(error) === 'invalid' ? ask() : Promise.reject(error)));
+  const cert = await askForCertificate(
+    { ...connection, token },
+    { path: `/api/v1/hosts/${name}/join`, body: { publicKey: publicKeyOf(key) }, signal },
+  );
   await saveIdentity(dir, name, { key, cert });
   return { key, cert };
 }

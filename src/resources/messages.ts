@@ -67,7 +67,6 @@ export type JoinToken = z.output<typeof joinTokenSchema>;
 
 export const joinRequestSchema = z.strictObject({
   publicKey: z.string().max(1000).describe("The host's P-256 public key, in PEM."),
-  renews: z.boolean().optional().describe('Whether the host renews its certificate. If not, that lasts ten years.'),
 });
 
 export const joinAnswerSchema = z.object({ certificate: z.string().describe("The host's certificate, in PEM.") });

@@ -6,13 +6,13 @@ import { pollUntil } from '../../src/runtime/waiting.js';
 import { startAppliance } from './appliance.js';
 import { testScope } from './scope.js';
 
-export async function joinHost({ client, call }, name, claims = { renews: true }, record = {}) {
+export async function joinHost({ client, call }, name, record = {}) {
   await client.hosts.put(name, { spec: { az: 'a' }, ...record });
   const { token } = await client.hosts.createJoinToken(name);
   const key = createKey();
   const { body } = await call('POST', `/hosts/${name}/join`, {
     token,
-    body: { publicKey: publicKeyOf(key), ...claims },
+    body: { publicKey: publicKeyOf(key) },
   });
   return { key, cert: body.certificate };
 }
@@ -118,7 +118,7 @@ export function connectHost(scope, { address, config, ca, dc = 'a' }, credential
 }
 
 export async function addHost(scope, appliance, name, inventory?, record?) {
-  const credential = await joinHost(appliance, name, undefined, record);
+  const credential = await joinHost(appliance, name, record);
   const host = connectHost(scope, appliance, credential, inventory);
   const ready = async () => (await appliance.client.hosts.get(name)).status.phase === 'Ready';
   if (!(await pollUntil(ready, 30_000))) throw host.error ?? new Error('the host did not become ready');

@@ -121,7 +121,7 @@ export async function addServingHost(scope, appliance, name, boot, options = {})
   const key = createKey();
   const { body } = await call('POST', `/hosts/${name}/join`, {
     token,
-    body: { publicKey: publicKeyOf(key), renews: true },
+    body: { publicKey: publicKeyOf(key) },
   });
   const tls = { ca, key, cert: body.certificate };
 
