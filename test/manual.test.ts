@@ -89,7 +89,7 @@ describe('the YAML in the manual', () => {
   const inSpec = (record) => (part) =>
     manifestSchema.safeParse({ ...record, spec: { ...record.spec, ...(part.spec ?? part) } });
   const readings = [
-    ...[manifestSchema, agentConfigSchema, clientConfigSchema].map((schema) => (all) => schema.safeParse(all)),
+    ...[agentConfigSchema, clientConfigSchema].map((schema) => (all) => schema.safeParse(all)),
     (part) => clusterFileSchema.safeParse({ ...cluster, ...(Array.isArray(part) ? { dcs: part } : part) }),
     (part) => nodeConfigSchema.safeParse({ ...node, ...part }),
     ...[microvm, fn, model].map(inSpec),
@@ -97,9 +97,9 @@ describe('the YAML in the manual', () => {
 
   it('is a valid record or config file, or a part of one', () => {
     const isForDex = (document) => 'staticClients' in document;
-    const invalid = documents.filter(
-      ([, document]) => !isForDex(document) && !readings.some((read) => read(document).success),
-    );
+    const isValid = (document) =>
+      'kind' in document ? manifestSchema.safeParse(document).success : readings.some((read) => read(document).success);
+    const invalid = documents.filter(([, document]) => !isForDex(document) && !isValid(document));
     expect(documents.length).toBeGreaterThan(20);
     expect(invalid).toEqual([]);
   });

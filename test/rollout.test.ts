@@ -12,19 +12,7 @@ import { WeftError } from '../src/resources/errors.js';
 import { readBundle } from '../src/runtime/bundle.js';
 import { sha256 } from '../src/runtime/secrets.js';
 import { tempDir, testScope } from './support/scope.js';
-
-function imageIn(home, version) {
-  const dir = join(home, version);
-  mkdirSync(dir, { recursive: true });
-  for (const part of bootParts) writeFileSync(join(dir, imageFiles[part]), part + version);
-  const image = {
-    version,
-    node: '24',
-    sha256: Object.fromEntries(bootParts.map((part) => [part, sha256(part + version)])),
-  };
-  writeFileSync(join(dir, imageFiles.description), JSON.stringify({ format: 1, ...image }));
-  return { ...image, dir };
-}
+import { imageIn } from './support/small-image.js';
 
 describe('what a host does about its appliance', () => {
   const running = { wanted: true, ended: false, ageMs: 1000, health: 'ready', silentMs: 0 };

@@ -111,9 +111,9 @@ describe('weft dev --dcs 3', () => {
     await watch;
   });
 
-  it("loses and doubles no increment of the Python example when the leader's DC is killed", async () => {
+  it("loses and doubles no increment of the Python example as each DC is killed, the leader's first", async () => {
     const python = await condaPython();
-    const [leader] = await settled();
+    const dcs = await settled();
     // It cannot reach this count, so it is still writing at the kill, and until it is interrupted.
     const args = [packageFile('examples/python/counter.py'), '1000000000', '--dir', dev.dir];
     const demo = launch(testScope(), [python, '-B', ...args]);
@@ -128,9 +128,12 @@ describe('weft dev --dcs 3', () => {
     };
 
     await passes(10);
-    testScope().defer(() => user.weft('dev', 'revive', leader));
-    expect((await user.weft('dev', 'kill', leader)).code).toBe(0);
-    await passes((await stored()) + 10);
+    // All three, so that the watch loses its gateway whichever it chose.
+    for (const dc of dcs) {
+      expect((await user.weft('dev', 'kill', dc)).code).toBe(0);
+      await passes((await stored()) + 10).finally(() => user.weft('dev', 'revive', dc));
+      await settled();
+    }
     demo.child.kill('SIGINT');
     expect(await demo.done).toMatchObject({ code: 0, stderr: '' });
     const values = Array.from({ length: await stored() }, (_, n) => n + 1);

@@ -64,7 +64,7 @@ sections:
       limits.projectBlobs: All that one project has in the [blob store](operating.md#the-blob-store)
       limits.taskResults: The largest results folder of a [task](tasks.md)
       limits.invocation: The largest body or result of a [stored call](delivery.md), and the largest answer that `exec` wraps. Past it, 413 for a body and 502 for an answer
-      limits.waitingCalls: Callers who wait for one function at one gateway. Past it, 429 `queue_full`
+      limits.waitingCalls: Callers who wait at one gateway for one function or model, or to collect results. Past it, 429 `queue_full`
       limits.queuedRequests: A function's stored calls. Past it, 429 `queue_full`
       limits.projectQueue: The bytes of a project's stored calls and results. Past it, 429 `queue_full`
       serving.wait: The wait for a replica or a slot, which a rollout prolongs. Past it, 503 `no_replica`
@@ -93,10 +93,10 @@ sections:
     settings:
       capacity.vcpu: "What can be allocated. Default: every CPU"
       capacity.ram: "Default: all but 5%, or all but 1Gi if that is more"
-      capacity.scratch: "For scratch disks and volumes. Default: 80% of the file system of `--dir`, less the image cache or 20%, whichever is smaller"
+      capacity.scratch: "For scratch disks and volumes. Default: 80% of the file system of `--dir`, less the image cache or 20%, whichever is smaller, and less what `weights.cache` has above a tenth"
       images.cache: The room for [images](images.md#on-the-host), past which unused ones go
       images.largest: The largest image, unpacked
-      weights.cache: "The room for [weights](weights.md#on-the-host). Raise it for large models. Without `weights`, a tenth of that file system"
+      weights.cache: "The room for [weights](weights.md#on-the-host). Raise it for large models. Without `weights`, at least a tenth of that file system"
       publishedPorts.from: The first port for guests. Keep other programs out of this range
       publishedPorts.to: The last
       gpus.cards: The PCI addresses of the [cards to hand over](gpu-hosts.md). No other is ever touched

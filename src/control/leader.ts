@@ -20,6 +20,7 @@ import { reassignedBy } from './lifecycle.js';
 import { Locks } from './locks.js';
 import { showOnModels } from './model-status.js';
 import { Moves } from './moves.js';
+import { CONSTRAINTS } from './placement-inputs.js';
 import { PoolController } from './pool-controller.js';
 import { snapshotKeepers } from './pool-versions.js';
 import { tendReleases } from './release-controller.js';
@@ -123,8 +124,8 @@ export class Leader {
         (before?.row.internal.claim?.instance?.stop && !after?.row.internal.claim?.instance?.stop) ||
         before?.row.internal.waiting,
     );
-    const relaxed = commit?.changes.some(({ table }) =>
-      ['rules', 'restores', 'holds', 'power-budgets'].includes(table),
+    const relaxed = commit?.changes.some(
+      ({ table }) => table === 'restores' || CONSTRAINTS.some((each) => each === table),
     );
     if (freed || relaxed || hosts.length > 0 || remnants.length > 0) this.#pending.wake();
   }

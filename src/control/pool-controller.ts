@@ -10,6 +10,7 @@ import type { StoredMicroVm } from '../resources/stored.js';
 import type { StoredPool } from '../resources/stored-pool.js';
 import { type Loop, startLoop } from '../runtime/waiting.js';
 import type { LeaderOptions } from './leader-options.js';
+import { CONSTRAINTS } from './placement-inputs.js';
 import { PoolClocks } from './pool-clocks.js';
 import { lastLinesOf } from './pool-logs.js';
 import { excessOf, needOf } from './pool-plan.js';
@@ -33,7 +34,9 @@ export type ShowPool = (draft: Draft, pool: StoredPool, status: PoolStatus, id: 
 
 function mayFreeRoom(commit: Commit): boolean {
   return (
-    commit.changes.some(({ table }) => ['hosts', 'remnants', 'holds', 'power-budgets'].includes(table)) ||
+    commit.changes.some(
+      ({ table }) => table === 'hosts' || table === 'remnants' || CONSTRAINTS.some((each) => each === table),
+    ) ||
     changesTo('microvms', commit).some(
       ({ before, after }) =>
         before && (!after || (before.row.internal.claim?.instance && !after.row.internal.claim?.instance)),

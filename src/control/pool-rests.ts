@@ -1,11 +1,12 @@
 import { type Commit, changesTo } from '../raft-view/history.js';
+import { CONSTRAINTS } from './placement-inputs.js';
 
 const FIRST_MS = 1000;
 const MOST_MS = 30_000;
 /** Its replicas' clocks are read only in a step. */
 const MOST_WITH_GUESTS_MS = 4000;
 /** A change to any of these may let any pool grow. */
-const SHARED = ['hosts', 'flavors', 'secrets', 'rules', 'remnants', 'volumes', 'holds', 'power-budgets'] as const;
+const SHARED = ['hosts', 'flavors', 'secrets', 'remnants', 'volumes', ...CONSTRAINTS] as const;
 
 interface Blocked {
   project: string;

@@ -30,7 +30,7 @@ export function formatSize(bytes: number): string {
 
 /** For people: to the nearest Ki, or Mi. */
 export function roundSize(bytes: number): string {
-  if (bytes >= 10 * GiB) return `${Math.round(bytes / GiB)}Gi`;
+  if (bytes >= 10 * GiB) return `${Number((bytes / GiB).toFixed(1))}Gi`;
   return bytes >= MiB ? `${Math.round(bytes / MiB)}Mi` : `${Math.ceil(bytes / 1024)}Ki`;
 }
 

@@ -1,8 +1,12 @@
 // Writes test/formats/VERSION/ with today's code. "npm run formats" runs it, once for a release that stores anything new.
+
 import { copyFileSync, existsSync, mkdirSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { expect, it, vi } from 'vitest';
+import { Releases } from '../../src/appliance-keeper/releases.js';
+import { clusterFileSchema } from '../../src/resources/cluster-file.js';
 import { kinds } from '../../src/resources/kinds.js';
+import { readConfig } from '../../src/runtime/config-file.js';
 import { packageFile } from '../../src/runtime/files.js';
 import { signAdminToken } from '../../src/runtime/pki.js';
 import { runProgram } from '../../src/runtime/processes.js';
@@ -13,6 +17,7 @@ import { TINY } from '../support/cli.js';
 import { httpClient } from '../support/http.js';
 import { archiveOf, layer } from '../support/oci.js';
 import { freshAddress, testScope } from '../support/scope.js';
+import { imageIn } from '../support/small-image.js';
 import { operatorOf, recordsOf } from './site.js';
 
 const COUNT_BOOTS = 'echo $WORD >> /scratch.txt; echo $WORD >> /data/volume.txt; exec httpd -f -p 80 -h /';
@@ -111,5 +116,28 @@ it(`writes the sample of ${version}`, async () => {
   copyFileSync(join(home, 'cluster.backup'), join(out, 'cluster.backup'));
   copyFileSync(join(appliance.dir, 'keys.json'), join(out, 'cluster-keys.json'));
   copyFileSync(packageFile('examples/cluster.yaml'), join(out, 'cluster.yaml'));
-  writeFileSync(join(out, 'expected.json'), `${JSON.stringify({ apiKey, records }, null, 2)}\n`);
+
+  mkdirSync(join(home, 'prod'));
+  copyFileSync(join(out, 'cluster-keys.json'), join(home, 'prod/cluster-keys.json'));
+  await weft('cluster', 'init', '-f', join(out, 'cluster.yaml'), '--out', 'prod');
+  const releases = await Releases.open(join(home, 'keeper'), {
+    bundle: join(home, 'prod/a'),
+    image: imageIn(home, '1').dir,
+  });
+  await releases.stop();
+  await runProgram([
+    'tar',
+    '-czf',
+    join(out, 'appliance-host.tar.gz'),
+    '--owner=0',
+    '--group=0',
+    '-C',
+    home,
+    'prod/a',
+    'keeper',
+  ]);
+
+  const cluster = await readConfig(join(out, 'cluster.yaml'), clusterFileSchema);
+  const expected = { apiKey, records, cluster, release: releases.current };
+  writeFileSync(join(out, 'expected.json'), `${JSON.stringify(expected, null, 2)}\n`);
 });

@@ -2,7 +2,7 @@
 // empty, so the cluster has the addresses that the pages show, and no example reaches a real server.
 import { cpSync, mkdirSync, readFileSync, writeFileSync } from 'node:fs';
 import { dirname, join } from 'node:path';
-import { beforeAll, expect, it } from 'vitest';
+import { afterEach, beforeAll, expect, it } from 'vitest';
 import { packageFile } from '../../src/runtime/files.js';
 import { runProgram } from '../../src/runtime/processes.js';
 import { requireEmptyNamespace } from '../faults/network.js';
@@ -44,7 +44,7 @@ const PRINTS = {
   'docs/placement.md': /worker-4.*nvidia-h200/s,
   'docs/monitoring.md': /hello/,
   'docs/console.md': /https:\/\/127\.0\.0\.\d:7443/,
-  'docs/dev-mode.md': /web-1/,
+  'docs/dev-mode.md': /^web +Running/m,
   'docs/gpu-hosts.md': /weft-system/,
   'docs/operating.md': /gpu-a1/,
   'docs/fleet.md': /new PDU.*fabric +ib.*MBIT/s,
@@ -128,6 +128,13 @@ beforeAll(async () => {
     [/(?<!host (?:set|token) )gpu-([ab])1/g, 'host-$1'],
   ];
 }, 400_000);
+
+// An idle emulated guest takes a twentieth of a core, so only the one that later pages use stays.
+afterEach(async () => {
+  const microvms = dev.client.microvms('default');
+  for (const { name, status } of (await microvms.list()).items)
+    if (!status.owner && name !== 'web') await microvms.delete(name, { force: true });
+});
 
 it('knows every page that has something to run', () => {
   const guides = PAGES.filter((page) => page !== 'docs/cli.md' && toRun(page).length > 0);
