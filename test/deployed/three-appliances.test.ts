@@ -182,8 +182,12 @@ test('an image that does not boot is rolled back, and a good one is rolled out d
   expect(qemus().filter((pid) => before.includes(pid))).toHaveLength(2);
 
   const good = await nextImage(image, join(user.home, 'good'), '9.0.1');
+  // The command gives a cluster one minute to look whole, and an emulated NATS member can take longer to catch up.
+  await whole();
+  await expect.poll(async () => (await client.cluster()).blobCopies, SLOWLY).toBe(3);
   const interrupted = upgrade(good);
-  await expect.poll(() => interrupted.stderr, SLOWLY).toContain('restarting');
+  await expect.poll(() => interrupted.stderr, SLOWLY).toMatch(/restarting|error: /);
+  expect(interrupted.stderr).not.toContain('error: ');
   interrupted.child.kill('SIGKILL');
   await interrupted.done;
   expect(await upgrade(good).done).toMatchObject({ code: 0 });
