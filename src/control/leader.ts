@@ -42,6 +42,7 @@ export class Leader {
   readonly #pools: PoolController;
   readonly #pending: Loop;
   readonly #releases: Loop;
+  readonly #appliances: Loop;
 
   constructor(
     readonly term: GroupCommit,
@@ -64,7 +65,7 @@ export class Leader {
     this.#releases = every(5000, () => term.reconcile(tendReleases));
     every(250, async () => (this.#attention.mayJudge() ? this.#markSilentHosts() : undefined));
     every(200, () => this.#moves.pass(this.#attention.mayJudge()));
-    every(500, () => term.reconcile(listAppliances));
+    this.#appliances = every(5000, () => term.reconcile(listAppliances));
     every(500, () => term.reconcile(endHolds));
     every(250, () => locks.expire(view, term));
     every(10_000, () => expireReplies(view, term));
@@ -117,6 +118,7 @@ export class Leader {
     const keepers = commit ? snapshotKeepers(this.options.view, commit) : [];
     for (const host of new Set([...hosts, ...holders, ...remnants, ...keepers]))
       this.#sessions.get(host ?? '')?.sendDesired();
+    if (hosts.length > 0) this.#appliances.wake();
     if (vms.some(({ before }) => before?.row.internal.pod)) this.#releases.wake();
     const freed = vms.some(
       ({ before, after }) =>

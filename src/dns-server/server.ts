@@ -56,7 +56,7 @@ export function startDnsServer(options: DnsOptions): Promise<Running> {
       const before = appliances;
       appliances = options.appliances();
       if (!isDeepStrictEqual(appliances, before)) authority.change({ kind: 'appliances', appliances });
-    }, HEALTH_EVERY_MS);
+    }, HEALTH_EVERY_MS * view.slowness);
     teardown.defer(() => clearInterval(timer));
     return {};
   });

@@ -48,7 +48,8 @@ export class Office {
       log.debug({ cause: messageOf(error) }, 'no answer from etcd');
       this.term?.end("the leader's etcd member does not answer");
     };
-    this.done = startLoop(() => this.#check(), { everyMs: POLL_MS, signal, onError }).done.then(() =>
+    const everyMs = POLL_MS * options.replica.view.slowness;
+    this.done = startLoop(() => this.#check(), { everyMs, signal, onError }).done.then(() =>
       this.term?.end('the leader is shutting down'),
     );
   }

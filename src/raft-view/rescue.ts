@@ -63,7 +63,7 @@ export function startRescue({
     log.warn({ from: leading, trouble }, 'took Raft leadership from a member whose agent does not lead');
   };
   startLoop(pass, {
-    everyMs: 200,
+    everyMs: 200 * slowness,
     signal,
     onError: (error) => log.debug({ cause: messageOf(error) }, 'cannot move Raft leadership'),
   });

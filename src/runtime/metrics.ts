@@ -6,7 +6,10 @@ import { version } from './version.js';
 
 export function createRegistry(): Registry {
   const registry = new Registry();
-  collectDefaultMetrics({ register: registry });
+  // The lag's percentiles need a timer that wakes the process 100 times a second. The lag at each scrape does not.
+  collectDefaultMetrics({ register: registry, eventLoopMonitoringPrecision: 3_600_000 });
+  for (const what of ['min', 'max', 'mean', 'stddev', 'p50', 'p90', 'p99'])
+    registry.removeSingleMetric(`nodejs_eventloop_lag_${what}_seconds`);
   // Gauges whose names pass for a counter's. Each is the sum of the gauge without that ending.
   for (const what of ['handles', 'requests', 'resources']) registry.removeSingleMetric(`nodejs_active_${what}_total`);
   const labelNames = ['version'];

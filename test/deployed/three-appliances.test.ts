@@ -85,8 +85,7 @@ async function expectEveryWrite() {
 test('three bare hosts become a cluster, which answers SRV on port 53', async () => {
   expect(await user.weft('cluster', 'init', '-f', 'cluster.yaml', '--out', 'prod')).toMatchObject({ code: 0 });
   for (const host of Object.values(hosts)) host.start();
-  // While one emulated appliance boots, the other two can be starved of CPU for over a minute.
-  ({ client, token } = await adminClient(scope, user, { dnsServers: site.addresses, timeoutMs: 300_000 }));
+  ({ client, token } = await adminClient(scope, user, { dnsServers: site.addresses, timeoutMs: 60_000 }));
   await whole();
   const { dig } = await programs();
   for (const address of site.addresses)
