@@ -4,11 +4,13 @@ import { createServer } from 'node:http';
 import { join } from 'node:path';
 import { Readable } from 'node:stream';
 import { buffer } from 'node:stream/consumers';
+import { jetstreamManager } from '@nats-io/jetstream';
 import { connect } from '@nats-io/transport-node';
 import { describe, expect, it } from 'vitest';
 import { collectBlobs } from '../src/control/images.js';
 import { BlobStore } from '../src/jetstream/blob-store.js';
 import { Nats } from '../src/jetstream/connection.js';
+import { BLOB_STREAM } from '../src/jetstream/streams.js';
 import { Rows } from '../src/raft-view/state.js';
 import { listen } from '../src/runtime/listen.js';
 import { pause } from '../src/runtime/waiting.js';
@@ -124,7 +126,11 @@ describe('an imported image', () => {
     await collectBlobs(store, term);
     expect(await store.list()).toHaveLength(2);
     await collectBlobs(store, term, Date.now() + 3_600_000);
+    const [kept] = await store.list();
     expect(await store.list()).toMatchObject([source.blob]);
+    const { streams } = await jetstreamManager(await store.nats.connection());
+    const { state: left } = await streams.info(BLOB_STREAM, { subjects_filter: '$O.*.M.>' });
+    expect(Object.keys(left.subjects)).toHaveLength(kept.parts.length);
   });
 
   it('is refused if it is no image, too large, or past the cap of its project; a slow upload is not', async () => {

@@ -1,6 +1,6 @@
 import { createReadStream } from 'node:fs';
 import { stat } from 'node:fs/promises';
-import { jetstream } from '@nats-io/jetstream';
+import { jetstream, jetstreamManager } from '@nats-io/jetstream';
 import { type ObjectStore, Objm, StorageType } from '@nats-io/obj';
 import type { NatsConnection } from '@nats-io/transport-node';
 import { messageOf, WeftError } from '../resources/errors.js';
@@ -9,8 +9,8 @@ import { MiB } from '../resources/quantity.js';
 import { randomId } from '../runtime/secrets.js';
 import { pause } from '../runtime/waiting.js';
 import { MAKE_STREAM_MS, type Nats } from './connection.js';
-import { findObject } from './direct-read.js';
-import { BLOB_BUCKET, isStoreFull } from './streams.js';
+import { findObject, metaSubjectOf } from './direct-read.js';
+import { BLOB_BUCKET, BLOB_STREAM, isStoreFull } from './streams.js';
 
 /**
  * A blob is the objects PROJECT/ID/0, 1 and so on, each of this size but the last. An object is read whole, to check
@@ -119,7 +119,14 @@ export class BlobStore {
   }
 
   async remove({ parts }: StoredBlob): Promise<void> {
-    for (const name of parts) await this.#try((bucket) => bucket.delete(name));
+    for (const name of parts) {
+      await this.#try((bucket) => bucket.delete(name));
+      // That leaves a marker, which every `list` would read for ever.
+      await this.#retry(async (connection) => {
+        const { streams } = await jetstreamManager(connection, { checkAPI: false });
+        await streams.purge(BLOB_STREAM, { filter: metaSubjectOf(name) });
+      });
+    }
   }
 
   async #open(connection: NatsConnection): Promise<ObjectStore> {

@@ -20,15 +20,18 @@ function paddedBase64Url(bytes: Buffer): string {
   return bytes.toString('base64').replaceAll('+', '-').replaceAll('/', '_');
 }
 
+/** Where the object store describes an object. */
+export function metaSubjectOf(name: string): string {
+  return `$O.${BLOB_BUCKET}.M.${paddedBase64Url(Buffer.from(name))}`;
+}
+
 /** The way to read the object, or undefined if the member that answers does not have it. */
 export async function findObject(
   connection: NatsConnection,
   name: string,
 ): Promise<(() => Promise<Uint8Array>) | undefined> {
   const { direct } = await jetstreamManager(connection, { checkAPI: false, timeout: CALL_MS });
-  const meta = await direct.getMessage(BLOB_STREAM, {
-    last_by_subj: `$O.${BLOB_BUCKET}.M.${paddedBase64Url(Buffer.from(name))}`,
-  });
+  const meta = await direct.getMessage(BLOB_STREAM, { last_by_subj: metaSubjectOf(name) });
   const object = meta && objectSchema.parse(meta.json());
   if (!object || object.deleted) return undefined;
   return async () => {
