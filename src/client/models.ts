@@ -8,7 +8,8 @@ import { modelKind } from '../resources/model.js';
 import { MiB } from '../resources/quantity.js';
 import { Collection } from './collection.js';
 import { type LogOptions, readLogs } from './logs.js';
-import { type CallOptions, problemOf, type Transport } from './transport.js';
+import { problemOf } from './problems.js';
+import type { CallOptions, Transport } from './transport.js';
 
 export interface ChatOptions extends CallOptions {
   system?: string | undefined;

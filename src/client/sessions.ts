@@ -6,7 +6,8 @@ import { messageOf, WeftError } from '../resources/errors.js';
 import type { Exec, SessionInput, SessionOutput } from '../resources/session.js';
 import { type Frame, inputFrames, readOutput } from '../resources/session-frames.js';
 import { describeTarget } from './discovery.js';
-import { type CallOptions, problemOf, type Transport } from './transport.js';
+import { problemOf } from './problems.js';
+import type { CallOptions, Transport } from './transport.js';
 
 const SILENCE_MS = 40_000;
 

@@ -2,13 +2,12 @@ import { randomUUID } from 'node:crypto';
 import { isIP } from 'node:net';
 import { Readable } from 'node:stream';
 import { setTimeout as delay } from 'node:timers/promises';
-import { checkServerIdentity } from 'node:tls';
-import { buildConnector, type Dispatcher, Pool } from 'undici';
-import { z } from 'zod';
+import type { Dispatcher } from 'undici';
 import { ERROR_HEADER, REQUEST_ID_HEADER } from '../resources/call-headers.js';
 import { codeOf, messageOf, WeftError } from '../resources/errors.js';
-import { problemSchema } from '../resources/messages.js';
+import { Connections } from './connections.js';
 import { Discovery, type DiscoveryOptions, describeTarget } from './discovery.js';
+import { problemOf } from './problems.js';
 import type { Target } from './srv.js';
 
 export interface ClientOptions extends DiscoveryOptions {
@@ -67,7 +66,6 @@ export interface Answer {
 
 /** A key that the client made dies with its call. It is kept this much longer, for a copy that a frozen gateway holds. */
 const OWN_KEY_SECONDS = 3600;
-const CONNECT_TIMEOUT_MS = 2000;
 /** A gateway answers within these, if only with a 503. One that does not is silent. */
 const SILENCE_MS = { read: 3000, write: 6000, upload: 300_000 };
 
@@ -90,18 +88,14 @@ export class Transport {
   readonly discovery: Discovery;
   /** It holds the token, so it must not show when a client is logged. */
   readonly #options: ClientOptions;
-  readonly #pools = new Map<string, Pool>();
-  /** Errors from before there was a connection. */
-  readonly #unconnected = new WeakSet<object>();
+  readonly #connections: Connections;
   #revision = 0n;
   #everAnswered = false;
 
   /** `withoutSni` gets the cluster's certificate from a gateway that also has one of the operator's own. */
-  constructor(
-    options: ClientOptions,
-    private readonly tls: { withoutSni?: boolean } = {},
-  ) {
+  constructor(options: ClientOptions, tls: { withoutSni?: boolean } = {}) {
     this.#options = options;
+    this.#connections = new Connections({ ca: options.ca, ...tls });
     this.discovery = new Discovery(options);
   }
 
@@ -165,9 +159,8 @@ export class Transport {
     return typeof token === 'function' ? token() : token;
   }
 
-  async close(): Promise<void> {
-    await Promise.all([...this.#pools.values()].map((pool) => pool.destroy()));
-    this.#pools.clear();
+  close(): Promise<void> {
+    return this.#connections.close();
   }
 
   async #beginRound(failures: Failures): Promise<{ targets: Target[]; worthRetrying: boolean }> {
@@ -214,7 +207,7 @@ export class Transport {
     let problem: WeftError;
     let admitted: boolean;
     try {
-      const response = await this.#poolFor(target).request({
+      const response = await this.#connections.to(target).request({
         ...delivery,
         headers,
         body: isWhole ? body : Readable.from(noting(body)),
@@ -235,7 +228,7 @@ export class Transport {
         : new WeftError({ title: '', status, code, detail: `the gateway answered ${status} (${code})` });
     } catch (error) {
       delivery.signal?.throwIfAborted();
-      if (error instanceof Error && this.#unconnected.has(error) && !upload.begun) return error;
+      if (this.#connections.neverOpened(error) && !upload.begun) return error;
       if (/^UND_ERR_(INVALID_ARG|NOT_SUPPORTED|REQ_CONTENT_LENGTH)/.test(String(codeOf(error))))
         throw new WeftError('invalid', `the request cannot be sent: ${messageOf(error)}`);
       if (upload.failure) throw upload.failure;
@@ -313,7 +306,7 @@ export class Transport {
     signal?.throwIfAborted();
     signal?.addEventListener('abort', abort);
     try {
-      const response = await this.#poolFor(target).request({
+      const response = await this.#connections.to(target).request({
         method,
         path: pairs.length > 0 ? `${request.path}?${new URLSearchParams(pairs)}` : request.path,
         headers,
@@ -345,57 +338,11 @@ export class Transport {
     if (answer.status >= 300) throw problemOf(answer);
     return answer;
   }
-
-  #poolFor(target: Target): Pool {
-    const key = `${target.name} ${describeTarget(target)}`;
-    const known = this.#pools.get(key);
-    if (known) return known;
-    const connect = this.#connectorTo(target);
-    const pool = new Pool(`https://${describeTarget(target)}`, {
-      connect: (options, done) =>
-        connect(options, (...result) => {
-          if (result[0]) this.#unconnected.add(result[0]);
-          done(...result);
-        }),
-    });
-    this.#pools.set(key, pool);
-    return pool;
-  }
-
-  #connectorTo({ name }: Target): buildConnector.connector {
-    const common = { ca: this.#options.ca, timeout: CONNECT_TIMEOUT_MS };
-    if (!this.tls.withoutSni) return buildConnector({ ...common, servername: isIP(name) ? undefined : name });
-    const connect = buildConnector({ ...common, checkServerIdentity: (_, shown) => checkServerIdentity(name, shown) });
-    // undici would make an SNI name of either.
-    return ({ host: _host, servername: _servername, ...rest }, done) => connect(rest, done);
-  }
 }
 
 async function* refreshing(timer: NodeJS.Timeout, chunks: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Array> {
   for await (const chunk of chunks) {
     timer.refresh();
     yield chunk;
-  }
-}
-
-/** As the routes under /v1 answer. An engine's own may have a number for a code, or none. */
-const openAiErrorSchema = z.object({
-  error: z.object({ message: z.string(), code: z.string().catch('model_failed') }),
-});
-
-export function problemOf({ status, text }: Pick<Answer, 'status' | 'text'>): WeftError {
-  try {
-    const body: unknown = JSON.parse(text);
-    const { error } = openAiErrorSchema.safeParse(body).data ?? {};
-    return new WeftError(
-      error ? { title: '', status, code: error.code, detail: error.message } : problemSchema.parse(body),
-    );
-  } catch {
-    return new WeftError({
-      title: '',
-      status,
-      code: 'internal',
-      detail: `the server answered ${status}, and not as a Weft gateway does`,
-    });
   }
 }
