@@ -65,13 +65,18 @@ function admitRule(state: State, incoming: Incoming, old: Tables['rules'] | unde
   return rule;
 }
 
+/** Workloads first, since they hold on to the rest. */
+const projectKinds = Object.values(kinds)
+  .filter(({ inProject }) => inProject)
+  .reverse();
+
 export const kindRules: { [P in Plural]: KindRules<Tables[P]> } = {
   projects: {
     admit: admitProject,
     usedBy: (state, project) => [
-      ...(
-        ['microvms', 'rules', 'images', 'secrets', 'volumes', 'functions', 'tasks', 'models', 'api-keys'] as const
-      ).flatMap((plural) => state.find(plural, 'project', project.name).map(({ id }) => `${kinds[plural].noun} ${id}`)),
+      ...projectKinds.flatMap(({ plural, noun }) =>
+        state.find(plural, 'project', project.name).map(({ id }) => `${noun} ${id}`),
+      ),
       ...state.find('locks', 'project', project.name).map(({ id }) => `lock ${id}`),
     ],
   },

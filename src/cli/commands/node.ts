@@ -1,6 +1,7 @@
 import { join, resolve } from 'node:path';
 import { Releases } from '../../appliance-keeper/releases.js';
 import { startNodeDaemon } from '../../node-daemon/daemon.js';
+import { followBundle } from '../../node-daemon/follow-bundle.js';
 import { launchDaemon, type Tenure } from '../../node-daemon/launcher.js';
 import { logCopier } from '../../node-daemon/own-log.js';
 import { bundleFiles } from '../../resources/bundle.js';
@@ -11,9 +12,6 @@ import { readConfig } from '../../runtime/config-file.js';
 import { createLog } from '../../runtime/log.js';
 import { hostTools, provide } from '../../toolchain/tools.js';
 import { aborted, stopSignal } from '../terminal.js';
-
-/** For the answer to whoever brought a new bundle. */
-const ANSWER_MS = 500;
 
 async function runDaemon(
   configFile: string,
@@ -34,26 +32,6 @@ async function runDaemon(
   await daemon.stop();
 }
 
-/** The bundle has the host's settings too. So the daemon starts anew with each, and one that it refuses is rolled back. */
-async function runWithAppliance(releases: Releases, dir: string, tenure: Tenure, stop: AbortSignal): Promise<void> {
-  while (!stop.aborted) {
-    const { bundle } = releases.wanted;
-    const outdated = new AbortController();
-    const stopListening = releases.changed.listen(() => {
-      if (releases.wanted.bundle !== bundle) setTimeout(() => outdated.abort(), ANSWER_MS);
-    });
-    const signal = AbortSignal.any([stop, outdated.signal]);
-    try {
-      await runDaemon(join(releases.bundleFolder(bundle), bundleFiles.node), dir, tenure, signal, releases);
-    } catch (error) {
-      if (!signal.aborted && bundle === releases.current.bundle) throw error;
-      if (!signal.aborted) await releases.endTrial(`the host cannot run with the new settings: ${messageOf(error)}`);
-    } finally {
-      stopListening();
-    }
-  }
-}
-
 export async function runNode(options: {
   config: string;
   bundle?: string;
@@ -71,6 +49,7 @@ export async function runNode(options: {
   await launchDaemon(dir, stopSignal(), async (tenure, signal) => {
     if (!hasAppliance) return runDaemon(bundle ? join(bundle, bundleFiles.node) : options.config, dir, tenure, signal);
     const releases = await Releases.open(dir, { bundle, image });
-    await runWithAppliance(releases, dir, tenure, signal).finally(() => releases.stop());
+    const run = (config: string, until: AbortSignal): Promise<void> => runDaemon(config, dir, tenure, until, releases);
+    await followBundle(releases, signal, run).finally(() => releases.stop());
   });
 }
