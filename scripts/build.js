@@ -31,7 +31,7 @@ const compiler = 'node_modules/.bin/tsc';
 
 await step('installing dependencies', 'node_modules/.weft-stamp', ['package-lock.json'], () => {
   const justInstalled = ['ci', 'install'].includes(process.env.npm_command) && existsSync(compiler);
-  if (!justInstalled) run('npm', ['ci', '--include=dev', '--ignore-scripts']);
+  if (!justInstalled) run('npm', ['ci', '--include=dev', '--ignore-scripts', '--loglevel=error']);
 });
 
 const sources = readdirSync('src', { recursive: true })

@@ -62,6 +62,8 @@ describe('weft dev', () => {
       )
       .toContain('done');
     await user.weft('dev', 'kill', 'a', '--node');
+    const stranger = newUser(scope, { env: { WEFT_CONFIG: first.ready.config } });
+    expect((await stranger.weft('dev', 'kill', 'a', '--node')).stderr).toContain('is down already');
     const pids = [...['agent', 'etcd'].map((name) => first.pid(name)), first.qemus().web];
     expect(pids.filter(identify)).toHaveLength(3);
     expect((await first.stop('SIGTERM')).code).toBe(0);
@@ -71,6 +73,7 @@ describe('weft dev', () => {
       code: 1,
       stderr: expect.stringContaining('start a local one'),
     });
+    expect((await stranger.weft('status')).stderr).toContain(`in ${dir}, which is not running`);
 
     const second = await startDev(scope, user, { address });
     await expect.poll(() => fetchText(endpoint).catch(String)).toBe('boot\nboot\n');

@@ -3,7 +3,7 @@ import { join, resolve } from 'node:path';
 import { setFlagsFromString } from 'node:v8';
 import type { ClientOptions } from '../client/transport.js';
 import { WeftClient } from '../client/weft-client.js';
-import { defaultDevDir, devPaths } from '../dev/layout.js';
+import { configuredDevDir, defaultDevDir, devPaths } from '../dev/layout.js';
 import { type ClientConfig, clientConfigSchema } from '../resources/config.js';
 import { WeftError } from '../resources/errors.js';
 import { readConfig } from '../runtime/config-file.js';
@@ -38,10 +38,17 @@ export function ownConfigFile(): string {
 
 /** WEFT_CONFIG; else the user's own file; else the local dev cluster's. */
 export async function findConfig(): Promise<ClientConfig> {
+  const named = configuredDevDir();
+  if (named && !existsSync(devPaths(named).ready))
+    throw new WeftError(
+      'environment',
+      `WEFT_CONFIG names the dev cluster in ${named}, which is not running: start it, or unset WEFT_CONFIG`,
+    );
   if (process.env.WEFT_CONFIG || existsSync(ownConfigFile())) return readConfig(ownConfigFile(), clientConfigSchema);
   const dev = devPaths(defaultDevDir());
   if (existsSync(dev.ready)) return readConfig(dev.clientConfig, clientConfigSchema);
-  const advice = 'start a local one with "weft dev", sign in with "weft login --server URL", or set WEFT_CONFIG';
+  const advice =
+    'start a local one with "weft dev" ("npm start" in a clone), sign in with "weft login --server URL", or set WEFT_CONFIG';
   throw new WeftError('environment', `there is no cluster to talk to: ${advice}`);
 }
 

@@ -19,7 +19,7 @@ export class ApiKeys extends Collection<typeof apiKeyKind> {
       if (codeOf(error) !== 'precondition_failed') throw error;
       throw new WeftError(
         'precondition_failed',
-        `there is an API key ${name} already, and it cannot be shown again: revoke it, or choose another name`,
+        `there is an API key ${name} already, and it cannot be shown again: revoke it with "weft api-key rm ${name}", or choose another name`,
       );
     });
     const { key } = record.status;

@@ -52,7 +52,7 @@ export interface DevCluster extends Running {
 /** Locks the folder, clears up after the last run, and checks that this one can start before anything is stored. */
 async function claimFolder({ dir, progress, signal, ...given }: DevOptions, teardown: Teardown): Promise<DevSettings> {
   chooseSettings(dir, given, await readSettings(dir));
-  teardown.add(await lockFolder(dir, 'weft dev'));
+  teardown.add(await lockFolder(dir, 'weft dev', 'stop it, or give another --dir and --address'));
   const last = await readSettings(dir);
   const settings = chooseSettings(dir, given, last);
   if (last) await clearLeftovers(dir, last);
@@ -69,7 +69,10 @@ async function claimFolder({ dir, progress, signal, ...given }: DevOptions, tear
   };
   // Guests that a killed run left behind have its address and its egress.
   if (last && (last.address !== settings.address || last.allowEgress !== settings.allowEgress)) await stopGuests();
-  for (const { what, protocol, ...endpoint } of devPorts(settings)) await checkPort(what, endpoint, protocol);
+  for (const { what, protocol, ...endpoint } of devPorts(settings))
+    await checkPort(what, endpoint, protocol).catch((error) => {
+      throw new WeftError('environment', `${messageOf(error)}. Each "weft dev" needs an --address of its own`);
+    });
   await provide({ ...agentTools, ...hostTools }, { progress, signal });
   await writeState(devPaths(dir).settings, settings);
   teardown.defer(stopGuests);

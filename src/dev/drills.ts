@@ -18,23 +18,26 @@ async function runningDc(dir: string, name: string): Promise<DevDc> {
       `there is no DC "${name}" in ${dir}: it has ${dcs.map((each) => each.name).join(', ')}`,
     );
   if (!existsSync(devPaths(dir).ready) || !(await isLocked(dir, 'weft dev')))
-    throw new WeftError('environment', `"weft dev" is not running in ${dir}`);
+    throw new WeftError('environment', `"weft dev" is not running in ${dir}: start it, or name its folder with --dir`);
   return dc;
 }
 
-/** SIGKILL, with no restart until `revive`. An appliance is its agent, its etcd and its NATS. */
-export async function kill(dir: string, name: string, target: DevProcess): Promise<void> {
+/** SIGKILL, with no restart until `revive`. An appliance is its agent, its etcd and its NATS. False if it was killed already. */
+export async function kill(dir: string, name: string, target: DevProcess): Promise<boolean> {
   const dc = await runningDc(dir, name);
+  const wasHeld = existsSync(holdFile(dc, target));
   await writeFile(holdFile(dc, target), '');
   const ids = await Promise.all(
     (target === 'agent' ? ['agent', 'etcd', 'nats'] : ['node']).map((each) => supervisedProcess(dc.dir, each)),
   );
   await Promise.all(ids.map((id) => id && endProcess(id, 0)));
+  return !wasHeld;
 }
 
-/** Returns once the process runs again. */
-export async function revive(dir: string, name: string, target: DevProcess): Promise<void> {
+/** Returns once the process runs again. False if it had not been killed. */
+export async function revive(dir: string, name: string, target: DevProcess): Promise<boolean> {
   const dc = await runningDc(dir, name);
+  const wasHeld = existsSync(holdFile(dc, target));
   await rm(holdFile(dc, target), { force: true });
   const serving = async (): Promise<boolean> => {
     const id = await supervisedProcess(dc.dir, target);
@@ -51,4 +54,5 @@ export async function revive(dir: string, name: string, target: DevProcess): Pro
   };
   if (!(await pollUntil(serving, 60_000)))
     throw new WeftError('environment', `the ${target} of DC ${name} did not come back: see ${dc.dir}/${target}.log`);
+  return wasHeld;
 }

@@ -1,6 +1,7 @@
 // Where things are in a dev folder, and on which addresses.
+import { existsSync } from 'node:fs';
 import { isIPv4 } from 'node:net';
-import { join } from 'node:path';
+import { dirname, join, resolve } from 'node:path';
 import { z } from 'zod';
 import { hostPort } from '../resources/addressing.js';
 import { WeftError } from '../resources/errors.js';
@@ -26,6 +27,13 @@ export function devPaths(dir: string) {
   };
 }
 
+/** The dev folder that WEFT_CONFIG lies in, if it does. */
+export function configuredDevDir(): string | undefined {
+  const config = resolve(process.env.WEFT_CONFIG ?? '');
+  const { clientConfig, settings } = devPaths(dirname(config));
+  return config === clientConfig && existsSync(settings) ? dirname(config) : undefined;
+}
+
 /** The key files of external models and peers. They are the user's, so it is not among `devPaths`. */
 export function keyFolder(dir: string): string {
   return join(dir, 'keys');
@@ -47,7 +55,8 @@ export function readSettings(dir: string): Promise<DevSettings | undefined> {
 
 export async function requireSettings(dir: string): Promise<DevSettings> {
   const settings = await readSettings(dir);
-  if (!settings) throw new WeftError('environment', `"weft dev" has not run in ${dir}`);
+  if (!settings)
+    throw new WeftError('environment', `"weft dev" has not run in ${dir}: start it, or name its folder with --dir`);
   return settings;
 }
 

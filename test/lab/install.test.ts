@@ -28,7 +28,7 @@ describe('installed outside the checkout', () => {
     const scope = testScope();
     const dir = tempDir(scope);
     chmodSync(dir, 0o755);
-    const tarball = (await npm(checkout, 'pack', '--pack-destination', dir)).trim().split('\n').at(-1);
+    const tarball = (await npm(checkout, 'pack', '--silent', '--pack-destination', dir)).trim();
     writeFileSync(join(dir, 'package.json'), '{ "type": "module" }');
     await npm(dir, 'install', `./${tarball}`);
     const command = [

@@ -17,7 +17,7 @@ import { suiteScope, tempDir } from '../support/scope.js';
 const NOT_RUN = {
   'other tests install, build and measure': /^npm |^grpcurl /,
   'the cluster of this test is signed in and found already':
-    /^export WEFT_CONFIG|^weft login|^WEFT_TOKEN=.*cluster token/,
+    /^(export|unset) WEFT_CONFIG|^weft login|^WEFT_TOKEN=.*cluster token/,
   'test/deployed/ and test/lab/ do it with real appliances and hosts':
     /appliance build|node (install|run)|cluster (upgrade|apply|add-host)|cluster restore \S+$|host (upgrade|rollback|discard)|^tar /,
   'it needs a public engine image, Hugging Face or another cluster': /model (deploy|chat|logs)|host engine|peer set/,
@@ -120,7 +120,7 @@ beforeAll(async () => {
     [/nginx:1\.2\d/, `${registry.host}/$&`],
     ['registry.example.com/team/app:3', `${registry.host}/nginx:1.27`],
     ['127.0.0.1:PORT', "$(weft microvm ls | grep -o '127[0-9.]*:[0-9]*')"],
-    ['/tmp/three', dev.dir],
+    [/^weft dev (kill|revive) a$/, `WEFT_CONFIG=${dev.ready.config} $&`],
     ['/fn/acme/', '/fn/default/'],
     ['prod-2026-03-01.backup', 'prod-*.backup'],
     [/\bFILE\b/g, 'prod-*.backup'],

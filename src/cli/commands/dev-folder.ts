@@ -3,7 +3,7 @@
 import { resolve } from 'node:path';
 import { kill, revive } from '../../dev/drills.js';
 import { signDevToken } from '../../dev/issuer-key.js';
-import { defaultDevDir } from '../../dev/layout.js';
+import { configuredDevDir, defaultDevDir } from '../../dev/layout.js';
 import { resetDev } from '../../dev/reset.js';
 import { parseDuration } from '../../resources/quantity.js';
 import type { Globals } from '../context.js';
@@ -14,11 +14,16 @@ export function devDirOf({ dir }: { dir?: string }): string {
   return resolve(dir ?? defaultDevDir());
 }
 
+/** For commands that delete nothing, WEFT_CONFIG names the folder too. */
+function dirInUse({ dir }: { dir?: string }): string {
+  return resolve(dir ?? configuredDevDir() ?? defaultDevDir());
+}
+
 export async function token(
   options: Globals & { dir?: string; sub: string; group?: string[]; ttl: string },
 ): Promise<void> {
   const ttlMs = parseDuration(options.ttl);
-  const token = await signDevToken(devDirOf(options), options.sub, options.group ?? [], ttlMs);
+  const token = await signDevToken(dirInUse(options), options.sub, options.group ?? [], ttlMs);
   print(options.output, { token, expiresAt: new Date(Date.now() + ttlMs).toISOString() }, () => console.log(token));
 }
 
@@ -32,6 +37,8 @@ export async function drill(
   options: { dir?: string; node?: boolean },
   dc: string,
 ): Promise<void> {
-  await { kill, revive }[what](devDirOf(options), dc, options.node ? 'node' : 'agent');
-  tell(`${what === 'kill' ? 'Killed' : 'Revived'} the ${options.node ? 'node daemon' : 'appliance'} of DC ${dc}`);
+  const changed = await { kill, revive }[what](dirInUse(options), dc, options.node ? 'node' : 'agent');
+  const target = `${options.node ? 'node daemon' : 'appliance'} of DC ${dc}`;
+  if (changed) tell(`${what === 'kill' ? 'Killed' : 'Revived'} the ${target}`);
+  else tell(`The ${target} is ${what === 'kill' ? 'down' : 'up'} already`);
 }
