@@ -54,7 +54,7 @@ function pinHostKey(draft: Draft, host: StoredHost, keyHash: string): void {
   ) {
     throw new WeftError(
       'conflict',
-      `host ${name} has microVMs under another key; if that machine is gone, remove it by force`,
+      `host ${name} has microVMs under another key; if that machine is gone or was reinstalled, run "weft host rm ${name} --force"`,
     );
   }
   draft.put('hosts', name, { ...host, internal: { ...host.internal, keyHash } });

@@ -126,6 +126,7 @@ export function upgrade(options: RolloutOptions & { appliance: string }): Promis
   return alone(options.dir, async () => {
     const image = { ...(await readApplianceImage(options.appliance)), dir: options.appliance };
     await roll(options, await readClusterFolder(options.dir), { image });
+    tell('The hosts\' own daemons are as they were: see "weft host upgrade".');
   });
 }
 

@@ -12,7 +12,7 @@ import { hostPackage } from '../../runtime/host-package.js';
 import { pause } from '../../runtime/waiting.js';
 import { type Globals, openContext } from '../context.js';
 import { print, printTable } from '../output.js';
-import { tell } from '../terminal.js';
+import { progressLines, tell } from '../terminal.js';
 
 /** After a trial's own time, for the release before to come back. */
 const WAY_BACK_MS = 90_000;
@@ -92,14 +92,25 @@ async function roll(
   );
 }
 
+async function* readWithProgress(file: string, step: string): AsyncGenerator<Uint8Array> {
+  const progress = progressLines();
+  const { size } = await stat(file);
+  let sent = 0;
+  for await (const chunk of createReadStream(file)) {
+    sent += chunk.length;
+    progress(step, `${Math.floor((100 * sent) / size)}%`);
+    yield chunk;
+  }
+  progress('Waiting while the host unpacks it');
+}
+
 export async function upgrade(options: Choice & { package: string; sha256?: string }, names: string[]): Promise<void> {
   const { file, sha256 } = await checkedPackage(options.package, options.sha256);
   const { hosts } = (await openContext(options)).client;
   let release: string | undefined;
   await roll(options, hosts, await chosenHosts(hosts, options, names), async ({ name, status }) => {
     if (release && release === status.release) return release;
-    tell(`Sending ${file} to ${name}`);
-    release = await hosts.storePackage(name, sha256, () => createReadStream(file));
+    release = await hosts.storePackage(name, sha256, () => readWithProgress(file, `Sending ${file} to ${name}`));
     return release;
   });
 }

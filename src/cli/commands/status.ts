@@ -23,6 +23,8 @@ export async function status(options: Globals): Promise<void> {
         STATE: healthy ? 'healthy' : lag === undefined ? 'unreachable' : 'no quorum',
         ROLE: name === cluster.leader ? 'leader' : healthy ? 'follower' : '-',
         LAG: lag,
+        RELEASE: own?.find(({ status }) => status.appliance?.dc === name && status.phase === 'Ready')?.status.appliance
+          ?.release,
         HOSTS: own && `${own.filter((host) => host.status.phase === 'Ready').length}/${own.length} ready`,
       };
     });

@@ -1,3 +1,4 @@
+import { listSome } from '../../resources/errors.js';
 import type { StrayGuest } from '../../resources/messages.js';
 import { type Globals, openContext } from '../context.js';
 import { print, printTable } from '../output.js';
@@ -5,9 +6,12 @@ import { tell } from '../terminal.js';
 
 export async function listStrays(options: Globals, name: string | undefined): Promise<void> {
   const { client } = await openContext(options);
-  const hosts = name === undefined ? (await client.hosts.list()).items.map((host) => host.name) : [name];
+  const hosts = name === undefined ? (await client.hosts.list()).items : [await client.hosts.get(name)];
+  const silent = hosts.filter(({ status }) => status.phase === 'Unknown').map((host) => host.name);
+  if (silent.length > 0) tell(`warning: these hosts do not report, and may have more: ${listSome(silent)}`);
   const items: (StrayGuest & { host: string })[] = [];
-  for (const host of hosts) items.push(...(await client.hosts.strays(host)).map((stray) => ({ host, ...stray })));
+  for (const { name: host } of hosts)
+    items.push(...(await client.hosts.strays(host)).map((stray) => ({ host, ...stray })));
   print(options.output, { items }, () => {
     if (items.length === 0) return tell('There are no strays.');
     printTable(
