@@ -1,7 +1,9 @@
 # yaml-language-server: $schema=../docs/schemas/manifest.json
 # A workstation: sshd, a key from a secret, and a home that outlives it. It takes any Debian image with openssh-server:
 #
-#   weft image import workstation debian-with-sshd.tar
+#   mmdebstrap --variant=essential --include=openssh-server bookworm root.tar
+#   skopeo copy tarball:root.tar oci:debian      # or: docker save
+#   weft image import workstation debian
 #   weft secret set ssh --from-file authorized_keys=$HOME/.ssh/id_ed25519.pub
 #   weft apply -f examples/workstation.yaml
 #   weft microvm port-forward desk 2222:22      # or use the endpoint in "weft microvm ls"

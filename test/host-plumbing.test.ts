@@ -5,10 +5,17 @@ import { describe, expect, it } from 'vitest';
 import { packageFile } from '../src/runtime/files.js';
 import { endProcess, identify, runProgram } from '../src/runtime/processes.js';
 import { buildInitrd } from '../src/vmm/boot-files.js';
+import { consoleTail } from '../src/vmm/console-log.js';
 import { countListedRules } from '../src/vmm/firewall.js';
 import { guestsFolder, listGuestUids } from '../src/vmm/guest-record.js';
 import { programs } from './support/programs.js';
 import { tempDir, testScope } from './support/scope.js';
+
+it("leaves colours out of a guest's last lines", async () => {
+  const dir = tempDir(testScope());
+  writeFileSync(join(dir, 'console.log'), '\x1b[31mno such file\r\n\x1b[0m');
+  expect((await consoleTail(dir, 0)).lines).toEqual(['no such file']);
+});
 
 describe('a program that is run', () => {
   it('fails, and does not end its caller, when descriptors have run out', async () => {

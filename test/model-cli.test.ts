@@ -200,6 +200,14 @@ describe.concurrent('the CLI', () => {
     expect(await run.done).toMatchObject({ code: 0, stdout: 'Hello\n' });
   });
 
+  it('says why a model does not come up while the call is held', async ({ expect }) => {
+    await user.json('model', 'deploy', 'doomed', ...OWN_SERVER, '--call-wait', '5m', '--', '--broken');
+    const run = user.start(['model', 'chat', 'doomed', 'hi']);
+    await expect.poll(() => run.stderr).toMatch(/^Failing: .*no such argument/m);
+    run.child.kill('SIGINT');
+    await user.json('model', 'rm', 'doomed');
+  });
+
   it('waits for a replica, and tells a broken answer from a whole one', async () => {
     const { status } = await user.json('model', 'deploy', 'warm', ...OWN_SERVER, '--min', '1', '--wait');
     expect(status).toMatchObject({ phase: 'Ready', ready: 1 });
@@ -224,7 +232,10 @@ describe.concurrent('the CLI', () => {
     const cut = event({ choices: [{ delta: {}, finish_reason: 'length' }] }) + DONE;
     const chat = (...args) => user.weft('model', 'chat', 'thinker', '--max-tokens', '2', ...args);
     const [none, some] = await Promise.all([chat(thinks + thinks + cut), chat(says('a') + cut, '-o', 'json')]);
-    expect(none).toMatchObject({ code: 1, stderr: expect.stringMatching(/^Thinking\nerror: .*--max-tokens 2/) });
+    expect(none).toMatchObject({
+      code: 1,
+      stderr: expect.stringMatching(/^(Starting: .*\n)*Thinking\nerror: .*--max-tokens 2/),
+    });
     expect(some).toMatchObject({ code: 0, stderr: expect.stringContaining('cut short') });
     expect(JSON.parse(some.stdout)).toEqual({ text: 'a', finishReason: 'length' });
   });

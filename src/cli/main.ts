@@ -21,6 +21,9 @@ export async function main(argv: readonly string[]): Promise<void> {
     const detail =
       process.env.WEFT_DEBUG && error instanceof Error && !(error instanceof WeftError) ? error.stack : undefined;
     console.error(`${paint(process.stderr, 'red', 'error:')} ${plain(detail ?? messageOf(error))}`);
+    // That name is what is left when the user gave none, and a tenant seldom has a role there.
+    if (messageOf(error) === 'there is no project "default"')
+      console.error('  Give --project, or set WEFT_PROJECT. "weft whoami" lists your projects.');
     process.exitCode = 1;
   }
 }

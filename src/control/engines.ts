@@ -49,7 +49,7 @@ function ggufOf(setting: Setting): string {
   if (first) return `${weightFolders.fetched}/${first}`;
   const field = `${setting.profile.weights ? setting.at : 'spec'}.weights[0]`;
   throw source.volume
-    ? invalidField(`${field}.path`, 'must name the GGUF file for llama.cpp')
+    ? invalidField(`${field}.path`, 'must name the GGUF file for llama.cpp, as in --weights volume:NAME/model.gguf')
     : invalidField(field, 'has no .gguf file for llama.cpp, or lacks the first part of a split one');
 }
 
@@ -98,7 +98,7 @@ const rules: Record<Engine, EngineRules> = {
       return {
         command: ['--model', ggufOf(setting), ...own, ...args],
         // As variables, which a release that does not know them ignores. Older ones have no tool calls without Jinja.
-        env: { LLAMA_ARG_OFFLINE: '1', LLAMA_ARG_JINJA: '1' },
+        env: { LLAMA_ARG_OFFLINE: '1', LLAMA_ARG_JINJA: '1', NO_COLOR: '1' },
         port,
         healthPath: '/health',
         keyVariable: 'LLAMA_API_KEY',

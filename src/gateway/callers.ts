@@ -29,7 +29,10 @@ export class Callers {
     // A pattern over the whole token would take longer than the rest of its check.
     const token = /^Bearer /i.test(authorization) && authorization.slice('Bearer '.length).trimStart();
     if (!token || token.includes(' '))
-      throw new WeftError('unauthenticated', 'send a token as "Authorization: Bearer TOKEN"; "weft login" gets one');
+      throw new WeftError(
+        'unauthenticated',
+        'send a token as "Authorization: Bearer TOKEN": an API key, or what "weft token" prints',
+      );
     if (token.length > this.#tokenLimit) {
       throw new WeftError(
         'unauthenticated',

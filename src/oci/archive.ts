@@ -11,6 +11,8 @@ import { quoteName, readTar } from './tar-reader.js';
 
 const CHECK_MS = 600_000;
 const MAX_ENTRIES = 10_000;
+const WRAP_IT =
+  'If it is a root file system, as from "docker export", import what "skopeo copy tarball:FILE oci:FOLDER" makes of it';
 const EXPECTED_NAME =
   /^(index\.json|manifest\.json|blobs\/sha256\/[0-9a-f]{64}|(sha256:)?[0-9a-f]{64}(\.json|\.tar|\.tar\.gz|\/layer\.tar)?)$/;
 
@@ -49,7 +51,7 @@ export async function openArchive(file: string, signal: AbortSignal): Promise<Pa
     return { config: parseConfig(await read(image.Config)), layers: (image.Layers ?? []).map(member) };
   }
   if (!members.has('index.json')) {
-    throw badImage('the archive is neither an OCI layout nor from "docker save" ("docker export" will not do)');
+    throw badImage(`the archive is neither an OCI layout nor from "docker save". ${WRAP_IT}`);
   }
   const index = await read('index.json');
   const count = new Set(candidatesIn(index)?.map(({ digest }) => digest)).size;
@@ -73,7 +75,7 @@ async function listMembers(file: string, signal: AbortSignal): Promise<Map<strin
   const links = new Map<string, string>();
   let entries = 0;
   await readTar(readExtent(whole, signal), 'the archive', ({ header, start }) => {
-    if (++entries > MAX_ENTRIES) throw badImage('the archive has too many files to be an image. Use "docker save"');
+    if (++entries > MAX_ENTRIES) throw badImage(`the archive has too many files to be an image. ${WRAP_IT}`);
     const name = posix.normalize(header.name);
     if (!EXPECTED_NAME.test(name)) return;
     if (header.type === 'file') members.set(name, { file, start, bytes: header.size });

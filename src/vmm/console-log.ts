@@ -1,5 +1,6 @@
 import { open, stat } from 'node:fs/promises';
 import { join } from 'node:path';
+import { stripVTControlCharacters } from 'node:util';
 import { MiB } from '../resources/quantity.js';
 import { lastLines } from '../runtime/last-lines.js';
 import { runProgram } from '../runtime/processes.js';
@@ -38,7 +39,7 @@ async function readFrom(dir: string, offset: number): Promise<{ bytes: Buffer; e
 }
 
 function shortAndPlain(line: string): string {
-  return line
+  return stripVTControlCharacters(line.slice(0, 1000))
     .trimEnd()
     .slice(0, 300)
     .replace(/[\p{Cc}\p{Cs}]/gu, ' ');

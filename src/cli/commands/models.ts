@@ -70,6 +70,13 @@ async function* withLastLineEnded(pieces: AsyncIterable<string>): AsyncGenerator
   }
 }
 
+/** A gateway holds a call in silence while the model starts, so the record has to say what it waits for. */
+async function reportStart(states: AsyncIterable<Model>, progress: (step: string) => void): Promise<void> {
+  for await (const { status } of states)
+    if (status.reason && (status.phase === 'Starting' || status.phase === 'Failing'))
+      progress(`${status.phase}: ${status.reason}`);
+}
+
 export async function chat(
   options: Globals & { system?: string; maxTokens?: number; timeout: string },
   name: string,
@@ -82,6 +89,11 @@ export async function chat(
   const stop = new AbortController();
   const timer = setTimeout(() => stop.abort(), parseDuration(timeout));
   const progress = progressLines();
+  const begun = new AbortController();
+  begun.signal.addEventListener('abort', () => clearTimeout(timer));
+  // An invoker's key cannot read the record, and an alias does not name it.
+  const states = client.models(project).follow(name, { signal: begun.signal });
+  reportStart(states, (step) => begun.signal.aborted || progress(step)).catch(() => {});
   let finishReason: string | undefined;
   let isEmpty = true;
   async function* answer(): AsyncGenerator<string> {
@@ -89,12 +101,12 @@ export async function chat(
       ...{ system, maxTokens, signal: stop.signal },
       onWait: (reason) => progress(`Waiting: ${reason}`),
       onThinking: () => {
-        clearTimeout(timer);
+        begun.abort();
         if (isEmpty) progress('Thinking');
       },
       onFinish: (reason) => (finishReason = reason),
     })) {
-      clearTimeout(timer);
+      begun.abort();
       isEmpty = false;
       yield text;
     }
@@ -106,7 +118,7 @@ export async function chat(
     if (!stop.signal.aborted) throw error;
     throw new WeftError('unavailable', `${name} has not answered after ${timeout}: see "weft model get ${name}"`);
   } finally {
-    clearTimeout(timer);
+    begun.abort();
     await client.close();
   }
   if (finishReason !== 'length') return;

@@ -31,7 +31,8 @@ export async function list(
   const { output, label: labels } = options;
   const { items, revision } = await collection.list({ labels });
   (options.watch ? printItem : print)(output, { items, revision }, () => {
-    if (items.length > 0) printTable(items.map((item) => rowOf(kind, item)));
+    if (items.length > 0)
+      printTable(items.map((item) => ({ EVENT: options.watch ? 'put' : undefined, ...rowOf(kind, item) })));
     else tell(`No ${plural}${kind.inProject ? ` in the project ${context.project}` : ''}.`);
   });
   if (!options.watch) return;

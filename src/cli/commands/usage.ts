@@ -40,6 +40,6 @@ export async function usage(options: Globals & UsageFilters & { allProjects?: bo
     const rows = report.items.map((row) => rowOf(row, by.includes('key')));
     const first = Object.entries(rows[0] ?? {}).find(([, cell]) => cell !== undefined)?.[0] ?? '';
     printTable(rows.length > 1 ? [...rows, { ...rowOf(report.total, false), [first]: '(total)' }] : rows);
-    tell(`Usage ${time}.`);
+    tell(`Usage ${time}. A call shows a few seconds after it ends.`);
   });
 }
