@@ -1,7 +1,7 @@
 import { createReadStream } from 'node:fs';
 import { stat } from 'node:fs/promises';
 import { jetstream, jetstreamManager } from '@nats-io/jetstream';
-import { type ObjectStore, Objm, StorageType } from '@nats-io/obj';
+import { type ObjectInfo, type ObjectStore, Objm, StorageType } from '@nats-io/obj';
 import type { NatsConnection } from '@nats-io/transport-node';
 import { messageOf, WeftError } from '../resources/errors.js';
 import type { Blob } from '../resources/image-source.js';
@@ -55,7 +55,18 @@ async function* inParts(data: AsyncIterable<Uint8Array>): AsyncGenerator<Uint8Ar
   if (filled > 0) yield part.subarray(0, filled);
 }
 
-/** Large things, replicated to every DC. A blob is written once, under an id that is never used again. */
+/**
+ * A deleted object leaves a marker, which every `list` would read for ever. A `list` that has counted the marker, and
+ * not yet got it, waits in vain and is tried again.
+ */
+async function dropMarker(connection: NatsConnection, name: string): Promise<void> {
+  const { streams } = await jetstreamManager(connection, { checkAPI: false });
+  const last = await streams.getMessage(BLOB_STREAM, { last_by_subj: metaSubjectOf(name) });
+  // The object may have been written again meanwhile.
+  if (last?.json<ObjectInfo>().deleted) await streams.deleteMessage(BLOB_STREAM, last.seq, false);
+}
+
+/** Large things, replicated to every DC. An id never stands for other bytes. */
 export class BlobStore {
   readonly #buckets = new WeakMap<NatsConnection, Promise<ObjectStore>>();
 
@@ -121,11 +132,7 @@ export class BlobStore {
   async remove({ parts }: StoredBlob): Promise<void> {
     for (const name of parts) {
       await this.#try((bucket) => bucket.delete(name));
-      // That leaves a marker, which every `list` would read for ever.
-      await this.#retry(async (connection) => {
-        const { streams } = await jetstreamManager(connection, { checkAPI: false });
-        await streams.purge(BLOB_STREAM, { filter: metaSubjectOf(name) });
-      });
+      await this.#retry((connection) => dropMarker(connection, name));
     }
   }
 
