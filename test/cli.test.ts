@@ -103,6 +103,7 @@ describe('the CLI', () => {
     expect(await listAsBo()).toMatchObject({ code: 0, stdout: '', stderr: 'No microvms in the project acme.\n' });
     await admin.json('project', 'revoke', 'acme', '--group', 'ml');
     expect(await listAsBo()).toMatchObject({ code: 1, stderr: 'error: there is no project "acme"\n' });
+    expect((await admin.start(['microvm', 'ls'], { WEFT_TOKEN }).done).stderr).toContain('Give --project');
   });
 
   it('applies a manifest with a diff, takes back what it printed, and runs a counted group', async () => {
@@ -129,7 +130,7 @@ describe('the CLI', () => {
     const lines = admin.start(['project', 'ls', '--watch', '-o', 'json']);
     for (const run of [watch, lines]) await expect.poll(() => run.stdout).toContain('default');
     await dev.client.projects.put('fresh', { spec: {} });
-    await expect.poll(() => watch.stdout).toMatch(/put +fresh/);
+    await expect.poll(() => watch.stdout).toMatch(/^EVENT {3}NAME .*^put {5}fresh/ms);
     await expect.poll(() => lines.stdout).toMatch(/"fresh".*\n/);
     const [list, ...changes] = lines.stdout
       .trim()

@@ -74,6 +74,7 @@ describe('weft dev', () => {
       stderr: expect.stringContaining('start a local one'),
     });
     expect((await stranger.weft('status')).stderr).toContain(`in ${dir}, which is not running`);
+    expect(await stranger.weft('dev', 'reset')).toMatchObject({ code: 1, stderr: expect.stringContaining('--dir') });
 
     const second = await startDev(scope, user, { address });
     await expect.poll(() => fetchText(endpoint).catch(String)).toBe('boot\nboot\n');

@@ -202,10 +202,11 @@ describe.concurrent('the CLI', () => {
 
   it('says why a model does not come up while the call is held', async ({ expect }) => {
     await user.json('model', 'deploy', 'doomed', ...OWN_SERVER, '--call-wait', '5m', '--', '--broken');
-    const run = user.start(['model', 'chat', 'doomed', 'hi']);
+    const run = user.start(['model', 'chat', 'acme/doomed', 'hi']);
     await expect.poll(() => run.stderr).toMatch(/^Failing: .*no such argument/m);
     run.child.kill('SIGINT');
     await user.json('model', 'rm', 'doomed');
+    expect(await user.weft('model', 'chat', 'No/name', 'hi')).toMatchObject({ code: 1 });
   });
 
   it('waits for a replica, and tells a broken answer from a whole one', async () => {

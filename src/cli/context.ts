@@ -11,7 +11,7 @@ import { readRequired, userFolder } from '../runtime/files.js';
 import { sha256 } from '../runtime/secrets.js';
 import type { Format } from './output.js';
 import { currentToken, readLogin } from './sign-in-store.js';
-import { tell } from './terminal.js';
+import { shellWord, tell } from './terminal.js';
 
 /** The options that every command takes. */
 export interface Globals {
@@ -42,7 +42,7 @@ export async function findConfig(): Promise<ClientConfig> {
   if (named && !existsSync(devPaths(named).ready))
     throw new WeftError(
       'environment',
-      `WEFT_CONFIG names the dev cluster in ${named}, which is not running: start it, or unset WEFT_CONFIG`,
+      `WEFT_CONFIG names the dev cluster in ${named}, which is not running: start it with "weft dev --dir ${shellWord(named)}", or unset WEFT_CONFIG`,
     );
   if (process.env.WEFT_CONFIG || existsSync(ownConfigFile())) return readConfig(ownConfigFile(), clientConfigSchema);
   const dev = devPaths(defaultDevDir());

@@ -22,7 +22,7 @@ export async function main(argv: readonly string[]): Promise<void> {
       process.env.WEFT_DEBUG && error instanceof Error && !(error instanceof WeftError) ? error.stack : undefined;
     console.error(`${paint(process.stderr, 'red', 'error:')} ${plain(detail ?? messageOf(error))}`);
     // That name is what is left when the user gave none, and a tenant seldom has a role there.
-    if (messageOf(error) === 'there is no project "default"')
+    if (messageOf(error) === 'there is no project "default"' && !argv.includes('default'))
       console.error('  Give --project, or set WEFT_PROJECT. "weft whoami" lists your projects.');
     process.exitCode = 1;
   }

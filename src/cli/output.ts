@@ -20,15 +20,22 @@ const COLOURS: Record<string, Parameters<typeof paint>[1]> = {
   warn: 'yellow',
 };
 
-/** Columns in which every row is empty are left out. */
-export function printTable(rows: readonly Row[], { header = true } = {}): void {
-  const headings = Object.keys(rows[0] ?? {}).filter((heading) => rows.some((row) => (row[heading] ?? '') !== ''));
+/** The columns of a table that grows, and their widths so far. */
+export type Columns = Map<string, number>;
+
+/** Columns in which every row is empty are left out, unless the table grows: then only its first rows get a header. */
+export function printTable(rows: readonly Row[], growing?: Columns): void {
+  const header = !growing?.size;
+  const headings = Object.keys(rows[0] ?? {}).filter(
+    (heading) => growing || rows.some((row) => (row[heading] ?? '') !== ''),
+  );
   const cells = rows.map((row) =>
     headings.map((heading) => plain(String(row[heading] ?? '')).replaceAll('\n', ' ') || '-'),
   );
   const widths = headings.map((heading, column) =>
-    cells.reduce((most, row) => Math.max(most, row[column]?.length ?? 0), heading.length),
+    cells.reduce((most, row) => Math.max(most, row[column]?.length ?? 0), growing?.get(heading) ?? heading.length),
   );
+  for (const [column, heading] of headings.entries()) growing?.set(heading, widths[column] ?? 0);
   for (const row of header ? [headings, ...cells] : cells) {
     const padded = row.map((cell, column) => {
       const colour =

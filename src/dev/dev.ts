@@ -69,10 +69,7 @@ async function claimFolder({ dir, progress, signal, ...given }: DevOptions, tear
   };
   // Guests that a killed run left behind have its address and its egress.
   if (last && (last.address !== settings.address || last.allowEgress !== settings.allowEgress)) await stopGuests();
-  for (const { what, protocol, ...endpoint } of devPorts(settings))
-    await checkPort(what, endpoint, protocol).catch((error) => {
-      throw new WeftError('environment', `${messageOf(error)}. Each "weft dev" needs an --address of its own`);
-    });
+  for (const { what, protocol, ...endpoint } of devPorts(settings)) await checkPort(what, endpoint, protocol);
   await provide({ ...agentTools, ...hostTools }, { progress, signal });
   await writeState(devPaths(dir).settings, settings);
   teardown.defer(stopGuests);

@@ -11,7 +11,7 @@ export interface Endpoint {
 
 export function bindError(what: string, { address, port }: Endpoint, error: unknown): WeftError {
   const causes: Record<string, string> = {
-    EADDRINUSE: `the port is in use. "ss -tulpn 'sport = :${port}'" shows by what; stop that, or use another address`,
+    EADDRINUSE: `the port is in use. "ss -tulpn 'sport = :${port}'" shows by what; stop that, or use another address (for "weft dev", with --address)`,
     EADDRNOTAVAIL: 'this machine does not have that address',
     EACCES: 'ports below 1024 need root or CAP_NET_BIND_SERVICE',
   };

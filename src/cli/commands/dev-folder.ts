@@ -5,6 +5,7 @@ import { kill, revive } from '../../dev/drills.js';
 import { signDevToken } from '../../dev/issuer-key.js';
 import { configuredDevDir, defaultDevDir } from '../../dev/layout.js';
 import { resetDev } from '../../dev/reset.js';
+import { WeftError } from '../../resources/errors.js';
 import { parseDuration } from '../../resources/quantity.js';
 import type { Globals } from '../context.js';
 import { print } from '../output.js';
@@ -29,6 +30,11 @@ export async function token(
 
 export async function reset(options: { dir?: string }): Promise<void> {
   const dir = devDirOf(options);
+  if (dirInUse(options) !== dir)
+    throw new WeftError(
+      'invalid',
+      `WEFT_CONFIG names another dev cluster than the one in ${dir}: say with --dir which to delete`,
+    );
   tell((await resetDev(dir)) ? `Deleted the dev cluster in ${dir}` : `There is no dev cluster in ${dir}`);
 }
 

@@ -86,18 +86,20 @@ export async function chat(
   const { client, project } = await openContext(options);
   const prompt = question === '-' ? await wholeText(process.stdin.setEncoding('utf8'), 'prompt') : question;
   if (prompt.trim() === '') throw invalidField('prompt', 'must not be empty');
+  const [, owner = project, own = name] = /^([^/]+)\/([^/]+)$/.exec(name) ?? [];
+  const models = client.models(owner);
   const stop = new AbortController();
   const timer = setTimeout(() => stop.abort(), parseDuration(timeout));
   const progress = progressLines();
   const begun = new AbortController();
   begun.signal.addEventListener('abort', () => clearTimeout(timer));
   // An invoker's key cannot read the record, and an alias does not name it.
-  const states = client.models(project).follow(name, { signal: begun.signal });
+  const states = models.follow(own, { signal: begun.signal });
   reportStart(states, (step) => begun.signal.aborted || progress(step)).catch(() => {});
   let finishReason: string | undefined;
   let isEmpty = true;
   async function* answer(): AsyncGenerator<string> {
-    for await (const text of client.models(project).chat(name, prompt, {
+    for await (const text of models.chat(own, prompt, {
       ...{ system, maxTokens, signal: stop.signal },
       onWait: (reason) => progress(`Waiting: ${reason}`),
       onThinking: () => {

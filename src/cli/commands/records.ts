@@ -1,10 +1,10 @@
 import type { Collection, WriteOptions } from '../../client/collection.js';
 import { WeftError } from '../../resources/errors.js';
-import type { Kind } from '../../resources/kind.js';
+import type { Kind, RecordOf } from '../../resources/kind.js';
 import { kinds, type Plural } from '../../resources/kinds.js';
 import { parseDuration } from '../../resources/quantity.js';
 import { type Context, type Globals, openContext } from '../context.js';
-import { print, printItem, printRecord, printTable, rowOf } from '../output.js';
+import { type Columns, print, printItem, printRecord, printTable, rowOf } from '../output.js';
 import { progressLines, tell } from '../terminal.js';
 import { lastWords } from './tenant-output.js';
 
@@ -30,15 +30,19 @@ export async function list(
   const collection = collectionOf(context, plural);
   const { output, label: labels } = options;
   const { items, revision } = await collection.list({ labels });
+  const columns: Columns | undefined = options.watch ? new Map() : undefined;
+  const show = (event: string, records: readonly RecordOf<Kind>[]): void =>
+    printTable(
+      records.map((record) => ({ EVENT: columns && event.padEnd('delete'.length), ...rowOf(kind, record) })),
+      columns,
+    );
   (options.watch ? printItem : print)(output, { items, revision }, () => {
-    if (items.length > 0)
-      printTable(items.map((item) => ({ EVENT: options.watch ? 'put' : undefined, ...rowOf(kind, item) })));
+    if (items.length > 0) show('put', items);
     else tell(`No ${plural}${kind.inProject ? ` in the project ${context.project}` : ''}.`);
   });
   if (!options.watch) return;
-  for await (const { type, record } of collection.watch({ labels, after: revision })) {
-    printItem(output, { type, record }, () => printTable([{ EVENT: type, ...rowOf(kind, record) }], { header: false }));
-  }
+  for await (const { type, record } of collection.watch({ labels, after: revision }))
+    printItem(output, { type, record }, () => show(type, [record]));
 }
 
 export async function get(plural: Plural, options: Globals, name: string): Promise<void> {

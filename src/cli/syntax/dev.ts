@@ -58,7 +58,11 @@ export function addDevCommands(program: Command): void {
   // Commander would list all the options of "weft dev" for each of these, and only --dir applies.
   for (const each of command.commands)
     each
-      .option('--dir <dir>', DIR_HELP, nonEmpty)
+      .option(
+        '--dir <dir>',
+        each.name() === 'reset' ? DIR_HELP : DIR_HELP.replace('default:', "default: WEFT_CONFIG's folder, or"),
+        nonEmpty,
+      )
       .configureHelp({ ...each.configureHelp(), visibleGlobalOptions: () => [...program.options] });
   withExamples(program.command('doctor'), 'weft doctor', 'weft doctor --config /etc/weft/node.yaml')
     .description('Check this machine, and say how to mend what is wrong')
