@@ -120,7 +120,8 @@ async function measureLoads(stage, weft, call, hosts, named) {
   for (const host of hosts) host.takeLongestUnrenewedMs();
   const listingP99 = await dnsP99While(dns, queryFor(0), () => listFor(call, STRAIN_SECONDS * 1000));
   const headers = { authorization: `Bearer ${weft.token}` };
-  const fullLoad = { seconds: STRAIN_SECONDS, connections: 256, headers };
+  // That is more than one caller may keep waiting, so a stall of half a second sheds some (docs/overload.md).
+  const fullLoad = { seconds: STRAIN_SECONDS, connections: 256, headers, mayRefuse: true };
   const loadedP99 = await dnsP99While(dns, queryFor(0), () =>
     wrk(stage, `${dc.origin}/api/v1/projects/acme/microvms/vm-0`, fullLoad),
   );
