@@ -83,8 +83,14 @@ it("runs a microVM, with the server's errors in place, and shows its log as text
   await press('New microVM');
   await dialog().getByLabel('Flavor').selectOption('tiny');
   await fill({ Name: 'web', Image: 'busybox', Ports: '70000', Command: `sh -c 'echo "${MARKUP}"; sleep 9999'` });
+  await dialog().evaluate((box) =>
+    new MutationObserver(() => {
+      if (box.querySelector('[aria-invalid=true]')) window.focusedWithError ??= document.activeElement.name;
+    }).observe(box, { attributes: true, subtree: true }),
+  );
   await press('Create');
   await shows(dialog().locator('.field:has([aria-invalid=true])'), /^Ports.*65535/s);
+  expect(await page.evaluate('focusedWithError')).toBe('spec.ports');
   await shoot('create');
   await page.keyboard.press('Control+A');
   await page.keyboard.type('80\n');

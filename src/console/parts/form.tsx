@@ -1,5 +1,5 @@
 import type { ComponentChildren, VNode } from 'preact';
-import { useEffect, useId, useRef } from 'preact/hooks';
+import { useId, useLayoutEffect, useRef } from 'preact/hooks';
 import { codeOf, invalidField } from '../../resources/errors.js';
 import { nameSchema } from '../../resources/names.js';
 import { plain } from '../../resources/plain-text.js';
@@ -79,7 +79,8 @@ export function FormDialog({ title, action, fields, children, onSubmit, onClose 
   const form = useRef<HTMLFormElement>(null);
   const { busy, error, run } = useWork();
   const { byField, general } = placeErrors(fields, error);
-  useEffect(() => form.current?.querySelector<HTMLElement>('[aria-invalid=true]')?.focus(), [error]);
+  // Before the paint: what is typed once the error shows must reach its field.
+  useLayoutEffect(() => form.current?.querySelector<HTMLElement>('[aria-invalid=true]')?.focus(), [error]);
   const submit = (event: SubmitEvent): void => {
     event.preventDefault();
     const typed = new FormData(form.current ?? undefined);

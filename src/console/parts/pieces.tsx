@@ -1,7 +1,7 @@
 // The small things that pages are made of.
 
 import type { ComponentChildren, VNode } from 'preact';
-import { useEffect, useId, useRef } from 'preact/hooks';
+import { useId, useLayoutEffect, useRef } from 'preact/hooks';
 
 const TONES = {
   good: ['Running', 'Ready', 'Succeeded', 'Completed', 'healthy', 'free'],
@@ -28,10 +28,13 @@ export function Badge({ state }: { state: string }): VNode {
   return <span class={`badge ${toneOf(state)}`}>{state}</span>;
 }
 
-/** It takes the focus, so that the keyboard and a screen reader go on from the new page. */
+/**
+ * It takes the focus, so that the keyboard and a screen reader go on from the new page. It does so before the paint,
+ * or it could take it from a field that the user has already chosen.
+ */
 export function PageHead({ title, children }: { title: string; children?: ComponentChildren }): VNode {
   const heading = useRef<HTMLHeadingElement>(null);
-  useEffect(() => {
+  useLayoutEffect(() => {
     document.title = `${title} · Weft`;
     heading.current?.focus();
   }, [title]);
