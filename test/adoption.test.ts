@@ -211,18 +211,13 @@ describe('guests from before a cluster was lost', () => {
     await expect(ask(suppliesMethod, 'greedy')).rejects.toThrow('its restored record does not name');
   });
 
-  it('are left alone on a host that cannot hand them over, or that has obeyed a later cluster', async () => {
-    const { uid, instance } = named(before.old, 'legacy');
-    const reporting = (id) => ({
-      held: undefined,
-      report: { guests: [{ uid, instance: id, state: { phase: 'running' } }] },
-    });
-    for (const first of [reporting('f'.repeat(20)), { held: { revision: 2 ** 52, assignments: [] } }]) {
-      const old = reconnect('old', first);
+  it('are left alone on a host that does not say what it has, or that has obeyed a later cluster', async () => {
+    for (const held of [undefined, { revision: 2 ** 52, assignments: [] }]) {
+      const old = reconnect('old', { held });
       await expect.poll(() => old.answers).toBeGreaterThan(1);
       expect([old.revision, await phaseOf('old')]).toEqual([0, 'Unknown']);
     }
-    const old = reconnect('old', reporting(instance.id));
+    const old = reconnect('old', { held: { revision: before.old.revision, assignments: before.old.assignments } });
     await reaches('legacy', 'Running');
     await expect.poll(() => byUid(old)).toEqual(byUid(before.old));
   });
@@ -233,8 +228,7 @@ it('a host that the cluster has given work is not believed about it without a re
   const appliance = await startAppliance(scope, { hostTimeout: '5m' });
   const { client } = appliance;
   const credential = await joinHost(appliance, 'a');
-  // Of the release before and silent, so that the leader does not record having taken it over.
-  const first = Object.assign(connectHost(scope, appliance, credential, {}, { held: undefined }), { obedient: false });
+  const first = Object.assign(connectHost(scope, appliance, credential), { obedient: false });
   await expect.poll(async () => (await client.hosts.get('a')).status.phase).toBe('Ready');
   await client.microvms('acme').put('web', { spec: { image: 'busybox', flavor: 'tiny' } });
   await expect.poll(() => first.assignments).toHaveLength(1);

@@ -3,7 +3,7 @@
 
 import type { Draft } from '../raft-view/draft.js';
 import type { State } from '../raft-view/state.js';
-import type { GuestReport, HeldClaim, Instance, Launch } from '../resources/guest.js';
+import type { HeldClaim, Instance, Launch } from '../resources/guest.js';
 import type { Claim, StoredMicroVm } from '../resources/stored.js';
 import { advance, failIfOnce, withInternal, withStatus } from './lifecycle.js';
 
@@ -171,13 +171,4 @@ export function adoptionSteps(state: State, host: string, held: readonly HeldCla
           draft.delete('remnants', id),
     ),
   ];
-}
-
-/** Whether a desired state would stop any of these. A report says too little to keep them by. */
-export function hasUnknownGuests(state: State, host: string, reports: readonly GuestReport[]): boolean {
-  const known = new Set([
-    ...state.find('microvms', 'host', host).map(({ row }) => row.internal.claim?.instance?.id),
-    ...state.find('remnants', 'host', host).map(({ row }) => row.instance?.id),
-  ]);
-  return reports.some(({ instance }) => instance !== undefined && !known.has(instance));
 }

@@ -10,12 +10,11 @@ import type { StoredHost, StoredMicroVm } from '../resources/stored.js';
 import type { LeaderMessage, NodeMessage } from '../rpc/contract.js';
 import type { Log } from '../runtime/log.js';
 import { type Loop, startLoop } from '../runtime/waiting.js';
-import { adoptionSteps, hasUnknownGuests } from './adoption.js';
+import { adoptionSteps } from './adoption.js';
 import { listAppliances } from './appliances.js';
 import { advance, applyReport, assignmentsOf, keep } from './lifecycle.js';
 import { snapshotsOn } from './pool-versions.js';
 import { isRestoring, originOf } from './restore.js';
-import { latestRestore } from './settling.js';
 import { recordRemnant, straysOn } from './strays.js';
 
 /** A host gets its whole list each time, and answers with its whole report. So the longer that is, the longer the pause. */
@@ -56,7 +55,7 @@ export class HostSession {
   #sentAssignments = '';
   /** Set for a while after desired state was sent. */
   #rest: { hasNews: boolean } | undefined;
-  /** Undefined from a host of the release before. */
+  /** Until the host has said what it has, any desired state could delete its disks. */
   #held: HeldState | undefined;
   /** Until it is `served`, the host gets no desired state and no lease, and does not become Ready. */
   #standing: 'new' | 'served' | 'shunned' = 'new';
@@ -93,8 +92,6 @@ export class HostSession {
       return;
     }
     const assignments = assignmentsOf(view, host);
-    // An older host does not say which disks it has. If it reports no guest either, this could only delete them.
-    if (!this.#held && !this.#sentAssignments && assignments.length + this.#reports.size === 0) return;
     const summary = assignments
       .map(({ uid, instance, remove, config, stopGraceMs, serving }) =>
         [uid, instance?.id, instance?.stop, remove, config?.revision, stopGraceMs, JSON.stringify(serving)].join(),
@@ -126,7 +123,7 @@ export class HostSession {
     if (report) this.#reports = new Map(report.guests.map((guest) => [guest.uid, this.#sameAsBefore(guest) ?? guest]));
     if (report) this.#weights = report.weights?.length ? report.weights : undefined;
     if (inventory || report) this.#loop.wake();
-    if (this.#standing === 'new' && this.#isTakenOver()) this.#serve();
+    if (this.#standing === 'new' && this.#held && this.#isTakenOver(this.#held)) this.#serve(this.#held);
     // The answer is the grant, so a leader that cannot reach a quorum is silent, and the host looks for another.
     (this.#standing === 'served' ? this.options.grant() : Promise.resolve([])).then(
       (instances) => this.open && this.call.write({ grant: { sentAtMs, instances } }),
@@ -139,51 +136,34 @@ export class HostSession {
     return isDeepStrictEqual(before, guest) ? before : undefined;
   }
 
-  #serve(): void {
+  #serve(held: HeldState): void {
     this.#standing = 'served';
     // They are as large as the host's records, and only a takeover reads them.
-    this.#held &&= { ...this.#held, assignments: [] };
+    this.#held = { ...held, assignments: [] };
     this.sendDesired();
   }
 
   /** Whether the records already account for all that the host holds. */
-  #isTakenOver(): boolean {
+  #isTakenOver({ revision }: HeldState): boolean {
     const { view, host } = this.options;
-    const row = view.get('hosts', host)?.row;
     const origin = originOf(view);
-    const recorded = row?.internal.origin === origin;
-    const established = !latestRestore(view) && row?.status.phase !== 'Pending';
-    if (!this.#held) return recorded || established;
-    const { revision } = this.#held;
-    // An older host that was given nothing is as good as new, and would lose its disks when it is upgraded.
-    return (
-      revision <= view.revision &&
-      (revision >= origin || recorded || (established && assignmentsOf(view, host).length > 0))
-    );
+    const recorded = view.get('hosts', host)?.row.internal.origin === origin;
+    return revision <= view.revision && (revision >= origin || recorded);
   }
 
-  /** Why nothing that this leader could send would be safe. */
-  #whyShunned(): string | undefined {
-    const { view, host } = this.options;
-    if (this.#held && this.#held.revision > view.revision)
-      return "it has obeyed a cluster that was formed later than this one: stop this one if it was replaced, or else check the appliances' clocks";
-    if (!this.#held && hasUnknownGuests(view, host, [...this.#reports.values()]))
-      return 'it runs guests that this cluster does not know, and its release is too old to hand them over: upgrade it';
-    return undefined;
-  }
-
-  async #takeOver(): Promise<void> {
+  async #takeOver(held: HeldState): Promise<void> {
     const { view, host, log } = this.options;
-    const why = this.#whyShunned();
-    if (why) {
+    if (held.revision > view.revision) {
       this.#standing = 'shunned';
+      const why =
+        "it has obeyed a cluster that was formed later than this one: stop this one if it was replaced, or else check the appliances' clocks";
       log.error({ host, why }, 'a host is left alone');
       return;
     }
-    const steps = this.#held ? adoptionSteps(view, host, this.#held.assignments) : [];
+    const steps = adoptionSteps(view, host, held.assignments);
     await Promise.all(steps.map((step) => this.#write(step)));
     if (steps.length > 0) log.info({ host, strays: straysOn(view, host).length }, "took over a host's guests");
-    this.#serve();
+    this.#serve(held);
   }
 
   /** A restore may begin, or the host be removed, in the very batch that this is in. */
@@ -197,7 +177,7 @@ export class HostSession {
   async #record(): Promise<void> {
     const { view, host } = this.options;
     if (!this.#inventory) return;
-    if (this.#standing === 'new') await this.#takeOver();
+    if (this.#standing === 'new' && this.#held) await this.#takeOver(this.#held);
     if (this.#standing !== 'served') return;
     // Submitted together, so that the host turns Ready in the same batch as its microVMs change.
     const hostStep = this.#write((draft) => this.#recordHost(draft));
@@ -228,8 +208,7 @@ export class HostSession {
   #recordHost(draft: Draft): void {
     const host = draft.get('hosts', this.options.host)?.row;
     if (!host) return;
-    // An older host that has been sent nothing may still hand its disks over, once it is upgraded.
-    const origin = this.#sentAssignments ? originOf(this.options.view) : host.internal.origin;
+    const origin = originOf(this.options.view);
     const causes = [host, origin, this.#inventory, this.#weights];
     if (isDeepStrictEqual(causes, this.#hostRecorded)) return;
     const { createdAt, observedGeneration, draining } = host.status;

@@ -19,7 +19,7 @@ export async function joinHost({ client, call }, name, record = {}) {
 
 /**
  * A host that speaks the real gRPC and runs nothing. Unless `obedient` is turned off, it reports each wish as done.
- * `first` goes into its first message: with `held: undefined` it is of the release before.
+ * `first` goes into its first message.
  */
 export function connectHost(scope, { address, config, ca, dc = 'a' }, credential, inventory = {}, first = {}) {
   const rpc = dialRpc(
