@@ -32,7 +32,7 @@ async function signIn(name, groups, { at = '', ...options } = {}) {
   await tab.getByLabel('Name').fill(name);
   await tab.getByLabel('Groups').fill(groups);
   await press('Sign in', tab);
-  await tab.getByRole('banner').getByText(name).waitFor();
+  await tab.getByRole('banner').getByText(name, { exact: true }).waitFor();
   return tab;
 }
 
@@ -115,13 +115,37 @@ it('tries a function and chats with a model, and charts both', async () => {
   await shoot('function');
 
   const external = { url: `${(await startProvider(scope)).origin}/v1`, model: 'big-2' };
-  await dev.client.models('default').put('big', { spec: { external } });
-  await page.goto(`${url}#/workloads/default/models/big`);
+  await page.goto(`${url}#/workloads/default/models`);
+  await press('New model');
+  await dialog().getByLabel('Flavor').selectOption('tiny');
+  await fill({ Name: 'big', Image: 'busybox', Weights: 'https://weights.example/big.gguf' });
+  await press('Create');
+  await shows(dialog().locator('.field:has([aria-invalid=true])'), /^SHA-256.*required/s);
+  await fill({ Image: '', Weights: '', 'Other fields of the spec': JSON.stringify({ external }) });
+  await press('Create');
   await page.getByLabel('Message').fill(MARKUP);
   await page.keyboard.press('Enter');
   await shows(page.getByRole('log'), /onerror.*I am big-2/s);
   await shows(region('Activity'), /all 1.*completion [1-9]/s);
   await shoot('model');
+});
+
+it("runs a task, and offers a member no change to an admin's model", async () => {
+  const tab = await signIn('mel', 'weft:project:default:member', { at: '#/workloads/default/models/big' });
+  await tab.getByLabel('Message').waitFor();
+  expect(await tab.getByRole('button', { name: /^Delete/ }).count()).toBe(0);
+  await tab.context().close();
+
+  await page.goto(`${url}#/workloads/default/tasks`);
+  await press('New task');
+  await dialog().getByLabel('Flavor').selectOption('tiny');
+  await fill({ Name: 'count', Command: 'echo counted' });
+  await press('Create');
+  await shows(dialog().locator('.field:has([aria-invalid=true])'), /^Image.*required/s);
+  await fill({ Image: 'busybox' });
+  await press('Create');
+  await shows(page.locator('.facts'), /Completed/);
+  await shows(region('Log'), 'counted');
 });
 
 it('maps GPUs and MIG slices with their holders, and gives the reason for what waits', async () => {
@@ -159,6 +183,7 @@ it('maps GPUs and MIG slices with their holders, and gives the reason for what w
   await shows(dialog(), /Host gpu-a1.*acme\/train/s);
   await shoot('host');
   await page.keyboard.press('Escape');
+  await page.waitForURL(/#\/capacity$/);
   await page.goto(`${url}#/workloads/acme`);
   await shows(page.getByRole('row', { name: /^waits/ }), /Pending.*h200/s);
   await shoot('pending');
@@ -252,6 +277,8 @@ it("follows a request id from one DC's gateway to the leader's log, and finds it
 
 it('goes on with a log when its gateway falls silent', async () => {
   await page.goto(`${url}#/workloads/default/microvms/web`);
+  // One slow answer earlier would have sent the page to another gateway for good.
+  await page.reload();
   await shows(region('Log'), MARKUP);
   const pid = dev.pid('agent', dev.ready.dcs.find(({ gateway }) => url.startsWith(gateway)).name);
   const elsewhere = page.waitForResponse(

@@ -48,7 +48,8 @@ function fieldsOf({ name }: WorkloadKind, flavors: readonly Flavor[]): Field[] {
     `${flavor} (${vcpu} vCPU, ${ram}${gpu ? `, ${gpu} × ${gpuType}` : ''})`,
   ]);
   const guest = (within: string): Field[] => [
-    { path: `${within}.image`, label: 'Image', hint: IMAGE_HINT, required: true },
+    // The other fields may name a chart, a provider or a peer in its place.
+    { path: `${within}.image`, label: 'Image', hint: IMAGE_HINT, required: name === 'MicroVM' },
     { path: `${within}.flavor`, label: 'Flavor', required: true, options },
   ];
   const own: Record<WorkloadKind['name'], Field[]> = {
@@ -73,6 +74,7 @@ function fieldsOf({ name }: WorkloadKind, flavors: readonly Flavor[]): Field[] {
       { path: 'spec.profiles[0].engine', label: 'Engine', options: engines },
       ...SCALE,
       { path: 'spec.weights', label: 'Weights', hint: 'hf://OWNER/NAME, or an https URL', parse: weightSource },
+      { path: 'spec.weights[0].sha256', label: 'SHA-256', hint: 'Of the weights, if they are at a URL' },
     ],
   };
   const rest = {
@@ -83,6 +85,12 @@ function fieldsOf({ name }: WorkloadKind, flavors: readonly Flavor[]): Field[] {
     parse: mapping,
   };
   return [NAME_FIELD, ...own[name], rest];
+}
+
+/** A model that runs elsewhere has no profile, though the form's lists always give a part of one. */
+function withoutIdleProfile(values: Values): Values {
+  const { profiles, ...spec } = Object(values.spec);
+  return (spec.external || spec.peer) && !profiles?.[0]?.image ? { ...values, spec } : values;
 }
 
 export function CreateWorkload({
@@ -97,7 +105,11 @@ export function CreateWorkload({
   const api = useApi();
   const { data, error } = usePolled<{ items: Flavor[] }>('/api/v1/flavors', 5000);
   const create = async (values: Values): Promise<void> => {
-    const { name } = await createRecord<{ name: string }>(api, collectionPath(kind, project), values);
+    const { name } = await createRecord<{ name: string }>(
+      api,
+      collectionPath(kind, project),
+      withoutIdleProfile(values),
+    );
     location.assign(linkTo('workloads', project, kind.plural, name));
   };
   return (

@@ -39,10 +39,13 @@ function runOf(record: WorkloadRecord): string {
   return record.kind === 'Task' ? `${record.status.attempt} ${record.status.phase}` : '';
 }
 
+function isRemote(record: WorkloadRecord): boolean {
+  return record.kind === 'Model' && !record.spec.profiles;
+}
+
 function Details({ kind, record, path }: { kind: WorkloadKind; record: WorkloadRecord; path: string }): VNode {
   const mayCall = may(useCaller(), 'member', record.project);
   const { phase, reason } = record.status;
-  const isRemote = record.kind === 'Model' && !record.spec.profiles;
   return (
     <>
       <div class="card">
@@ -56,9 +59,9 @@ function Details({ kind, record, path }: { kind: WorkloadKind; record: WorkloadR
       {mayCall && record.kind === 'Function' && <TryFunction record={record} />}
       {mayCall && record.kind === 'Model' && <Chat record={record} />}
       {(record.kind === 'Function' || record.kind === 'Model') && (
-        <Charts path={path} hosted={!isRemote} tokens={record.kind === 'Model'} />
+        <Charts path={path} hosted={!isRemote(record)} tokens={record.kind === 'Model'} />
       )}
-      {!isRemote && <Logs path={path} run={runOf(record)} />}
+      {!isRemote(record) && <Logs path={path} run={runOf(record)} />}
     </>
   );
 }
@@ -75,7 +78,7 @@ export function Workload({ kind, project, name }: { kind: WorkloadKind; project:
         ← {kind.name}s of {project}
       </a>
       <PageHead title={name}>
-        {record && !isOwned && may(caller, kind.access.write, project) && (
+        {record && !isOwned && may(caller, isRemote(record) ? 'cluster-admin' : kind.access.write, project) && (
           <Actions kind={kind} record={record} onDone={reading.refresh} />
         )}
       </PageHead>
