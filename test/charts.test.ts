@@ -138,6 +138,19 @@ it('says what it skips, and what has no effect', () => {
   ]);
 });
 
+it('names the fields of a container and of a Service that it cannot keep to', () => {
+  const web = deployment('web', {
+    containers: [container({ imagePullPolicy: 'Never', terminationMessagePolicy: 'FallbackToLogsOnError' })],
+  });
+  const early = service('web');
+  Object.assign(early.spec, { publishNotReadyAddresses: true, ports: [{ port: 80, targetPort: 8080 }] });
+  expect(asFunction(web, early).notices).toEqual([
+    expect.stringContaining('Service/web: spec.publishNotReadyAddresses'),
+    expect.stringContaining(`${POD}.containers[0].imagePullPolicy`),
+    expect.stringContaining(`${POD}.containers[0].terminationMessagePolicy`),
+  ]);
+});
+
 it('sizes a pod as Kubernetes counts its requests, with room for its kernel', () => {
   const asking = (name, cpu, memory, more = {}) =>
     container({ name, resources: { requests: { cpu, memory } }, ...more });

@@ -102,8 +102,10 @@ export function containerOf(
 export function containerNotices(pod: Pod, { container, at }: Placed): string[] {
   const { seccompProfile } = { ...pod.spec.securityContext, ...container.securityContext };
   return Object.entries({
-    imagePullPolicy: container.imagePullPolicy === 'Always' && 'the image is pinned when the chart is rendered',
+    imagePullPolicy:
+      ['Always', 'Never'].includes(container.imagePullPolicy ?? '') && 'the image is pinned when the chart is rendered',
     terminationMessagePath: container.terminationMessagePath && 'it is not read: see the log',
+    terminationMessagePolicy: container.terminationMessagePolicy && 'no message is kept: see the log',
     'securityContext.seccompProfile':
       seccompProfile?.type === 'RuntimeDefault' && 'no calls are filtered: the microVM is the boundary',
   }).flatMap(([field, what]) => (what ? pod.describe(`${at}.${field}`, what) : []));

@@ -3,11 +3,11 @@
 import { mkdtemp, rm, writeFile } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
-import { WeftError } from '../resources/errors.js';
+import { messageOf, WeftError } from '../resources/errors.js';
 import { plain } from '../resources/plain-text.js';
 import { formatSize, MiB } from '../resources/quantity.js';
 import { startChild } from '../runtime/child.js';
-import { withDeadline } from '../runtime/deadline.js';
+import { unlessAborted, withDeadline } from '../runtime/deadline.js';
 
 export const renderLimits = { ms: 10_000, memoryBytes: 384 * MiB, outputBytes: MiB };
 
@@ -61,21 +61,35 @@ async function inFolder<Result>(work: (dir: string) => Promise<Result>): Promise
 }
 
 export class Helm {
+  /** Renderings take turns: the smallest appliance has room for one that uses all its memory. */
+  #last: Promise<unknown> = Promise.resolve();
+
   private constructor(
     private readonly program: string,
-    /** Whether it gets no network, and no file but the chart. That takes Linux's namespaces, and a helm that is linked statically. */
-    readonly isConfined: boolean,
+    /** Confined, it gets no network, and no file but the chart. That takes Linux's namespaces, and a helm that is linked statically. */
+    readonly whyUnconfined?: string,
   ) {}
 
   static async open(program: string, signal: AbortSignal): Promise<Helm> {
-    const confined = new Helm(program, true);
+    const confined = new Helm(program);
     return inFolder((dir) => run(confined.#command(dir, ['version']), signal)).then(
       () => confined,
-      (error) => (signal.aborted ? Promise.reject(error) : new Helm(program, false)),
+      (error) => (signal.aborted ? Promise.reject(error) : new Helm(program, messageOf(error))),
     );
   }
 
-  render({ archive, values, release, namespace }: Rendering, outer: AbortSignal): Promise<string> {
+  get isConfined(): boolean {
+    return this.whyUnconfined === undefined;
+  }
+
+  render(rendering: Rendering, signal: AbortSignal): Promise<string> {
+    const rendered = this.#last.then(() => this.#render(rendering, signal));
+    this.#last = rendered.catch(() => {});
+    return unlessAborted(rendered, signal);
+  }
+
+  #render({ archive, values, release, namespace }: Rendering, outer: AbortSignal): Promise<string> {
+    outer.throwIfAborted();
     const late = new WeftError('invalid', `helm did not render it within ${renderLimits.ms / 1000} s`);
     return inFolder(async (dir) => {
       await writeFile(join(dir, 'chart.tgz'), archive);

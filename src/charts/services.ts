@@ -123,7 +123,14 @@ export function hostsOf(services: readonly Service[], pods: readonly Pod[], call
 export function noticesOf(service: Service, pods: readonly Pod[]): string[] {
   const { length } = podsBehind(service, pods);
   if (length === 0) return [`${titleOf(service)}: spec.selector: matches no pod, so its name does not resolve`];
-  return length > 1 && service.spec.clusterIP !== 'None'
-    ? [`${titleOf(service)}: each caller keeps to one of its ${length} pods`]
-    : [];
+  if (service.spec.clusterIP === 'None') return [];
+  const opensLate =
+    service.spec.publishNotReadyAddresses &&
+    podsBehind(service, pods).some((pod) => forwardsOf([service], pods, pod).length > 0);
+  return [
+    ...(length > 1 ? [`each caller keeps to one of its ${length} pods`] : []),
+    ...(opensLate
+      ? ['spec.publishNotReadyAddresses: a port that differs from its targetPort opens only once the pod is ready']
+      : []),
+  ].map((notice) => `${titleOf(service)}: ${notice}`);
 }

@@ -15,6 +15,7 @@ import type { Manifest } from '../resources/manifest.js';
 import { recordId } from '../resources/stored.js';
 import type { PodImage, Release, ReleasePod } from '../resources/stored-release.js';
 import { unlessAborted } from '../runtime/deadline.js';
+import type { Log } from '../runtime/log.js';
 import { sha256 } from '../runtime/secrets.js';
 import { ChartStore } from './chart-store.js';
 import type { ImagePins } from './image-pins.js';
@@ -36,7 +37,6 @@ interface Job {
 const UNCONFINED = 'values.schema.json is not checked, since helm cannot be confined on this appliance';
 
 export class ChartPins {
-  /** Each may take all of helm's memory limit. */
   readonly #turns = new LookupTurns({ all: 2, project: 1 });
   #helm: Promise<Helm> | undefined;
 
@@ -44,6 +44,7 @@ export class ChartPins {
     private readonly services: Pick<Services, 'view' | 'blobs' | 'config' | 'pki' | 'replica'>,
     private readonly images: ImagePins,
     private readonly findHelm: () => Promise<string>,
+    private readonly log: Log,
   ) {}
 
   /** The caller must be allowed to write `records`. */
@@ -71,7 +72,11 @@ export class ChartPins {
   }
 
   #openHelm(): Promise<Helm> {
-    this.#helm ??= this.findHelm().then((program) => Helm.open(program, AbortSignal.timeout(60_000)));
+    this.#helm ??= this.findHelm().then(async (program) => {
+      const helm = await Helm.open(program, AbortSignal.timeout(60_000));
+      if (!helm.isConfined) this.log.warn({ cause: helm.whyUnconfined }, 'helm cannot be confined');
+      return helm;
+    });
     return this.#helm.catch((error) => {
       this.#helm = undefined;
       throw error;

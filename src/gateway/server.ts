@@ -80,12 +80,12 @@ function openAuditLog(config: AgentConfig, file: string, { outbound, log, metric
 function createPins(
   parts: Pick<Services, 'view' | 'blobs' | 'config' | 'pki' | 'replica'>,
   tools: GatewayParts['tools'],
-  outbound: Outbound,
+  { outbound, log }: Plumbing,
 ): Services['pins'] {
   const catchUp = (): Promise<unknown> => parts.replica.catchUp();
   const images = new ImagePins(parts.view, parts.pki.keyring, tools, outbound, catchUp);
   const weights = new WeightPins(parts.view, parts.pki.keyring, outbound, catchUp);
-  const charts = new ChartPins(parts, images, tools.findHelm);
+  const charts = new ChartPins(parts, images, tools.findHelm, log);
   return {
     async pin(records) {
       const found = await Promise.all([images.pin(records), weights.pin(records), charts.pin(records)]);
@@ -113,7 +113,7 @@ export function startGateway(
     const deadlines = new BodyDeadlines(requestTimeout, ({ socket }) =>
       refuseConnection('ERR_HTTP_REQUEST_TIMEOUT', socket, limits.token),
     );
-    const pins = createPins(parts, tools, outbound);
+    const pins = createPins(parts, tools, plumbing);
     const tokens = new TokenVerifier(oidc, jwks, parts.pki.adminPublicKey, parts.replica);
     const services = { ...parts, pins, tokens, write: withShares(parts.write, parts.view.slowness) };
     const doors = openFrontDoors({

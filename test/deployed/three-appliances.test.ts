@@ -2,6 +2,7 @@
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterEach, beforeAll, expect, test } from 'vitest';
+import { packChart } from '../../src/cli/chart-folder.js';
 import { packageFile } from '../../src/runtime/files.js';
 import { endProcess, runProgram } from '../../src/runtime/processes.js';
 import { sha256 } from '../../src/runtime/secrets.js';
@@ -135,6 +136,20 @@ test('a tenant guest runs beside an appliance, which counts against its host and
     stderr: expect.stringContaining('stays on host-b'),
   });
   expect(qemus()).toEqual(before);
+});
+
+test("an appliance renders a chart with its image's own helm, confined", async () => {
+  await client.projects.put('shops', { spec: {} });
+  const archive = await packChart(packageFile('examples/charts/shop'));
+  const deploy = async () => {
+    const chart = await client.uploadChart('shops', archive);
+    return (await client.functions('shops').put('shop', { spec: { chart, service: 'front', port: 80 } })).status.chart;
+  };
+  // An emulated helm may pass its time limit, above all before its pages are in memory.
+  await expect
+    .poll(() => deploy().catch(String), { ...SLOWLY, timeout: 240_000 })
+    .toMatchObject({ name: 'shop', notices: [] });
+  await client.functions('shops').delete('shop');
 });
 
 test('a restarted daemon adopts its appliance', async () => {
