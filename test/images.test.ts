@@ -131,6 +131,10 @@ describe('an imported image', () => {
     const { streams } = await jetstreamManager(await store.nats.connection());
     const { state: left } = await streams.info(BLOB_STREAM, { subjects_filter: '$O.*.M.>' });
     expect(Object.keys(left.subjects)).toHaveLength(kept.parts.length);
+
+    await store.put(source.blob, [big]);
+    await store.remove(kept);
+    expect(await store.list(), 'written again since it was listed').toMatchObject([source.blob]);
   });
 
   it('is refused if it is no image, too large, or past the cap of its project; a slow upload is not', async () => {
