@@ -156,6 +156,7 @@ describe('the CLI', () => {
     [['flavor', 'ls', '-o', 'xml'], 2, 'table, json, yaml'],
     [['flavor', 'get', '../hosts'], 1, 'not a DNS label'],
     [['microvm', 'run', 'x', '--image', 'busybox'], 2, '--flavor'],
+    [['microvm', 'run', 'x', '--image', 'busybox', '--flavour', 'tiny'], 2, "unknown option '--flavour', and required"],
     [['microvm', 'run', 'x', '--image', 'busybox', '--flavor', 'giant'], 1, 'there is no flavor "giant"'],
     [['microvm', 'logs', 'absent', '-f'], 1, 'there is no microvm'],
     [['agent', '--config', 'absent.yaml'], 1, 'absent.yaml: it does not exist'],
@@ -163,6 +164,14 @@ describe('the CLI', () => {
     const result = await admin.weft(...args);
     expect(result).toMatchObject({ code, stdout: '', stderr: expect.stringContaining(cause) });
     expect(result.stderr).not.toMatch(/^\s+at /m);
+  });
+
+  it('deletes what it can of several names, and names the rest', async () => {
+    for (const name of ['one', 'two']) await dev.client.rules('default').put(name, { spec: { az: 'same' } });
+    const { code, stdout, stderr } = await admin.weft('rule', 'rm', 'one', 'lost', 'two', 'gone', '-o', 'json');
+    expect([code, JSON.parse(stdout)]).toEqual([1, { deleted: ['one', 'two'] }]);
+    expect(stderr).toMatch(/^error: .*lost".*gone"/m);
+    expect((await dev.client.rules('default').list()).items).toEqual([]);
   });
 
   it('has help with examples, and completes its commands', async () => {

@@ -190,6 +190,11 @@ describe.concurrent('the CLI', () => {
   it('chats through the 503s of a start, with a key for that model', async ({ expect }) => {
     const { stderr } = await user.weft('model', 'deploy', 'slow', ...OWN_SERVER, '--call-wait', '0s', '--', '--slow');
     expect(stderr).toContain(`${appliance.origin}/v1 and the model acme/slow`);
+    expect(await user.weft('model', 'logs', 'slow')).toMatchObject({
+      code: 0,
+      stdout: '',
+      stderr: expect.stringContaining('slow has no replica now'),
+    });
     const { spec, status } = await user.json('api-key', 'create', 'bot', '--model', 'slow');
     expect(spec.models).toEqual(['slow']);
     const env = { ...user.env, WEFT_TOKEN: status.key };

@@ -6,6 +6,7 @@ import { Command, Option } from 'commander';
 import { plain } from '../resources/plain-text.js';
 import { version } from '../runtime/version.js';
 import { withExamples } from './arguments.js';
+import { WeftCommand } from './weft-command.js';
 
 interface Heading {
   term: string;
@@ -17,7 +18,7 @@ const FILE = new URL('./outline.json', import.meta.url);
 
 /** `weft` and its own options, with no commands. */
 export function rootCommand(): Command {
-  const program = new Command('weft')
+  const program = new WeftCommand('weft')
     .description('Run microVMs on the GPU hosts of three data centres')
     .version(version)
     .addOption(

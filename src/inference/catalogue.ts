@@ -76,6 +76,6 @@ export class Catalogue {
 }
 
 export function noSuchModel(name: string): WeftError {
-  const message = `there is no model ${quote(name)}; "weft model ls" or GET /v1/models lists those that you may use`;
+  const message = `there is no model ${quote(name)}; GET /v1/models lists those that you may use`;
   return new WeftError('not_found', message, [{ field: 'model', message }]);
 }

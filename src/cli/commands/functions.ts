@@ -8,7 +8,7 @@ import { type SpecOptions, specToDeploy } from './function-spec.js';
 import type { WaitOptions } from './records.js';
 import { type Rollout, type RolloutRules, reportRollout } from './rollout.js';
 import { writeSpec } from './spec-edits.js';
-import { printBytes } from './tenant-output.js';
+import { printReplicaLogs } from './tenant-output.js';
 
 async function openFunctions(options: Globals): Promise<Functions> {
   const { client, project } = await openContext(options);
@@ -89,5 +89,6 @@ export async function logs(
   name: string,
 ): Promise<void> {
   const { follow, tail, replica } = options;
-  await printBytes((await openFunctions(options)).logs(name, { follow, tail, replica }));
+  const functions = await openFunctions(options);
+  await printReplicaLogs(await functions.get(name), functions.logs(name, { follow, tail, replica }));
 }

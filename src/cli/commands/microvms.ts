@@ -151,12 +151,11 @@ export async function act(
 export async function logs(options: Globals & { follow?: boolean; tail?: number }, name: string): Promise<void> {
   const { follow, tail } = options;
   const microvms = await openMicroVms(options);
-  if (follow) {
-    // Until it is placed, there is no console to follow.
-    for await (const vm of microvms.follow(name)) {
-      if (vm.status.phase !== 'Pending') break;
-      tell(describe(vm));
-    }
+  const printLog = (): Promise<boolean> => printBytes(microvms.logs(name, { follow, tail }));
+  for await (const vm of follow ? microvms.follow(name) : []) {
+    // Until it is placed, there is no console to follow. A host that has not heard of it yet ends the stream at once.
+    if (vm.status.phase === 'Pending') tell(describe(vm));
+    else if ((await printLog()) || vm.status.phase !== 'Starting') return;
   }
-  await printBytes(microvms.logs(name, { follow, tail }));
+  await printLog();
 }

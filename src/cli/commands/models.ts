@@ -9,7 +9,7 @@ import type { WaitOptions } from './records.js';
 import { withCaRead } from './remote-access.js';
 import { type Rollout, type RolloutRules, reportRollout } from './rollout.js';
 import { writeSpec } from './spec-edits.js';
-import { printBytes } from './tenant-output.js';
+import { printBytes, printReplicaLogs } from './tenant-output.js';
 
 const MOST_TEXT_LENGTH = 32 * MiB;
 
@@ -49,7 +49,8 @@ export async function logs(
 ): Promise<void> {
   const { follow, tail, replica } = options;
   const { client, project } = await openContext(options);
-  await printBytes(client.models(project).logs(name, { follow, tail, replica }));
+  const models = client.models(project);
+  await printReplicaLogs(await models.get(name), models.logs(name, { follow, tail, replica }));
 }
 
 async function wholeText(pieces: AsyncIterable<string>, field: string): Promise<string> {
@@ -118,7 +119,10 @@ export async function chat(
     else print(options.output, { text: await wholeText(answer(), 'answer'), finishReason }, () => {});
   } catch (error) {
     if (!stop.signal.aborted) throw error;
-    throw new WeftError('unavailable', `${name} has not answered after ${timeout}: see "weft model get ${name}"`);
+    throw new WeftError(
+      'unavailable',
+      `${name} has not answered after ${timeout}: see "weft model get ${own} --project ${owner}"`,
+    );
   } finally {
     begun.abort();
     await client.close();

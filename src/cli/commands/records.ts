@@ -1,5 +1,5 @@
 import type { Collection, WriteOptions } from '../../client/collection.js';
-import { WeftError } from '../../resources/errors.js';
+import { messageOf, WeftError } from '../../resources/errors.js';
 import type { Kind, RecordOf } from '../../resources/kind.js';
 import { kinds, type Plural } from '../../resources/kinds.js';
 import { parseDuration } from '../../resources/quantity.js';
@@ -61,14 +61,23 @@ export async function remove(
   const { noun } = kinds[plural];
   const context = await openContext(options);
   const collection = collectionOf(context, plural);
+  const forced: WriteOptions & { force?: boolean } = { force: options.force };
+  const deleted: string[] = [];
+  const refusals: WeftError[] = [];
   for (const name of names) {
-    const forced: WriteOptions & { force?: boolean } = { force: options.force };
-    await collection.delete(name, forced);
-    tell(`${plural === 'microvms' ? 'Deleting' : 'Deleted'} ${noun} ${name}`);
+    try {
+      await collection.delete(name, forced);
+      deleted.push(name);
+      tell(`${plural === 'microvms' ? 'Deleting' : 'Deleted'} ${noun} ${name}`);
+    } catch (error) {
+      // Any other failure would only come again for each name.
+      if (!(error instanceof WeftError && [404, 409].includes(error.status))) throw error;
+      refusals.push(error);
+    }
   }
   const signal = AbortSignal.timeout(parseDuration(options.timeout));
   const progress = progressLines();
-  for (const name of options.wait ? names : []) {
+  for (const name of options.wait ? deleted : []) {
     for await (const _ of collection.follow(name, { signal })) progress(`Waiting until ${name} is gone`);
     if (signal.aborted)
       throw new WeftError(
@@ -76,5 +85,7 @@ export async function remove(
         `${noun} ${name} is still there after ${options.timeout}: see "weft ${noun} get ${name}"`,
       );
   }
-  print(options.output, { deleted: names }, () => {});
+  if (deleted.length > 0) print(options.output, { deleted }, () => {});
+  const [first] = refusals;
+  if (first) throw new WeftError({ ...first.toProblem(), detail: [...new Set(refusals.map(messageOf))].join('; ') });
 }

@@ -1,13 +1,16 @@
 import { once } from 'node:events';
 import { plain } from '../../resources/plain-text.js';
+import { tell } from '../terminal.js';
 
-/** A terminal would obey a guest's escape sequences. A file or a pipe gets the bytes as they are. */
-export async function printBytes(chunks: AsyncIterable<Uint8Array>): Promise<void> {
+/** A terminal would obey a guest's escape sequences. A file or a pipe gets the bytes as they are. False if there were none. */
+export async function printBytes(chunks: AsyncIterable<Uint8Array>): Promise<boolean> {
   const { stdout } = process;
   const decoder = new TextDecoder();
   let held = '';
   let shown = '\n';
+  let hasBytes = false;
   for await (const chunk of chunks) {
+    hasBytes ||= chunk.length > 0;
     if (stdout.isTTY) {
       // A carriage return is harmless only before a line feed, which may be in the next chunk.
       const text = held + decoder.decode(chunk, { stream: true });
@@ -19,6 +22,16 @@ export async function printBytes(chunks: AsyncIterable<Uint8Array>): Promise<voi
   }
   const rest = plain(held + decoder.decode());
   if (rest || !shown.endsWith('\n')) stdout.write(`${rest}\n`);
+  return hasBytes;
+}
+
+/** The consoles of a function's or a model's replicas. It says why, if there are none to print. */
+export async function printReplicaLogs(
+  { name, status }: { name: string; status: { replicas: number } },
+  chunks: AsyncIterable<Uint8Array>,
+): Promise<void> {
+  if (status.replicas === 0) tell(`${name} has no replica now, and a replica's log ends with it`);
+  await printBytes(chunks);
 }
 
 /** The end of a guest's console, to follow a message. Empty if there is none. */
