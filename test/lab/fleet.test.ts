@@ -67,6 +67,23 @@ it('keeps a microVM out of a held AZ and an AZ without power, until its host has
   await weft('power-budget', 'rm', 'hall');
 });
 
+it('keeps a microVM off a held host, a held rack and a rack without power, until each is lifted', async () => {
+  const reason = async () => (await statusOf('racked')).reason;
+  await weft('host', 'set', 'host-b', '--rack', 'r7');
+  await weft('hold', 'set', 'fan', '--host', 'host-b', '--reason', 'new fan');
+  await weft('microvm', 'run', 'racked', ...TINY, '--az', 'b', '--', 'true');
+  expect(await reason()).toMatch('hold fan');
+  await weft('hold', 'set', 'cable', '--az', 'b', '--rack', 'r7', '--reason', 'new cable');
+  await weft('hold', 'rm', 'fan');
+  await expect.poll(reason).toMatch('hold cable');
+  await weft('power-budget', 'set', 'strip', '--az', 'b', '--rack', 'r7', '--watts', '1');
+  await weft('hold', 'rm', 'cable');
+  await expect.poll(reason).toMatch('power budget strip');
+  await weft('power-budget', 'rm', 'strip');
+  await expect.poll(() => statusOf('racked')).toMatchObject({ phase: 'Succeeded', host: 'host-b' });
+  await weft('microvm', 'rm', 'racked', '--wait');
+});
+
 it("runs a host's build of an engine, and removes its image and weights only once they are not in use", async () => {
   const files = await startWeightsServer(scope);
   const busybox = { name: 'bin/httpd', content: readFileSync((await programs()).busybox), mode: 0o755 };

@@ -7,6 +7,7 @@ import { packageFile } from '../../src/runtime/files.js';
 import { runProgram } from '../../src/runtime/processes.js';
 import { requireEmptyNamespace } from '../faults/network.js';
 import { launch, newUser, startDev, WEFT } from '../support/cli.js';
+import { httpClient } from '../support/http.js';
 import { blocksOf, commandsOf, PAGES } from '../support/manual.js';
 import { archiveOf, layer, writeLayout } from '../support/oci.js';
 import { programs } from '../support/programs.js';
@@ -20,7 +21,8 @@ const NOT_RUN = {
     /^(export|unset) WEFT_CONFIG|^weft login|^WEFT_TOKEN=.*cluster token/,
   'test/deployed/ and test/lab/ do it with real appliances and hosts':
     /appliance build|node (install|run)|cluster (upgrade|apply|add-host)|cluster restore \S+$|host (upgrade|rollback|discard)|^tar /,
-  'it needs a public engine image, Hugging Face or another cluster': /model (deploy|chat|logs)|host engine|peer set/,
+  'it needs a public engine image, Hugging Face or another cluster':
+    /model (deploy|chat|logs)|--image trainer|host engine|peer set/,
   'it needs Docker, a GPU or a production host':
     /^docker |nvidia-driver|mknod|^for minor|^done$|^major=|accept-gpu-host|^ip link/,
 };
@@ -131,6 +133,9 @@ beforeAll(async () => {
 
 // An idle emulated guest takes a twentieth of a core, so only the one that later pages use stays.
 afterEach(async () => {
+  // A page may have revived a DC, which the next one calls with curl.
+  for (const { gateway } of dev.ready.dcs)
+    await expect.poll(async () => (await httpClient(scope, gateway, dev.ca)('GET', '/readyz')).status).toBe(200);
   const microvms = dev.client.microvms('default');
   for (const { name, status } of (await microvms.list()).items)
     if (!status.owner && name !== 'web') await microvms.delete(name, { force: true });
