@@ -122,9 +122,10 @@ async function measureLoads(stage, weft, call, hosts, named) {
   const headers = { authorization: `Bearer ${weft.token}` };
   // That is more than one caller may keep waiting, so a stall of half a second sheds some (docs/overload.md).
   const fullLoad = { seconds: STRAIN_SECONDS, connections: 256, headers, mayRefuse: true };
-  const loadedP99 = await dnsP99While(dns, queryFor(0), () =>
-    wrk(stage, `${dc.origin}/api/v1/projects/acme/microvms/vm-0`, fullLoad),
-  );
+  const loadedP99 = await dnsP99While(dns, queryFor(0), async () => {
+    const { requests, refused } = await wrk(stage, `${dc.origin}/api/v1/projects/acme/microvms/vm-0`, fullLoad);
+    if (refused > requests / 20) throw new Error(`${refused} of ${requests} reads were refused`);
+  });
   const unrenewed = Math.max(...hosts.map((host) => host.takeLongestUnrenewedMs()));
 
   /** With the hosts' heartbeats taken off. The first run warms up. */
