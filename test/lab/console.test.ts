@@ -4,6 +4,8 @@ import { randomUUID } from 'node:crypto';
 import { readFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { afterEach, beforeAll, expect, it } from 'vitest';
+import { packChart } from '../../src/cli/chart-folder.js';
+import { packageFile } from '../../src/runtime/files.js';
 import { startBrowser } from '../support/browser.js';
 import { HELLO, launch, newUser, startDev } from '../support/cli.js';
 import { httpClient } from '../support/http.js';
@@ -146,6 +148,16 @@ it("runs a task, and offers a member no change to an admin's model", async () =>
   await press('Create');
   await shows(page.locator('.facts'), /Completed/);
   await shows(region('Log'), 'counted');
+});
+
+it('makes a function of a chart, which takes its sizes from no flavor', async () => {
+  const chart = await dev.client.uploadChart('default', await packChart(packageFile('examples/charts/shop')));
+  await page.goto(`${url}#/workloads/default/functions`);
+  await press('New function');
+  await fill({ Name: 'shop', Port: '80', 'Other fields of the spec': `chart: ${chart}\nservice: front` });
+  await press('Create');
+  await shows(page.locator('.facts'), /Idle/);
+  expect((await dev.client.functions('default').get('shop')).spec).not.toHaveProperty('flavor');
 });
 
 it('maps GPUs and MIG slices with their holders, and gives the reason for what waits', async () => {

@@ -47,10 +47,11 @@ function fieldsOf({ name }: WorkloadKind, flavors: readonly Flavor[]): Field[] {
     flavor,
     `${flavor} (${vcpu} vCPU, ${ram}${gpu ? `, ${gpu} × ${gpuType}` : ''})`,
   ]);
+  // Of the other kinds, the YAML may name a chart, a provider or a peer in their place.
+  const required = name === 'MicroVM';
   const guest = (within: string): Field[] => [
-    // The other fields may name a chart, a provider or a peer in its place.
-    { path: `${within}.image`, label: 'Image', hint: IMAGE_HINT, required: name === 'MicroVM' },
-    { path: `${within}.flavor`, label: 'Flavor', required: true, options },
+    { path: `${within}.image`, label: 'Image', hint: IMAGE_HINT, required },
+    { path: `${within}.flavor`, label: 'Flavor', required, options: required ? options : [['', 'None'], ...options] },
   ];
   const own: Record<WorkloadKind['name'], Field[]> = {
     MicroVM: [
@@ -87,7 +88,7 @@ function fieldsOf({ name }: WorkloadKind, flavors: readonly Flavor[]): Field[] {
   return [NAME_FIELD, ...own[name], rest];
 }
 
-/** A model that runs elsewhere has no profile, though the form's lists always give a part of one. */
+/** A model that runs elsewhere has no profile, though the form always gives an engine. */
 function withoutIdleProfile(values: Values): Values {
   const { profiles, ...spec } = Object(values.spec);
   return (spec.external || spec.peer) && !profiles?.[0]?.image ? { ...values, spec } : values;
