@@ -151,15 +151,18 @@ export class HostSession {
     return revision <= view.revision && (revision >= origin || recorded);
   }
 
-  async #takeOver(held: HeldState): Promise<void> {
+  #shun(why: string): void {
+    this.#standing = 'shunned';
+    this.options.log.error({ host: this.options.host, why }, 'a host is left alone');
+  }
+
+  async #takeOver(held: HeldState | undefined): Promise<void> {
     const { view, host, log } = this.options;
-    if (held.revision > view.revision) {
-      this.#standing = 'shunned';
-      const why =
-        "it has obeyed a cluster that was formed later than this one: stop this one if it was replaced, or else check the appliances' clocks";
-      log.error({ host, why }, 'a host is left alone');
-      return;
-    }
+    if (!held) return this.#shun('its first message does not say what it holds');
+    if (held.revision > view.revision)
+      return this.#shun(
+        "it has obeyed a cluster that was formed later than this one: stop this one if it was replaced, or else check the appliances' clocks",
+      );
     const steps = adoptionSteps(view, host, held.assignments);
     await Promise.all(steps.map((step) => this.#write(step)));
     if (steps.length > 0) log.info({ host, strays: straysOn(view, host).length }, "took over a host's guests");
@@ -177,7 +180,7 @@ export class HostSession {
   async #record(): Promise<void> {
     const { view, host } = this.options;
     if (!this.#inventory) return;
-    if (this.#standing === 'new' && this.#held) await this.#takeOver(this.#held);
+    if (this.#standing === 'new') await this.#takeOver(this.#held);
     if (this.#standing !== 'served') return;
     // Submitted together, so that the host turns Ready in the same batch as its microVMs change.
     const hostStep = this.#write((draft) => this.#recordHost(draft));

@@ -132,12 +132,15 @@ export class BlobStore {
   /** Leaves a blob that was written again since it was listed: a chart's archive has the same id each time. */
   async remove({ parts, writtenAt }: StoredBlob): Promise<void> {
     for (const name of parts) {
-      const now = await this.#try((bucket) => bucket.info(name));
-      if (now && !now.deleted && Date.parse(now.mtime) > writtenAt) return;
-      await this.#try((bucket) => bucket.delete(name));
+      const isGone = await this.#try(async (bucket) => {
+        const now = await bucket.info(name);
+        if (now && !now.deleted && Date.parse(now.mtime) > writtenAt) return false;
+        await bucket.delete(name);
+        return true;
+      });
+      if (!isGone) return;
+      await this.#retry((connection) => dropMarker(connection, name));
     }
-    // All at the end, so that few lists meet one.
-    for (const name of parts) await this.#retry((connection) => dropMarker(connection, name));
   }
 
   async #open(connection: NatsConnection): Promise<ObjectStore> {
