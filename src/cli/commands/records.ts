@@ -70,10 +70,16 @@ export async function remove(
       deleted.push(name);
       tell(`${plural === 'microvms' ? 'Deleting' : 'Deleted'} ${noun} ${name}`);
     } catch (error) {
-      // Any other failure would only come again for each name.
-      if (!(error instanceof WeftError && [404, 409].includes(error.status))) throw error;
+      if (!(error instanceof WeftError)) throw error;
       refusals.push(error);
+      // Any other failure would only come again for each name.
+      if (![404, 409].includes(error.status)) break;
     }
+  }
+  const [first] = refusals;
+  if (first) {
+    if (deleted.length > 0) print(options.output, { deleted }, () => {});
+    throw new WeftError({ ...first.toProblem(), detail: [...new Set(refusals.map(messageOf))].join('; ') });
   }
   const signal = AbortSignal.timeout(parseDuration(options.timeout));
   const progress = progressLines();
@@ -85,7 +91,5 @@ export async function remove(
         `${noun} ${name} is still there after ${options.timeout}: see "weft ${noun} get ${name}"`,
       );
   }
-  if (deleted.length > 0) print(options.output, { deleted }, () => {});
-  const [first] = refusals;
-  if (first) throw new WeftError({ ...first.toProblem(), detail: [...new Set(refusals.map(messageOf))].join('; ') });
+  print(options.output, { deleted }, () => {});
 }

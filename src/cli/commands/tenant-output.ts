@@ -25,12 +25,12 @@ export async function printBytes(chunks: AsyncIterable<Uint8Array>): Promise<boo
   return hasBytes;
 }
 
-/** The consoles of a function's or a model's replicas. It says why, if there are none to print. */
+/** The consoles of a function's or a model's replicas. It says so if there are none. */
 export async function printReplicaLogs(
   { name, status }: { name: string; status: { replicas: number } },
   chunks: AsyncIterable<Uint8Array>,
 ): Promise<void> {
-  if (status.replicas === 0) tell(`${name} has no replica now, and a replica's log ends with it`);
+  if (status.replicas === 0) tell(`${name} has no replica now`);
   await printBytes(chunks);
 }
 
