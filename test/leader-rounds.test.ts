@@ -53,6 +53,7 @@ describe('a report that was recorded', () => {
       for (let time = 0; time < 3; time++) {
         call.emit('data', {
           inventory: { address },
+          held: { revision: 0, assignments: [] },
           report: { guests: [{ uid: 'vm', instance: 'vm', state: { ...state } }] },
         });
         for (let turn = 0; turn < 3; turn++) await new Promise(setImmediate);
