@@ -13,9 +13,14 @@ const alone = [
   'test/lab/chart-guests.test.ts',
   'test/lab/console.test.ts',
   'test/lab/fleet.test.ts',
-  'test/lab/membership.test.ts',
   'test/three-dcs.test.ts',
 ];
+
+// These compute for minutes and hardly mind how slowly. `scripts/lab.sh` runs them beside suites that mostly wait.
+const patient = ['test/lab/install.test.ts', 'test/lab/vfio.test.ts'];
+
+// The other long tests run in a network namespace of their own.
+const longOnline = ['test/long/debian.test.ts', 'test/long/membership.test.ts'];
 
 function project(name, groupOrder, maxWorkers, settings) {
   return { test: { ...common, name, maxWorkers, sequence: { groupOrder }, ...settings } };
@@ -32,12 +37,20 @@ export default defineConfig({
       }),
       project('main-mocking', 1, 3, { include: mocking }),
       project('main-heavy', 2, 2, { include: heavy }),
-      project('lab', 3, 2, { include: ['test/lab/*.test.ts'], exclude: alone, testTimeout: 600_000 }),
+      project('lab', 3, 2, { include: ['test/lab/*.test.ts'], exclude: [...alone, ...patient], testTimeout: 600_000 }),
       project('lab-alone', 4, 1, { include: alone, testTimeout: 600_000 }),
-      // Each runs in a network namespace of its own: see `npm run test:lab`.
+      project('lab-patient', 4, 1, { include: patient, testTimeout: 600_000 }),
+      project('long', 4, 1, { include: longOnline, testTimeout: 600_000 }),
+      // Each runs in a network namespace of its own.
       project('manual', 5, 1, { include: ['test/manual/*.test.ts'], testTimeout: 600_000 }),
       project('faults', 5, 1, { include: ['test/faults/*.test.ts'], testTimeout: 900_000 }),
       project('deployed', 6, 1, { include: ['test/deployed/*.test.ts'], testTimeout: 1_200_000, bail: 1 }),
+      project('long-offline', 6, 1, {
+        include: ['test/long/*.test.ts'],
+        exclude: longOnline,
+        testTimeout: 1_200_000,
+        bail: 1,
+      }),
       project('formats', 7, 1, { include: ['test/formats/write-sample.ts'], testTimeout: 600_000 }),
     ],
   },

@@ -17,7 +17,7 @@ export async function requireEmptyNamespace() {
   const links = JSON.parse(await runProgram(['ip', '-json', 'link']));
   if (links.some(({ ifname, flags }) => ifname !== 'lo' && flags.includes('UP'))) {
     throw new Error(
-      'this suite needs an empty network namespace: use "npm run test:manual", "test:faults" or "test:deployed"',
+      'this suite needs an empty network namespace: use "npm run test:manual", "test:faults", "test:deployed" or "test:long"',
     );
   }
 }

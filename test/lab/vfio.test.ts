@@ -199,15 +199,10 @@ async function startEmulatedHost(scope, appliance, joinToken) {
   );
   const edu = ['-device', 'edu,bus=port0,addr=0.0,multifunction=on', '-device', 'edu,bus=port0,addr=0.1'];
   await prepareDisk(join(dir, 'scratch.img'), 2 ** 31, tools);
-  // It needs a whole core for minutes, and another file runs beside it.
-  const qemu = spawn(
-    'nice',
-    ['-n', '-15', tools.qemu, '-device', 'intel-iommu,intremap=on,caching-mode=on', ...args, ...edu],
-    {
-      cwd: dir,
-      stdio: ['ignore', 'ignore', 'inherit'],
-    },
-  );
+  const qemu = spawn(tools.qemu, ['-device', 'intel-iommu,intremap=on,caching-mode=on', ...args, ...edu], {
+    cwd: dir,
+    stdio: ['ignore', 'ignore', 'inherit'],
+  });
   const exited = once(qemu, 'exit');
   scope.defer(() => qemu.kill('SIGKILL') && exited);
   await expect.poll(() => existsSync(join(dir, 'channel.sock'))).toBe(true);

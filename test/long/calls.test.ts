@@ -5,9 +5,9 @@ import { beforeAll, describe, expect, it, onTestFinished } from 'vitest';
 import { Nats } from '../../src/jetstream/connection.js';
 import { createKey, issueCertificate } from '../../src/runtime/certificates.js';
 import { pause } from '../../src/runtime/waiting.js';
+import { startCluster } from '../faults/cluster.js';
+import { runningQemus } from '../faults/workload.js';
 import { suiteScope } from '../support/scope.js';
-import { startCluster } from './cluster.js';
-import { runningQemus } from './workload.js';
 
 const CALLS = 200;
 const CGI = `#!/bin/sh\nread -r body\nsleep 0.3\nprintf 'Content-Type: text/plain\\nContent-Length: %d\\n\\n%s' $((37 + \${#body})) "$HTTP_NVCF_REQID $body"\n`;
