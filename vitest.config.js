@@ -16,11 +16,11 @@ const alone = [
   'test/three-dcs.test.ts',
 ];
 
-// These compute for minutes and hardly mind how slowly. `scripts/lab.sh` runs them beside suites that mostly wait.
-const patient = ['test/lab/install.test.ts', 'test/lab/vfio.test.ts'];
+// `scripts/lab.sh` runs this beside the guides, which leave a core free.
+const install = 'test/lab/install.test.ts';
 
 // The other long tests run in a network namespace of their own.
-const longOnline = ['test/long/debian.test.ts', 'test/long/membership.test.ts'];
+const longOnline = ['debian', 'membership', 'vfio'].map((name) => `test/long/${name}.test.ts`);
 
 function project(name, groupOrder, maxWorkers, settings) {
   return { test: { ...common, name, maxWorkers, sequence: { groupOrder }, ...settings } };
@@ -37,9 +37,9 @@ export default defineConfig({
       }),
       project('main-mocking', 1, 3, { include: mocking }),
       project('main-heavy', 2, 2, { include: heavy }),
-      project('lab', 3, 2, { include: ['test/lab/*.test.ts'], exclude: [...alone, ...patient], testTimeout: 600_000 }),
+      project('lab', 3, 2, { include: ['test/lab/*.test.ts'], exclude: [...alone, install], testTimeout: 600_000 }),
       project('lab-alone', 4, 1, { include: alone, testTimeout: 600_000 }),
-      project('lab-patient', 4, 1, { include: patient, testTimeout: 600_000 }),
+      project('lab-install', 4, 1, { include: [install], testTimeout: 600_000 }),
       project('long', 4, 1, { include: longOnline, testTimeout: 600_000 }),
       // Each runs in a network namespace of its own.
       project('manual', 5, 1, { include: ['test/manual/*.test.ts'], testTimeout: 600_000 }),

@@ -4,15 +4,16 @@ set -euo pipefail
 
 vitest run --project lab --project lab-alone
 
-# The guides and the fault suite mostly wait, so the patient tests take the CPU that they leave.
+# The guides leave a core free.
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT
-nice vitest run --project lab-patient >"$log" 2>&1 &
-patient=$!
+vitest run --project lab-install >"$log" 2>&1 &
+install=$!
 status=0
-npm run test:manual && npm run test:faults || status=$?
-wait "$patient" || status=$?
+npm run test:manual || status=$?
+wait "$install" || status=$?
 cat "$log"
 [ "$status" = 0 ] || exit "$status"
 
+npm run test:faults
 npm run test:deployed
