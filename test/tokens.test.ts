@@ -21,7 +21,11 @@ async function setUp(oidc?) {
   const clock = { ms: Date.now() };
   const file = join(dir, 'jwks.json');
   const dispatcher = new Agent();
-  scope.defer(() => dispatcher.destroy());
+  const caches = [];
+  scope.defer(async () => {
+    await dispatcher.destroy();
+    for (const cache of caches) await cache.settled();
+  });
   const open = async (refreshMs = HOUR) => {
     const options = {
       issuer: issuer.url,
@@ -32,13 +36,11 @@ async function setUp(oidc?) {
       log: quietLog,
       signal: scope.signal,
     };
-    return new TokenVerifier(
-      config.oidc,
-      await JwksCache.open({ ...options, now: () => clock.ms }),
-      pki.adminPublicKey,
-    );
+    const cache = await JwksCache.open({ ...options, now: () => clock.ms });
+    caches.push(cache);
+    return new TokenVerifier(config.oidc, cache, pki.adminPublicKey);
   };
-  return { issuer, clock, file, open, keys };
+  return { issuer, clock, file, open, keys, caches };
 }
 
 describe('a token', () => {
@@ -127,6 +129,19 @@ describe("the issuer's keys", () => {
     clock.ms += 5000;
     await stranger();
     expect(issuer.keyFetches).toBe(2);
+  });
+
+  it('are on disk once a fetch under way has settled', async () => {
+    const { issuer, open, file, caches } = await setUp();
+    let answer;
+    issuer.delay = new Promise((resolve) => {
+      answer = resolve;
+    });
+    await open();
+    await expect.poll(() => issuer.keyFetches).toBe(1);
+    answer();
+    await caches[0].settled();
+    expect(existsSync(file)).toBe(true);
   });
 
   it('are fetched again for a key that a fetch under way has just missed', async () => {

@@ -92,6 +92,11 @@ export class JwksCache {
     throw new WeftError('unavailable', `the keys of ${this.options.issuer} ${state}: ${this.#failure}`);
   }
 
+  /** Waits for a fetch under way, which ends by writing the file. Once `signal` has aborted, the cache starts none itself. */
+  async settled(): Promise<void> {
+    await this.#fetching;
+  }
+
   #hold(keySet: JSONWebKeySet, fetchedAt: number): void {
     const json = JSON.stringify(keySet);
     this.#held = { json, fetchedAt, lookup: json === this.#held?.json ? this.#held.lookup : createLocalJWKSet(keySet) };

@@ -49,7 +49,6 @@ interface Plumbing {
 async function openIssuerKeys({ oidc, dataDir }: AgentConfig, plumbing: Plumbing): Promise<JwksCache> {
   const { outbound, log, metrics, teardown } = plumbing;
   const dispatcher = new Agent({ maxResponseSize: MiB, connect: outbound.connector() });
-  teardown.defer(() => dispatcher.destroy());
   const maxAgeMs = parseDuration(oidc.maxKeyAge);
   const jwks = await JwksCache.open({
     issuer: oidc.issuer,
@@ -59,6 +58,10 @@ async function openIssuerKeys({ oidc, dataDir }: AgentConfig, plumbing: Plumbing
     dispatcher,
     log,
     signal: teardown.signal,
+  });
+  teardown.defer(async () => {
+    await dispatcher.destroy();
+    await jwks.settled();
   });
   gauge(metrics, 'weft_jwks_age_seconds', "Time since the issuer's keys were last fetched", () => jwks.ageMs / 1000);
   gauge(metrics, 'weft_jwks_max_age_seconds', 'The age at which they are no longer trusted', () => maxAgeMs / 1000);
