@@ -90,8 +90,14 @@ export function acceptConnections(
     const http1 = createHttp1Server(limits, handlers);
     teardown.defer(() => http1.close());
     const take = (socket: Duplex & SocketFacts): void => {
-      if (socket.alpnProtocol === 'h2') handlers.onHttp2(socket, socket.remoteAddress);
-      else http1.emit('connection', socket);
+      if (socket.alpnProtocol !== 'h2') {
+        http1.emit('connection', socket);
+        return;
+      }
+      // HTTP/2 has no use for half a connection. Node would end its own half first, and on a relayed socket a frame
+      // that it writes meanwhile throws where nothing can catch it.
+      socket.once('end', () => socket.destroy());
+      handlers.onHttp2(socket, socket.remoteAddress);
     };
     const handshakeMs = parseDuration(limits.requestTime);
     const settings = { addresses, port: ports.gateway, handshakeMs, cluster: current(), own };
