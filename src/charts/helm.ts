@@ -1,5 +1,6 @@
 // Runs "helm template" on a tenant's chart.
 
+import { readFileSync } from 'node:fs';
 import { mkdtemp, rm, writeFile } from 'node:fs/promises';
 import { tmpdir } from 'node:os';
 import { join } from 'node:path';
@@ -23,6 +24,18 @@ interface Rendering {
   namespace: string;
 }
 
+const MEMORY_CHECK_MS = 20;
+
+/** Linux lets one allocation of any size past `ulimit -d` if it lies in space that was reserved before, as Go's do. */
+function isPastMemoryLimit(pid: number | undefined): boolean {
+  try {
+    const [, kibibytes] = /^VmData:\s*(\d+)/m.exec(readFileSync(`/proc/${pid}/status`, 'utf8')) ?? [];
+    return Number(kibibytes) * 1024 > renderLimits.memoryBytes;
+  } catch {
+    return false;
+  }
+}
+
 async function run(command: readonly string[], signal: AbortSignal): Promise<string> {
   const env = {
     PATH: `${process.env.PATH}:/usr/sbin:/sbin`,
@@ -32,6 +45,14 @@ async function run(command: readonly string[], signal: AbortSignal): Promise<str
   };
   const child = startChild(command, { env, signal });
   child.stdin.end();
+  const outOfMemory = new WeftError('invalid', `helm ran out of its ${formatSize(renderLimits.memoryBytes)} of memory`);
+  let tookTooMuch = false;
+  const watch = setInterval(() => {
+    tookTooMuch ||= isPastMemoryLimit(child.pid);
+    if (tookTooMuch) child.kill();
+  }, MEMORY_CHECK_MS);
+  const ended = child.ended.finally(() => clearInterval(watch));
+  ended.catch(() => {});
   const chunks: Buffer[] = [];
   let bytes = 0;
   try {
@@ -43,15 +64,15 @@ async function run(command: readonly string[], signal: AbortSignal): Promise<str
     }
   } catch (error) {
     child.kill();
-    await child.ended;
-    throw error;
+    await ended;
+    throw tookTooMuch ? outOfMemory : error;
   }
-  const complaint = await child.ended;
+  const complaint = await ended;
+  if (tookTooMuch) throw outOfMemory;
   if (complaint === undefined) return Buffer.concat(chunks).toString();
   const [, said] = /^Error: (.*?)(?:\s*Use --debug.*)?$(?![\s\S])/ms.exec(complaint) ?? [];
   // Go's runtime prints no such line when it is refused memory.
-  if (said === undefined && /out of memory|cannot allocate|runtime\./.test(complaint))
-    throw new WeftError('invalid', `helm ran out of its ${formatSize(renderLimits.memoryBytes)} of memory`);
+  if (said === undefined && /out of memory|cannot allocate|runtime\./.test(complaint)) throw outOfMemory;
   throw new WeftError('invalid', `helm: ${plain((said ?? complaint).replace(/\s+/g, ' ')).slice(0, 1000)}`);
 }
 

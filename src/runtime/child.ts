@@ -3,6 +3,7 @@ import type { Readable, Writable } from 'node:stream';
 import { messageOf, WeftError } from '../resources/errors.js';
 
 export interface Child {
+  pid: number | undefined;
   stdin: Writable;
   stdout: Readable;
   /** Settles once it is gone: undefined for success, or else the end of its stderr. Rejects if it never ran. */
@@ -33,5 +34,5 @@ export function startChild(
     child.once('close', (code, by) => resolve(code === 0 ? undefined : stderr.trim() || `ended with ${code ?? by}`));
   }).finally(() => signal.removeEventListener('abort', kill));
   ended.catch(() => {});
-  return { stdin: child.stdin, stdout: child.stdout, ended, kill };
+  return { pid: child.pid, stdin: child.stdin, stdout: child.stdout, ended, kill };
 }
