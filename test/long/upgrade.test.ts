@@ -1,6 +1,6 @@
 // Upgrades and changes to three real appliances under QEMU. Each test starts where the one before ended.
 import { join } from 'node:path';
-import { beforeAll, expect, test } from 'vitest';
+import { expect, test } from 'vitest';
 import { packChart } from '../../src/cli/chart-folder.js';
 import { packageFile } from '../../src/runtime/files.js';
 import { deployedCluster, SLOWLY } from '../deployed/cluster.js';
@@ -12,11 +12,11 @@ const cluster = deployedCluster(scope);
 const { whole, qemus, keepWriting, expectEveryWrite } = cluster;
 let image, site, user, client;
 
-beforeAll(async () => {
+test('three bare hosts become a cluster', async () => {
   await cluster.found();
   ({ image, site, client } = cluster);
   ({ user } = site);
-}, 900_000);
+});
 
 test("an appliance renders a chart with its image's own helm, confined", async () => {
   await client.projects.put('shops', { spec: {} });
