@@ -8,11 +8,12 @@ const heavy = ['cli', 'dev', 'functions', 'guests'].map((name) => `test/${name}.
 // These replace modules. The others share theirs, since loading them anew takes seconds for each file.
 const mocking = ['catalogue', 'pools', 'stored-path'].map((name) => `test/${name}.test.ts`);
 
-// Three agents that hold elections need both cores. They are part of the lab.
+// Three agents that hold elections need both cores, and so does a guest that runs guests. They are part of the lab.
 const alone = [
   'test/lab/chart-guests.test.ts',
   'test/lab/console.test.ts',
   'test/lab/fleet.test.ts',
+  'test/lab/vfio.test.ts',
   'test/three-dcs.test.ts',
 ];
 
@@ -20,7 +21,7 @@ const alone = [
 const install = 'test/lab/install.test.ts';
 
 // The other long tests run in a network namespace of their own.
-const longOnline = ['debian', 'membership', 'vfio'].map((name) => `test/long/${name}.test.ts`);
+const longOnline = ['debian', 'membership'].map((name) => `test/long/${name}.test.ts`);
 
 function project(name, groupOrder, maxWorkers, settings) {
   return { test: { ...common, name, maxWorkers, sequence: { groupOrder }, ...settings } };

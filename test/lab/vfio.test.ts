@@ -36,7 +36,6 @@ const MODULES = [
     'bridge',
     'tun',
     'nfnetlink',
-
     'libcrc32c',
     'nf_tables',
     'nf_defrag_ipv4',
