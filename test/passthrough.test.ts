@@ -1,10 +1,12 @@
-import { mkdirSync } from 'node:fs';
+import { mkdirSync, symlinkSync } from 'node:fs';
 import { join } from 'node:path';
 import { describe, expect, it } from 'vitest';
 import { checkGpus } from '../src/dev/doctor.js';
 import { Guests } from '../src/node-daemon/guests.js';
 import { gpuConfigSchema } from '../src/resources/gpu.js';
+import { runProgram } from '../src/runtime/processes.js';
 import { Passthrough } from '../src/vmm/passthrough.js';
+import { Pci, StuckDevice } from '../src/vmm/pci.js';
 import { qemuCommand } from '../src/vmm/qemu-args.js';
 import { quietLog, tempDir, testScope } from './support/scope.js';
 import { models, TreePci } from './support/sysfs.js';
@@ -120,6 +122,19 @@ describe('the inventory', () => {
   });
 });
 
+describe('a write to sysfs', () => {
+  it("arrives, names the kernel's refusal, and is given up if it hangs", async () => {
+    const pci = new Pci(tempDir(testScope()));
+    mkdirSync(pci.pathOf(''), { recursive: true });
+    await pci.write('plain', 'vfio-pci');
+    expect(pci.read('plain')).toBe('vfio-pci');
+    symlinkSync('/dev/full', pci.pathOf('refuses'));
+    await expect(pci.write('refuses', '1')).rejects.toThrow(/cannot write .*refuses.*No space left on device$/s);
+    await runProgram(['mkfifo', pci.pathOf('hangs')]);
+    await expect(new Pci(pci.sysfs, 100).write('hangs', '1')).rejects.toBeInstanceOf(StuckDevice);
+  });
+});
+
 describe('passthrough', () => {
   it("binds all of a card's group but its bridge, refuses it to a second guest, and gives it back reset", async () => {
     const { passthrough, pci, guest, before } = await host(RTX_HOST, { cards: [at('41')] });
@@ -198,6 +213,38 @@ describe('passthrough', () => {
       ...Array(7).fill(undefined),
     ]);
     await expect(next.attach(guest('b'), [BOARD[0]])).rejects.toThrow('out of service');
+  });
+
+  it.each(['taken', 'given back'])(
+    'leaves a card that hangs as it is %s, and goes on with the others',
+    async (when) => {
+      const { passthrough, pci, guest, reopen } = await host(RTX_HOST, { cards: [at('41'), at('61')] });
+      const attach = () => passthrough.attach(guest('a'), [at('41'), at('61')]);
+      if (when === 'given back') await attach();
+      let hangs = 0;
+      pci.fails = (path) => {
+        if (!path.includes(at('61'))) return false;
+        hangs++;
+        throw new StuckDevice('environment', 'it hangs');
+      };
+      if (when === 'taken') await expect(attach()).rejects.toThrow('it hangs');
+      await passthrough.release(guest('a'));
+      expect([hangs, pci.driverOf(at('41'))]).toEqual([1, 'nouveau']);
+      const next = await reopen();
+      expect(next.inventory().gpus.map(({ problem }) => problem)).toEqual([
+        undefined,
+        expect.stringMatching(/reboots: it hangs/),
+      ]);
+      expect((await next.attach(guest('b'), [at('41')])).cards).toHaveLength(1);
+    },
+  );
+
+  it('keeps in service a card that can only be reset with its bus', async () => {
+    const { passthrough, pci, guest, before } = await host(RTX_HOST, { cards: [at('61')] });
+    await passthrough.attach(guest('a'), [at('61')]);
+    pci.fails = (path) => path.endsWith('/reset') && Promise.reject(new Error('dd: Inappropriate ioctl for device'));
+    await passthrough.release(guest('a'));
+    expect([passthrough.inventory().gpus[0].problem, pci.bindings()]).toEqual([undefined, before]);
   });
 
   it('attaches a MIG slice by the vendor route, leaving it bound to nvidia', async () => {

@@ -11,7 +11,7 @@ import { Turns } from '../runtime/turns.js';
 import { boardCards, listGpus, needsOvmf, nvSwitches, whyNotIsolated, whyNotWholeBoard } from './gpu-inventory.js';
 import { guestsFolder, listGuestUids } from './guest-record.js';
 import { findVgpuType } from './mig.js';
-import type { Pci } from './pci.js';
+import { type Pci, StuckDevice } from './pci.js';
 import { type Devices, guestFiles } from './qemu-args.js';
 
 const VFIO = 'vfio-pci';
@@ -71,11 +71,12 @@ export class Passthrough {
       const holds = this.#plan(addresses);
       await this.#refuseIfHeld(holds);
       await writeState(join(dir, guestFiles.devices), { bootId: bootId(), holds });
-      try {
-        for (const hold of holds) await this.#take(hold);
-      } catch (error) {
-        await this.#undo(dir);
-        throw error;
+      for (const hold of holds) {
+        await this.#take(hold).catch(async (error) => {
+          if (error instanceof StuckDevice) await this.#retire(hold, error.message);
+          await this.#undo(dir);
+          throw error;
+        });
       }
       return this.#describe(holds);
     });
@@ -143,23 +144,27 @@ export class Passthrough {
 
   async #undo(dir: string): Promise<void> {
     const holds = (await this.#journalOf(dir)) ?? [];
-    for (const hold of holds.toReversed()) {
-      const failures = await this.#giveBack(hold);
-      if (failures.length === 0) continue;
-      this.faults[hold.address] = `out of service until the host reboots: ${failures[0]}`
-        .replace(/\p{Cc}/gu, ' ')
-        .slice(0, 500);
-      await writeState(join(this.nodeDir, 'gpu-faults.json'), { bootId: bootId(), faults: this.faults });
+    for (const hold of holds.filter(({ address }) => !this.faults[address]).reverse()) {
+      const [failure] = await this.#giveBack(hold).catch((error) => [messageOf(error)]);
+      if (failure) await this.#retire(hold, failure);
     }
     await rm(join(dir, guestFiles.devices), { force: true });
   }
 
-  /** Does as much as can be done, and lists what could not. */
+  async #retire({ address }: Hold, why: string): Promise<void> {
+    this.faults[address] = `out of service until the host reboots: ${why}`.replace(/\p{Cc}/gu, ' ').slice(0, 500);
+    await writeState(join(this.nodeDir, 'gpu-faults.json'), { bootId: bootId(), faults: this.faults });
+  }
+
+  /** Does as much as can be done, and lists what could not. It gives up on a stuck device. */
   async #giveBack({ address, functions, vgpu }: Hold): Promise<string[]> {
     const { pci } = this;
     const failures: string[] = [];
-    const attempt = (what: string, path: string, text: string): Promise<unknown> =>
-      pci.write(path, text).catch((error) => failures.push(`${what} (${messageOf(error)})`));
+    const attempt = (what: string, path: string, text: string, harmless?: RegExp): Promise<void> =>
+      pci.write(path, text).catch((error) => {
+        if (error instanceof StuckDevice) throw error;
+        if (!harmless?.test(messageOf(error))) failures.push(`${what} (${messageOf(error)})`);
+      });
     const device = `devices/${address}`;
     if (vgpu?.route === 'vendor')
       await attempt('its vGPU could not be removed', `${device}/nvidia/current_vgpu_type`, '0');
@@ -167,11 +172,7 @@ export class Passthrough {
       await attempt('its vGPU could not be removed', `${device}/${vgpu.uuid}/remove`, '1');
     if (!vgpu && pci.driverOf(address) === VFIO && pci.has(`${device}/reset`)) {
       // ENOTTY: it can only be reset with its whole bus, which VFIO did when QEMU closed it.
-      await pci
-        .write(`${device}/reset`, '1')
-        .catch(
-          (error) => messageOf(error).includes('ENOTTY') || failures.push(`its reset failed (${messageOf(error)})`),
-        );
+      await attempt('its reset failed', `${device}/reset`, '1', /Inappropriate ioctl|Not a tty/);
     }
     const broken = failures.length > 0;
     for (const { address: each, driver, override } of functions.filter((one) => one.driver !== VFIO)) {

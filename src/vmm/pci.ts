@@ -1,13 +1,20 @@
-import { constants, existsSync, readdirSync, readFileSync, readlinkSync } from 'node:fs';
-import { open } from 'node:fs/promises';
+import { existsSync, readdirSync, readFileSync, readlinkSync } from 'node:fs';
 import { basename, join } from 'node:path';
 import { messageOf, WeftError } from '../resources/errors.js';
+import { runProgram } from '../runtime/processes.js';
+import { pause } from '../runtime/waiting.js';
 
 const MEMORY_RESOURCE = 0x200n;
 
+/** The kernel still holds the device's lock, so any other write to it would hang too. */
+export class StuckDevice extends WeftError {}
+
 /** The PCI bus, as sysfs shows it. Paths are under `bus/pci`. */
 export class Pci {
-  constructor(readonly sysfs = '/sys') {}
+  constructor(
+    readonly sysfs = '/sys',
+    private readonly patienceMs = 120_000,
+  ) {}
 
   pathOf(path: string): string {
     return join(this.sysfs, 'bus/pci', path);
@@ -34,14 +41,27 @@ export class Pci {
     return this.has(path) ? basename(readlinkSync(this.pathOf(path))) : undefined;
   }
 
-  /** The only way that anything is changed. It can take seconds: a driver may be letting go of a card. */
+  /**
+   * The only way that anything is changed. It can take seconds, or never end: a driver does not let go of a card that
+   * a program has open. Such a write cannot be called off, so a child makes it, and takes no thread of the daemon's.
+   */
   async write(path: string, text: string): Promise<void> {
-    try {
-      const file = await open(this.pathOf(path), constants.O_WRONLY);
-      await file.write(text).finally(() => file.close());
-    } catch (error) {
-      throw new WeftError('environment', `cannot write ${this.pathOf(path)}: ${messageOf(error)}`);
-    }
+    const file = this.pathOf(path);
+    const written = runProgram(['dd', `of=${file}`, 'status=none'], {
+      input: text,
+      env: { PATH: process.env.PATH, LC_ALL: 'C' },
+      timeoutMs: 2 * this.patienceMs,
+    }).catch((error) => {
+      throw new WeftError('environment', `cannot write ${file}: ${messageOf(error)}`);
+    });
+    const over = new AbortController();
+    const late = pause(this.patienceMs, over.signal).then(() => {
+      throw new StuckDevice(
+        'environment',
+        `a write to ${file} does not end; a program on the host may have the card open`,
+      );
+    });
+    await Promise.race([written, late]).finally(() => over.abort());
   }
 
   /** VENDOR:DEVICE, such as 10de:2335. */

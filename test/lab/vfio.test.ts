@@ -30,17 +30,7 @@ const MODULES = [
   'vfio-pci',
   'uio',
   'uio_pci_generic',
-  ...[
-    'llc',
-    'stp',
-    'bridge',
-    'tun',
-    'nfnetlink',
-    'libcrc32c',
-    'nf_tables',
-    'nf_defrag_ipv4',
-    'nf_defrag_ipv6',
-  ],
+  ...['llc', 'stp', 'bridge', 'tun', 'nfnetlink', 'libcrc32c', 'nf_tables', 'nf_defrag_ipv4', 'nf_defrag_ipv6'],
   ...[
     'nf_conntrack',
     'nf_nat',
