@@ -14,6 +14,7 @@ import { Delivery } from './delivery.js';
 import { Entrance, type EntranceOptions } from './entrance.js';
 import { type Deadlines, Exchange } from './exchange.js';
 import { refuseGrpc, serveGrpc } from './grpc.js';
+import { endWhenIdle } from './idle-sessions.js';
 import { NVCF_ERRORED, serveNvcf } from './nvcf.js';
 import { passThrough } from './passthrough.js';
 import type { StoredPath, WarmPath } from './paths.js';
@@ -92,13 +93,13 @@ export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
     settings: { maxConcurrentStreams: STREAMS_PER_SESSION, maxHeaderListSize },
     maxSessionMemory: 100,
   });
-  function serveSession(session: ServerHttp2Session, from: string | undefined): void {
-    // Closing lets the open streams finish.
-    session.setTimeout(IDLE_SESSION_MS, () => session.close());
+  function serveSession(session: ServerHttp2Session, socket: Duplex, from: string | undefined): void {
+    const keepFor = endWhenIdle(session, socket, IDLE_SESSION_MS);
     session.on('stream', (stream, headers) => {
       let call: Invocation | undefined;
       const onAdmitted = (admitted: Invocation): void => {
         call = admitted;
+        keepFor(stream);
       };
       void measure(
         'grpc',
@@ -115,7 +116,7 @@ export function openFrontDoors(options: FrontDoorOptions): FrontDoors {
     bodies,
     takeHttp2(socket, from) {
       // The session is made at once. It knows its peer's address only if the socket is a real one.
-      http2.once('session', (session) => serveSession(session, from)).emit('connection', socket);
+      http2.once('session', (session) => serveSession(session, socket, from)).emit('connection', socket);
     },
     takeCall(incoming, outgoing, upgrade) {
       const route = incoming.url?.startsWith('/fn/')
