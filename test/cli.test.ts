@@ -168,7 +168,17 @@ describe('the CLI', () => {
 
   it('deletes what it can of several names, and names the rest', async () => {
     for (const name of ['one', 'two']) await dev.client.rules('default').put(name, { spec: { az: 'same' } });
-    const { code, stdout, stderr } = await admin.weft('rule', 'rm', 'one', 'lost', 'two', 'gone', '-o', 'json');
+    const { code, stdout, stderr } = await admin.weft(
+      'rule',
+      'rm',
+      'one',
+      'lost',
+      'Bad_Name',
+      'two',
+      'gone',
+      '-o',
+      'json',
+    );
     expect([code, JSON.parse(stdout)]).toEqual([1, { deleted: ['one', 'two'] }]);
     expect(stderr).toMatch(/^error: .*lost".*gone"/m);
     expect((await dev.client.rules('default').list()).items).toEqual([]);

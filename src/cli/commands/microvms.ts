@@ -3,6 +3,7 @@ import type { MicroVms } from '../../client/microvms.js';
 import { codeOf, WeftError } from '../../resources/errors.js';
 import { type MicroVM, type MicroVmAction, microVmKind } from '../../resources/microvm.js';
 import { parseDuration } from '../../resources/quantity.js';
+import { pause } from '../../runtime/waiting.js';
 import { type Globals, openContext } from '../context.js';
 import { print, printRecord, printTable, rowOf } from '../output.js';
 import { progressLines, tell } from '../terminal.js';
@@ -153,9 +154,14 @@ export async function logs(options: Globals & { follow?: boolean; tail?: number 
   const microvms = await openMicroVms(options);
   const printLog = (): Promise<boolean> => printBytes(microvms.logs(name, { follow, tail }));
   for await (const vm of follow ? microvms.follow(name) : []) {
-    // Until it is placed, there is no console to follow. A host that has not heard of it yet ends the stream at once.
-    if (vm.status.phase === 'Pending') tell(describe(vm));
-    else if ((await printLog()) || vm.status.phase !== 'Starting') return;
+    // Until it is placed, there is no console to follow.
+    if (vm.status.phase !== 'Pending') break;
+    tell(describe(vm));
   }
-  await printLog();
+  for (;;) {
+    // A host that has not heard of it yet ends the stream at once.
+    const isStarting = follow && (await microvms.get(name)).status.phase === 'Starting';
+    if ((await printLog()) || !isStarting) return;
+    await pause(250);
+  }
 }

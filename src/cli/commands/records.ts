@@ -1,5 +1,5 @@
 import type { Collection, WriteOptions } from '../../client/collection.js';
-import { messageOf, WeftError } from '../../resources/errors.js';
+import { listSome, messageOf, quote, WeftError } from '../../resources/errors.js';
 import type { Kind, RecordOf } from '../../resources/kind.js';
 import { kinds, type Plural } from '../../resources/kinds.js';
 import { parseDuration } from '../../resources/quantity.js';
@@ -64,7 +64,7 @@ export async function remove(
   const forced: WriteOptions & { force?: boolean } = { force: options.force };
   const deleted: string[] = [];
   const refusals: WeftError[] = [];
-  for (const name of names) {
+  for (const [index, name] of names.entries()) {
     try {
       await collection.delete(name, forced);
       deleted.push(name);
@@ -72,14 +72,11 @@ export async function remove(
     } catch (error) {
       if (!(error instanceof WeftError)) throw error;
       refusals.push(error);
+      if ([403, 404, 409, 422].includes(error.status)) continue;
       // Any other failure would only come again for each name.
-      if (![404, 409].includes(error.status)) break;
+      if (index + 1 < names.length) tell(`Not tried: ${listSome(names.slice(index + 1).map(quote))}`);
+      break;
     }
-  }
-  const [first] = refusals;
-  if (first) {
-    if (deleted.length > 0) print(options.output, { deleted }, () => {});
-    throw new WeftError({ ...first.toProblem(), detail: [...new Set(refusals.map(messageOf))].join('; ') });
   }
   const signal = AbortSignal.timeout(parseDuration(options.timeout));
   const progress = progressLines();
@@ -91,5 +88,7 @@ export async function remove(
         `${noun} ${name} is still there after ${options.timeout}: see "weft ${noun} get ${name}"`,
       );
   }
-  print(options.output, { deleted }, () => {});
+  const [first] = refusals;
+  if (!first || deleted.length > 0) print(options.output, { deleted }, () => {});
+  if (first) throw new WeftError({ ...first.toProblem(), detail: [...new Set(refusals.map(messageOf))].join('; ') });
 }
