@@ -9,6 +9,7 @@ import { plain } from '../resources/plain-text.js';
 import { formatSize, MiB } from '../resources/quantity.js';
 import { startChild } from '../runtime/child.js';
 import { unlessAborted, withDeadline } from '../runtime/deadline.js';
+import { pause } from '../runtime/waiting.js';
 
 export const renderLimits = { ms: 10_000, memoryBytes: 384 * MiB, outputBytes: MiB };
 
@@ -93,10 +94,14 @@ export class Helm {
 
   static async open(program: string, signal: AbortSignal): Promise<Helm> {
     const confined = new Helm(program);
-    return inFolder((dir) => run(confined.#command(dir, ['version']), signal)).then(
-      () => confined,
-      (error) => (signal.aborted ? Promise.reject(error) : new Helm(program, messageOf(error))),
-    );
+    const probe = (): Promise<string> => inFolder((dir) => run(confined.#command(dir, ['version']), signal));
+    // The verdict lasts, so one passing failure must not decide it.
+    return probe()
+      .catch(() => pause(500, signal).then(probe))
+      .then(
+        () => confined,
+        (error) => (signal.aborted ? Promise.reject(error) : new Helm(program, messageOf(error))),
+      );
   }
 
   get isConfined(): boolean {
