@@ -46,6 +46,23 @@ function usageError(args) {
   );
 }
 
+const program = buildProgram();
+
+/** A mention may leave out what a real call needs, so only its words are checked. */
+function unknownIn(mention) {
+  const [, ...words] = mention.split(/ (?:--|\\?\|) /)[0].split(/\s+/);
+  let command = program;
+  const options = ['--help', '--version'];
+  return words.flatMap((word) => {
+    options.push(...command.options.flatMap(({ long, short }) => [long, short]));
+    if (word.startsWith('-')) return options.includes(word.split('=')[0]) ? [] : `${mention}: ${word}`;
+    if (command.commands.length === 0 || !/^[a-z-]+$/.test(word)) return [];
+    const next = command.commands.find((each) => [each.name(), ...each.aliases()].includes(word));
+    command = next ?? command;
+    return next ? [] : `${mention}: ${word}`;
+  });
+}
+
 it('has the generated pages as the code gives them (run "npm run docs" after a change)', () => {
   for (const [path, text] of Object.entries(generatedDocs())) expect(textOf(`docs/${path}`) === text, path).toBe(true);
 });
@@ -68,6 +85,11 @@ describe.each(PAGES)('%s', (page) => {
       return !existsSync(packageFile(file)) || (anchor && !anchorsOf(file).includes(anchor));
     });
     expect(broken.map(([link]) => link)).toEqual([]);
+  });
+
+  it('names only commands and options that exist, in its prose too', () => {
+    const mentions = [...proseOf(page).matchAll(/`(weft [^`]+)`/g), ...textOf(page).matchAll(/^\$ (weft .*)/gm)];
+    expect(mentions.flatMap(([, mention]) => unknownIn(mention))).toEqual([]);
   });
 
   it('has only commands that the CLI accepts', async () => {

@@ -129,7 +129,10 @@ export class BlobStore {
     return [...blobs.values()];
   }
 
-  /** Leaves a blob that was written again since it was listed: a chart's archive has the same id each time. */
+  /**
+   * Leaves a blob that was written again since it was listed: a chart's archive has the same id each time.
+   * NATS has no conditional delete, so a write in the moment between the check and the delete is still lost.
+   */
   async remove({ parts, writtenAt }: StoredBlob): Promise<void> {
     for (const name of parts) {
       const isGone = await this.#try(async (bucket) => {

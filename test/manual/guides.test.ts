@@ -19,7 +19,7 @@ const NOT_RUN = {
   'other tests install, build and measure': /^npm |^grpcurl /,
   'the cluster of this test is signed in and found already':
     /^(export|unset) WEFT_CONFIG|^weft login|^WEFT_TOKEN=.*cluster token/,
-  'test/deployed/ and test/lab/ do it with real appliances and hosts':
+  'test/deployed/, test/lab/ and test/long/ do it with real appliances and hosts':
     /appliance build|node (install|run)|cluster (upgrade|apply|add-host)|cluster restore \S+$|host (upgrade|rollback|discard)|^tar /,
   'it needs a public engine image, Hugging Face or another cluster':
     /model (deploy|chat|logs)|--image trainer|host engine|peer set/,
