@@ -292,6 +292,7 @@ describe('weights in a cluster', () => {
     await put('placed', weights, { scale: { min: 1, max: 3 }, azs: ['a', 'b'] });
     expect((await replicaOf('placed')).host).toBe(holder);
     await put('placed', weights, { scale: { min: 4 }, azs: ['a', 'b'] });
-    await eventually(() => replicasOf('placed').map(({ host }) => host), ['a1', 'a1', holder, holder]);
+    const placedOn = () => replicasOf('placed').map(({ host }) => host);
+    await eventually(() => placedOn().sort(), ['a1', 'a1', holder, holder]);
   });
 });
